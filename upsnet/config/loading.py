@@ -1,0 +1,181 @@
+"""From an experiment file, its bases and `key=value` overrides to one validated `Config`.
+
+Each source is a layer of dotted keys, laid over the ones before it.
+"""
+
+import difflib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from upsnet.config.root import FITTED_KEYS, FORMAT_VERSION, Config
+from upsnet.config.scaling import dependent_changes
+from upsnet.config.section import Section
+from upsnet.config.yaml_reader import parse_yaml, read_yaml
+from upsnet.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the experiments inside the package; a checkout has them beside it.
+EXPERIMENTS = next((p for p in [_PACKAGE / "experiments"] if p.is_dir()), _PACKAGE.parent / "experiments")
+
+
+@dataclass(frozen=True)
+class Layer:
+    source: str  # for messages
+    values: Mapping[str, Any]
+
+
+def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read an experiment, given as a file or by the name of a shipped one, and apply `key=value` overrides."""
+    path = find_experiment(experiment)
+    layers = [Layer(str(path), {"output": Path("runs") / path.stem}), *_file_layers(path), command_line(overrides)]
+    config, given = Config(), set[str]()
+    for layer in layers:
+        config = _apply(config, layer, given)
+        given |= layer.values.keys()
+    return config
+
+
+def override(config: Config, overrides: Sequence[str]) -> Config:
+    """Apply `key=value` overrides to a stored config."""
+    return _apply(config, command_line(overrides), set(fields()))
+
+
+def updated(config: Config, values: Mapping[str, Any], source: str = "the config") -> Config:
+    """A copy with exactly these dotted keys changed, validated."""
+    tree = config.model_dump()
+    auto = set(config.auto) - values.keys()
+    for key, value in values.items():
+        _check_key(key, source)
+        if value == "auto" and key in FITTED_KEYS:
+            auto.add(key)
+            continue
+        *sections, name = key.split(".")
+        section = tree
+        for part in sections:
+            section = section[part]
+        section[name] = value
+    if "auto" not in values:
+        tree["auto"] = sorted(auto)
+    try:
+        result = Config.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(_explain(error, values, source)) from error
+    if not set(result.auto) <= set(FITTED_KEYS):
+        raise InputError(f"{source}: `auto` may list only {', '.join(FITTED_KEYS)}.")
+    return result
+
+
+def config_from_tree(tree: Mapping[str, Any], source: str) -> Config:
+    """The config that `Config.model_dump` stored in a model or checkpoint."""
+    return updated(Config(), _layer(tree, source).values, source)
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and key not in fields():
+            yield from flatten(value, f"{key}.")
+        elif value is not None or not _keys_under(key):  # a section with every line commented out reads as null
+            yield key, value
+
+
+@cache
+def fields(section: type[Section] = Config, prefix: str = "") -> dict[str, FieldInfo]:
+    """Every dotted key, in the order of declaration."""
+    found = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            found |= fields(type(field.default), f"{prefix}{name}.")
+        else:
+            found[prefix + name] = field
+    return found
+
+
+def find_experiment(name: str | Path, folder: Path = Path()) -> Path:
+    given = Path(name).expanduser()
+    candidates = [folder / given, folder / f"{given}.yaml"]
+    if given.parent in (Path(), Path("experiments")):
+        candidates += [EXPERIMENTS / given.name, EXPERIMENTS / f"{given.name}.yaml"]
+    for path in candidates:
+        if path.is_file():
+            return path
+    shipped = ", ".join(sorted(path.stem for path in EXPERIMENTS.glob("*.yaml")))
+    raise InputError(f"{folder / given}: no such experiment file. Give a YAML file, or one of: {shipped}.")
+
+
+def command_line(overrides: Sequence[str]) -> Layer:
+    values = {}
+    for word in overrides:
+        key, equals, text = word.partition("=")
+        if not equals:
+            raise InputError(f"the command line: `{word}` is not a setting. Write `key=value`, like `train.lr=0.01`.")
+        _check_key(key, "the command line")
+        # A folder may be called `yes`, `1.10` or `a #1`.
+        is_text = fields()[key].annotation in (str, str | None, Path, Path | None) and text not in ("", "null")
+        values[key] = text if is_text else parse_yaml(text, f"the command line, `{key}`")
+    return Layer("the command line", values)
+
+
+def _file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
+    if path.resolve() in children:
+        raise InputError(f"{path}: `base` leads back to this file. Name another base, or rename the file.")
+    tree = read_yaml(path)
+    base = tree.pop("base", None)
+    below = [] if base is None else _file_layers(find_experiment(str(base), path.parent), (*children, path.resolve()))
+    return [*below, _layer(tree, str(path))]
+
+
+def _layer(tree: Mapping[str, Any], source: str) -> Layer:
+    version = tree.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{source}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it.")
+    values = {}
+    for key, value in flatten(tree):
+        if key in values:
+            raise InputError(f"{source}: the key `{key}` is repeated. Keep one.")
+        values[key] = value
+    return Layer(source, values)
+
+
+def _apply(below: Config, layer: Layer, given_below: set[str]) -> Config:
+    config = updated(below, layer.values, layer.source)
+    for cause, implied in dependent_changes(below, config).items():
+        changes = {key: value for key, value in implied.items() if key not in layer.values}
+        if cause in given_below and changes:
+            config = updated(config, changes, layer.source)
+            settings = ", ".join(f"{key}={value}" for key, value in changes.items())
+            log.info("%s sets %s, so these scale with it: %s", layer.source, cause, settings)
+    return config
+
+
+def _keys_under(section: str) -> list[str]:
+    return [key for key in fields() if key.startswith(f"{section}.")]
+
+
+def _check_key(key: str, source: str) -> None:
+    if key in fields():
+        return
+    if inside := _keys_under(key):
+        raise InputError(f"{source}: `{key}` is a section. Set a key inside it, like `{inside[0]}`.")
+    same_name = [known for known in fields() if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key, same_name or fields(), n=1, cutoff=0)[0]
+    raise InputError(f"{source}: unknown key `{key}`. Did you mean `{nearest}`?")
+
+
+def _explain(error: ValidationError, values: Mapping[str, Any], source: str) -> str:
+    first = error.errors()[0]
+    place = ".".join(str(part) for part in first["loc"])
+    reason = first["msg"].removeprefix("Value error, ").replace("Input should", "It should").rstrip(".")
+    key = next((key for key in fields() if f"{place}.".startswith(f"{key}.")), None)
+    if key is None:  # a rule between keys, whose own message names them
+        return f"{source}: {reason}."
+    return f"{source}: `{key}` cannot be {values.get(key)!r:.80}. {reason}. ({fields()[key].description})"

@@ -1,0 +1,36 @@
+"""The whole config."""
+
+from pathlib import Path
+
+import yaml
+
+from upsnet.config.data import DataConfig
+from upsnet.config.inference import TestConfig
+from upsnet.config.model import ModelConfig
+from upsnet.config.section import Count, Section
+from upsnet.config.train import TrainConfig
+
+FORMAT_VERSION = 1
+# Keys that accept `auto`. The loader lists them in `Config.auto`, so that the fields keep their plain types.
+FITTED_KEYS = (
+    "model.rpn.anchor_sizes",
+    "model.rpn.train_proposals",
+    "model.rpn.test_proposals",
+    "test.max_instances",
+)
+
+
+class Config(Section):
+    format_version: Count = FORMAT_VERSION
+    """The version of this file format."""
+    output: Path = Path("runs/upsnet")
+    """The run's folder. Unless set, `runs/` and the experiment file's name."""
+    auto: tuple[str, ...] = ()
+    """The keys given as `auto`, which training derives from the labels."""
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    test: TestConfig = TestConfig()
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

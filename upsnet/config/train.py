@@ -1,0 +1,51 @@
+"""The schedule, the optimiser and the run's bookkeeping."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from upsnet.config.section import Count, Natural, OneOrMany, Positive, Section, Share, Weight
+
+
+class TrainConfig(Section):
+    steps: Count = 90_000
+    """Length of the schedule, in optimiser steps."""
+    minutes: Positive | None = None
+    """A time budget that the schedule is fitted to, in place of `train.steps`."""
+    batch_size: Count = 16
+    """Images in one step, over all ranks."""
+    images_per_pass: Count = 1
+    """Images in one forward pass of a rank. A rank with more to do accumulates."""
+    seed: Natural = 0
+    """Seeds the initial weights, sample order, augmentation and RoI sampling."""
+    init_from: Path | None = None
+    """Weights to start from: a model of ours, a published checkpoint or a torchvision Mask R-CNN."""
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """The optimiser."""
+    lr: Positive = 0.02
+    """Peak learning rate."""
+    backbone_lr_factor: Positive = 1.0
+    """The backbone's rate, as a multiple of `train.lr`."""
+    bias_lr_factor: Positive = 2.0
+    """The biases' rate, as a multiple of their layer's."""
+    momentum: Share = 0.9
+    """SGD's momentum, or AdamW's first beta."""
+    weight_decay: Weight = 1e-4
+    """Weight decay. Biases and norm layers have none."""
+    schedule: Literal["step", "poly", "cosine"] = "step"
+    """How the rate decays."""
+    decay_steps: Annotated[tuple[Count, ...], OneOrMany] = (60_000, 80_000)
+    """Where the `step` schedule divides the rate by 10."""
+    warmup_steps: Natural = 1500
+    """Steps of linear warm-up from a tenth of the rate."""
+    clip_norm: Positive | None = None
+    """Cap on the gradient's global L2 norm."""
+    average_decay: Share = 0.0
+    """Decay per step of a moving average of the weights, which is what gets evaluated and saved; 0 keeps none."""
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Precision of convolutions and linear layers. Box arithmetic and losses stay in float32."""
+    log_every: Count = 20
+    """Steps between lines of `metrics.jsonl`."""
+    checkpoint_every: Count = 2000
+    """Steps between checkpoints."""
+    final_eval: bool = True
+    """Evaluate on the validation split when training ends."""

@@ -1,0 +1,132 @@
+"""What the data pipeline hands to the model.
+
+Shapes: B images, H x W pixels, N objects, K crowds, S segments. Boxes are continuous `x1 y1 x2 y2` in
+pixels: a box over pixels 3..5 has `x1=3, x2=6`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+VOID = -1  # the class of unlabelled pixels
+SIZE_MULTIPLE = 32  # the backbone's coarsest stride
+
+
+@dataclass(frozen=True)
+class Category:
+    id: int  # as in the user's files; results carry it
+    name: str
+    isthing: bool
+    color: tuple[int, int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Categories:
+    """The classes of a data set, stuff first and then things. A class is an index into this sequence."""
+
+    members: tuple[Category, ...]
+
+    def __post_init__(self) -> None:
+        if any(category.isthing for category in self.members[: self.num_stuff]):
+            raise ValueError("stuff categories must come before things")
+
+    @cached_property
+    def num_stuff(self) -> int:
+        return sum(not category.isthing for category in self.members)
+
+    @property
+    def num_things(self) -> int:
+        return len(self) - self.num_stuff
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __iter__(self) -> Iterator[Category]:
+        return iter(self.members)
+
+    def __getitem__(self, index: int) -> Category:
+        return self.members[index]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The labels of one image after augmentation.
+
+    In `ids`, 0 is void, 1..N are the objects in the order of `boxes`, and crowds and stuff follow.
+    """
+
+    ids: Tensor  # int32 [H, W], not padded
+    classes: Tensor  # int64 [1 + S]: the class of each id, starting with VOID
+    boxes: Tensor  # float32 [N, 4], tight around each object's pixels
+    crowd_boxes: Tensor  # float32 [K, 4]
+    seed: int  # below 2**63; decides which anchors, RoIs and instances are sampled
+
+    @property
+    def object_classes(self) -> Tensor:
+        """int64 [N]."""
+        return self.classes[1 : 1 + len(self.boxes)]
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        tensors = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, seed=self.seed, **tensors)
+
+
+@dataclass(frozen=True)
+class Sample:
+    image: Tensor  # uint8 [H, W, 3], RGB
+    target: Target
+    name: str  # the image's file, for messages
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: Tensor  # uint8 [B, H, W, 3], RGB, padded at the bottom and right
+    sizes: list[tuple[int, int]]  # (height, width) before padding
+
+    @classmethod
+    def stack(cls, images: Sequence[Tensor]) -> Self:
+        """Pad [h, w, 3] images to one size, a multiple of 32."""
+        sizes = [(image.shape[0], image.shape[1]) for image in images]
+        height, width = (-(-max(sides) // SIZE_MULTIPLE) * SIZE_MULTIPLE for sides in zip(*sizes, strict=True))
+        pixels = images[0].new_zeros(len(images), height, width, 3)
+        for padded, image in zip(pixels, images, strict=True):
+            padded[: image.shape[0], : image.shape[1]] = image
+        return cls(pixels, sizes)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The images of one forward pass."""
+
+    images: Images
+    targets: list[Target]
+    names: list[str]
+
+    @classmethod
+    def collate(cls, samples: Sequence[Sample]) -> Self:
+        return cls(Images.stack([s.image for s in samples]), [s.target for s in samples], [s.name for s in samples])
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        images = replace(self.images, pixels=move(self.images.pixels))
+        return replace(self, images=images, targets=[target.map(move) for target in self.targets])
+
+    def pin_memory(self) -> Self:
+        return self.map(Tensor.pin_memory)
+
+    def to(self, device: torch.device) -> Self:
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Scalars of one pass, each a sum over its images, so that dividing by the global batch size gives the mean."""
+
+    terms: dict[str, Tensor]  # the weighted losses; their sum is what training minimises
+    stats: dict[str, Tensor]  # accuracies and dropped proposals, for the log
