@@ -137,7 +137,9 @@ def _file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
 def _layer(tree: Mapping[str, Any], source: str) -> Layer:
     version = tree.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{source}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it.")
+        raise InputError(
+            f"{source}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
+        )
     values = {}
     for key, value in flatten(tree):
         if key in values:

@@ -19,7 +19,9 @@ def dependent_changes(old: Config, new: Config) -> dict[str, dict[str, Any]]:
         if new.train.schedule == "step":
             changes["train.batch_size"]["train.decay_steps"] = _scaled(old.train.decay_steps, 1 / growth)
     if new.train.steps != old.train.steps and new.train.schedule == "step":
-        changes["train.steps"] = {"train.decay_steps": _scaled(old.train.decay_steps, new.train.steps / old.train.steps)}
+        changes["train.steps"] = {
+            "train.decay_steps": _scaled(old.train.decay_steps, new.train.steps / old.train.steps)
+        }
     if new.test.size != old.test.size:
         changes["test.size"] = {"test.max_size": max(1, round(old.test.max_size * new.test.size / old.test.size))}
     return changes

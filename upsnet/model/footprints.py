@@ -1,0 +1,58 @@
+"""Which whole pixels an instance's box covers in the panoptic head, and how its mask is laid over them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from upsnet.model.mask_head import MASK_SIZE
+from upsnet.model.resampling import bilinear
+
+
+class Footprints(NamedTuple):
+    """For N instances; each field is [N, 2], x then y, in pixels of the map."""
+
+    start: Tensor  # int64: the first pixel
+    stop: Tensor  # int64: one past the last pixel of the semantic term
+    mask_stop: Tensor  # int64: the same for the mask term; never past `stop`
+    mask_origin: Tensor  # float32: where the mask's corner lies
+    mask_extent: Tensor  # float32: and how far it reaches
+
+    @property
+    def areas(self) -> Tensor:
+        width, height = (self.stop - self.start).unbind(1)
+        return width * height
+
+    def mask_term(self, masks: Tensor, instance: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """The [N, 28, 28] mask logits of `instance` at pixels (x, y) of its footprint; the three broadcast."""
+
+        def in_mask(pixel: Tensor, axis: int) -> Tensor:
+            origin, scale = self.mask_origin[:, axis], MASK_SIZE / self.mask_extent[:, axis]
+            return (pixel + 0.5 - origin.take(instance)) * scale.take(instance)
+
+        def read(row: Tensor, column: Tensor) -> Tensor:
+            index = (instance * MASK_SIZE + row) * MASK_SIZE + column
+            return masks.flatten().index_select(0, index.flatten()).view_as(index)
+
+        inside = (x < self.mask_stop[:, 0].take(instance)) & (y < self.mask_stop[:, 1].take(instance))
+        return bilinear(read, in_mask(x, 0), in_mask(y, 1), MASK_SIZE, MASK_SIZE) * inside
+
+
+def footprints(boxes: Tensor, size: tuple[int, int], stride: int, inclusive: bool) -> Footprints:
+    """Lay [N, 4] boxes, in image pixels, on a map of (height, width) at `stride`. Each covers at least one pixel.
+
+    A box covers the pixels whose centres it holds. With `inclusive` it is snapped as in published checkpoints.
+    """
+    low, high = boxes[:, :2] / stride, boxes[:, 2:] / stride
+    if inclusive:
+        last = (boxes[:, 2:] - 1) / stride
+        start, stop, mask_stop = low.floor(), last.round() + 1, last.floor() + 1
+    else:
+        start = torch.minimum((low - 0.5).ceil(), ((low + high) / 2).floor())
+        stop = mask_stop = (high - 0.5).ceil()
+    limit = torch.tensor(size[::-1]).to(boxes.device, non_blocking=True)
+    start = start.long().clamp(min=0).minimum(limit - 1)
+    stop, mask_stop = (end.long().maximum(start + 1).minimum(limit) for end in (stop, mask_stop))
+    if inclusive:
+        low, high = start.float(), mask_stop.float()
+    return Footprints(start, stop, mask_stop, low, (high - low).clamp(min=1e-3))

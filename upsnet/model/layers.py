@@ -1,0 +1,81 @@
+"""The one convolution that the whole network is built from, and its norms."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from upsnet.operators import deform_conv2d
+
+Norm = Literal["none", "frozen", "group"]
+Init = Callable[[Tensor], Tensor]
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
+
+kaiming_normal: Init = partial(nn.init.kaiming_normal_, nonlinearity="relu")
+kaiming_uniform: Init = partial(nn.init.kaiming_uniform_, a=1)
+
+
+def normal(deviation: float) -> Init:
+    return partial(nn.init.normal_, std=deviation)
+
+
+def initialised(layer: Layer, init: Init) -> Layer:
+    init(layer.weight)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class FrozenNorm(nn.Module):
+    """Batch norm with fixed statistics: an affine map that `Conv` folds into its weights."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        for name, value in {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
+            self.register_buffer(name, torch.full((channels,), value))
+
+    def fold(self, kernel: Tensor) -> tuple[Tensor, Tensor]:
+        scale = self.weight * (self.running_var + 1e-5).rsqrt()
+        return kernel * scale[:, None, None, None], self.bias - self.running_mean * scale
+
+
+class Conv(nn.Conv2d):
+    """A convolution that keeps the size, up to its stride. It may be deformable, and may be followed by a norm."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        stride: int = 1,
+        *,
+        norm: Norm = "none",
+        deformable: bool = False,
+        init: Init = kaiming_normal,
+    ) -> None:
+        super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2, bias=norm == "none")
+        initialised(self, init)
+        self.offset = Conv(inputs, 2 * kernel**2, kernel, stride, init=nn.init.zeros_) if deformable else None
+        self.norm: FrozenNorm | nn.GroupNorm | None = None
+        if norm == "frozen":
+            self.norm = FrozenNorm(outputs)
+        elif norm == "group":
+            self.norm = nn.GroupNorm(math.gcd(outputs, min(32, max(1, outputs // 4))), outputs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.norm.fold(self.weight) if isinstance(self.norm, FrozenNorm) else (self.weight, self.bias)
+        stride, padding = self.stride[0], self.kernel_size[0] // 2
+        if self.offset is None:
+            output = F.conv2d(input, weight, bias, stride, padding)
+        else:
+            output = deform_conv2d(input, self.offset(input), weight, bias, stride, padding)
+        return self.norm(output) if isinstance(self.norm, nn.GroupNorm) else output

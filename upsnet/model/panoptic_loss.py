@@ -1,0 +1,89 @@
+"""The panoptic head in training: a cross-entropy over stuff, one channel per instance, and unknown.
+
+An instance's channel is 0 outside its box, so only the (instance, pixel) pairs inside boxes are computed.
+Shapes: K classes, N instances, P pixels at stride 4, Q such pairs.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from upsnet.model.footprints import Footprints, footprints
+from upsnet.model.resampling import nearest
+from upsnet.model.sampling import random_keys
+from upsnet.model.semantic_head import STRIDE
+from upsnet.structures import VOID, Target
+
+
+class Instances(NamedTuple):
+    """The objects of one image that get a channel."""
+
+    objects: Tensor  # int64 [N]
+    boxes: Tensor  # float32 [N, 4]
+    classes: Tensor  # int64 [N]
+    footprints: Footprints
+
+
+def choose_instances(target: Target, keep_fraction: float, inclusive: bool) -> Instances:
+    count = max(1, int(len(target.boxes) * keep_fraction + 1e-9))  # 0.7 * 90 is a hair under 63
+    objects = random_keys(len(target.boxes), target.seed, "instances", target.boxes.device).argsort()[:count]
+    boxes = target.boxes[objects]
+    return Instances(
+        objects, boxes, target.object_classes[objects], footprints(boxes, _grid(target), STRIDE, inclusive)
+    )
+
+
+def panoptic_loss(
+    semantic: Tensor, masks: Tensor, instances: Instances, pairs: int, target: Target, num_stuff: int
+) -> tuple[Tensor, Tensor]:
+    """The loss and the accuracy of one image.
+
+    `semantic` is [K, H / 4, W / 4], `masks` is [N, 28, 28], and `pairs` is the footprints' total area.
+    """
+    height, width = _grid(target)
+    logits = semantic.permute(1, 2, 0)[:height, :width].flatten(0, 1)  # [P, K]
+    x, y = ((torch.arange(side, device=logits.device) + 0.5) * STRIDE for side in (width, height))
+    ids = nearest(target.ids, x, y[:, None]).flatten().long()
+    classes = target.classes[ids]
+
+    instance, x, y = _enumerate(instances.footprints, pairs)
+    pixel = y * width + x
+    semantic_term = logits.flatten().index_select(0, pixel * logits.shape[1] + instances.classes[instance])
+    inside = semantic_term + instances.footprints.mask_term(masks, instance, x, y)  # [Q]
+
+    zeros = logits.new_zeros(len(logits))
+    outside = (zeros + len(masks)).index_add(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here
+    zero_channel = torch.where(outside > 0, 0.0, -torch.inf)
+    strongest = zero_channel.scatter_reduce(0, pixel, semantic_term, "amax") if len(masks) else zeros
+    stuff, things = logits.split([num_stuff, logits.shape[1] - num_stuff], dim=1)
+    unknown = things.amax(1) - strongest if things.shape[1] else zeros - torch.inf
+    dense = torch.cat([stuff, unknown[:, None]], dim=1)  # [P, stuff + 1]
+
+    with torch.no_grad():
+        peak = torch.maximum(dense.amax(1), zero_channel).scatter_reduce(0, pixel, inside, "amax")
+    total = (dense - peak[:, None]).exp().sum(1) + outside * (zero_channel - peak).exp()
+    total = total.index_add(0, pixel, (inside - peak[pixel]).exp())
+
+    has_channel = torch.zeros_like(target.classes, dtype=torch.bool).index_fill(0, instances.objects + 1, True)
+    own = zeros.index_add(0, pixel, torch.where(ids[pixel] == instances.objects[instance] + 1, inside, 0))
+    right = torch.where(has_channel[ids], own, dense.gather(1, classes.clamp(0, num_stuff)[:, None])[:, 0])
+    labelled = classes != VOID
+    loss = torch.where(labelled, total.log() + peak - right, 0).mean()
+    return loss, ((right >= peak) & labelled).sum() / labelled.sum().clamp(min=1)
+
+
+def _grid(target: Target) -> tuple[int, int]:
+    height, width = target.ids.shape
+    return -(-height // STRIDE), -(-width // STRIDE)
+
+
+def _enumerate(covered: Footprints, pairs: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The instance, x and y of every pair, each [Q]."""
+    areas = covered.areas
+    ends = areas.cumsum(0)
+    pair = torch.arange(pairs, device=ends.device)
+    instance = torch.searchsorted(ends, pair, right=True)
+    place = pair - (ends - areas)[instance]
+    (left, top), right = covered.start[instance].unbind(1), covered.stop[:, 0][instance]
+    return instance, left + place % (right - left), top + place // (right - left)

@@ -1,0 +1,113 @@
+"""The region proposal network.
+
+Shapes: B images, C channels, A anchors a cell, S sampled anchors an image.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from upsnet.config.model import RpnConfig
+from upsnet.model.fpn import STRIDES
+from upsnet.model.layers import Conv, normal
+from upsnet.model.sampling import Picks, match, pick, random_keys, rows, sum_of_means
+from upsnet.operators import Proposals, pyramid_proposal
+from upsnet.operators.anchors import anchor_shapes, grid_anchors
+from upsnet.operators.boxes import centres, encode
+from upsnet.structures import Target
+
+POSITIVE_IOU, NEGATIVE_IOU = 0.7, 0.3
+
+
+class RPN(nn.Module):
+    shapes: Tensor
+
+    def __init__(self, config: RpnConfig, channels: int) -> None:
+        super().__init__()
+        self.config = config
+        self.conv = Conv(channels, channels, 3, init=normal(0.01))
+        self.objectness = Conv(channels, len(config.anchor_ratios), 1, init=normal(0.01))
+        self.deltas = Conv(channels, 4 * len(config.anchor_ratios), 1, init=normal(0.01))
+        shapes = anchor_shapes(config.anchor_sizes, config.anchor_ratios, config.round_anchors)
+        self.register_buffer("shapes", shapes, persistent=False)
+
+    def forward(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, C, H, W] -> objectness logits [B, A, H, W] and deltas [B, 4A, H, W]."""
+        hidden = self.conv(level).relu_()
+        return self.objectness(hidden).float(), self.deltas(hidden).float()
+
+    @torch.no_grad()
+    def propose(self, pyramid: list[Tensor], sizes: list[tuple[int, int]], count: int) -> Proposals:
+        logits, deltas = zip(*map(self, _with_p6(pyramid)), strict=True)
+        return pyramid_proposal(
+            list(logits),
+            list(deltas),
+            self.shapes,
+            list(STRIDES),
+            torch.tensor(sizes).to(self.shapes.device, non_blocking=True),
+            pre_nms=count,
+            post_nms=count,
+            iou_threshold=self.config.nms_threshold,
+        )
+
+    def losses(self, pyramid: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:
+        levels = _with_p6(pyramid)
+        anchors = grid_anchors(self.shapes, [(level.shape[2], level.shape[3]) for level in levels], STRIDES)
+        samples = [(*picks, wanted) for picks, wanted in (self.sample(anchors, target) for target in targets)]
+        index, positive, used, wanted = map(torch.stack, zip(*samples, strict=True))
+        logits, deltas = self._at_anchors(levels, index)
+        cross_entropy = F.binary_cross_entropy_with_logits(logits, positive.float(), reduction="none")
+        distance = F.smooth_l1_loss(deltas, wanted, beta=1 / 9, reduction="none").sum(2)
+        return {
+            "rpn_cls_loss": sum_of_means(cross_entropy, used, over=used),
+            "rpn_bbox_loss": sum_of_means(distance, positive, over=used),
+        }
+
+    def sample(self, anchors: Tensor, target: Target) -> tuple[Picks, Tensor]:
+        """The anchors in one image's loss, and the [S, 4] deltas that they should predict."""
+        height, width = target.ids.shape
+        # An anchor centred on the padding is never sampled, whatever the setting.
+        x1, y1, x2, y2 = (anchors if self.config.ignore_border_anchors else centres(anchors).repeat(1, 2)).unbind(1)
+        inside = (x1 >= 0) & (y1 >= 0) & (x2 <= width) & (y2 <= height)
+        matches = match(target.boxes, anchors * inside[:, None])  # an emptied anchor matches nothing
+        positive = (matches.iou >= POSITIVE_IOU) | matches.is_best
+        negative = (matches.iou < NEGATIVE_IOU) & inside & ~positive
+        keys = random_keys(len(anchors), target.seed, "anchors", anchors.device)
+        picks = pick(positive, negative, keys, self.config.sampled_anchors, positive_share=0.5)
+        return picks, encode(rows(target.boxes, matches.object[picks.index]), anchors[picks.index])
+
+    def _at_anchors(self, levels: list[Tensor], index: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's logits [B, S] and deltas [B, S, 4] at [B, S] anchors.
+
+        Running the head again on their 3x3 patches spares a backward pass over the whole pyramid.
+        """
+        per_cell = self.objectness.out_channels
+        hidden = F.linear(
+            _patches(levels, index // per_cell), self.conv.weight.permute(0, 2, 3, 1).flatten(1), self.conv.bias
+        ).relu()
+        logits = F.linear(hidden, self.objectness.weight.flatten(1), self.objectness.bias).float()
+        deltas = F.linear(hidden, self.deltas.weight.flatten(1), self.deltas.bias).float().unflatten(2, (per_cell, 4))
+        shape = (index % per_cell)[:, :, None]
+        return logits.gather(2, shape)[:, :, 0], deltas.gather(2, shape[..., None].expand(-1, -1, 1, 4))[:, :, 0]
+
+
+def _with_p6(pyramid: list[Tensor]) -> list[Tensor]:
+    return [*pyramid, pyramid[-1][:, :, ::2, ::2]]
+
+
+def _patches(levels: list[Tensor], cells: Tensor) -> Tensor:
+    """[B, S, 9C]: the zero-padded 3x3 neighbourhoods of [B, S] cells, which are numbered through all levels."""
+    grids = torch.tensor([level.shape[2:] for level in levels]).to(cells.device, non_blocking=True)
+    counts = grids[:, 0] * grids[:, 1]
+    ends = counts.cumsum(0)
+    level = torch.searchsorted(ends, cells, right=True)[:, :, None]
+    start, height, width = (ends - counts)[level], grids[:, 0][level], grids[:, 1][level]
+    tap = torch.arange(9, device=cells.device)
+    y = (cells[:, :, None] - start) // width + tap // 3 - 1
+    x = (cells[:, :, None] - start) % width + tap % 3 - 1
+    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    table = torch.cat([features.permute(0, 2, 3, 1).flatten(1, 2) for features in levels], dim=1)
+    image = torch.arange(len(table), device=cells.device)[:, None, None]
+    index = image * table.shape[1] + (start + y * width + x) * inside
+    taps = table.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+    return (taps * inside[..., None]).flatten(2)

@@ -1,0 +1,82 @@
+"""Matching and random sampling with fixed shapes, so that a GPU never waits for the host."""
+
+import random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from upsnet.operators.boxes import iou
+
+_MASK = 2**31 - 1
+_PAIRS_AT_ONCE = 1 << 23  # bounds the memory of matching many objects against many anchors
+
+
+class Matches(NamedTuple):
+    """For each of M candidate boxes."""
+
+    iou: Tensor  # float32 [M]: with the object it overlaps most
+    object: Tensor  # int64 [M]: that object; 0 if there are none
+    is_best: Tensor  # bool [M]: some object overlaps no other candidate more
+
+
+class Picks(NamedTuple):
+    """A fixed number of slots: positives, then negatives, then unused ones."""
+
+    index: Tensor  # int64 [slots]
+    positive: Tensor  # bool [slots]
+    used: Tensor  # bool [slots]
+
+
+def match(objects: Tensor, candidates: Tensor) -> Matches:
+    """Match [M, 4] candidates to [N, 4] objects. Of equal overlaps, the first object's counts."""
+    best = candidates.new_zeros(len(candidates))
+    owner, is_best = torch.zeros_like(best, dtype=torch.long), torch.zeros_like(best, dtype=torch.bool)
+    chunk = max(1, _PAIRS_AT_ONCE // len(candidates))
+    for start in range(0, len(objects), chunk):
+        overlaps = iou(objects[start : start + chunk], candidates)
+        value, index = overlaps.max(0)
+        owner, best = torch.where(value > best, index + start, owner), torch.maximum(value, best)
+        is_best |= (overlaps >= overlaps.amax(1, keepdim=True).clamp(min=1e-12)).any(0)
+    return Matches(best, owner, is_best)
+
+
+def rows(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, or zeros from an empty table: an image with no objects still has slots to fill."""
+    return table[index] if len(table) else table.new_zeros(len(index), *table.shape[1:])
+
+
+def random_keys(count: int, seed: int, purpose: str, device: torch.device) -> Tensor:
+    """int64 [count]: distinct, non-negative and in random order.
+
+    A hash rather than a generator, so that every device draws the same and there is no state to checkpoint.
+    """
+    draw = random.Random(f"{seed}/{purpose}")
+    keys = torch.arange(count, device=device)
+    for multiplier in (0x7FEB352D, 0x2C1B3C6D, 0x297A2D39):  # odd, so each round permutes the 31-bit numbers
+        keys.add_(draw.getrandbits(30)).mul_(multiplier).bitwise_and_(_MASK)
+        keys ^= keys >> 15
+    return keys
+
+
+def pick(positive: Tensor, negative: Tensor, keys: Tensor, slots: int, positive_share: float) -> Picks:
+    """Sample from two bool [M] masks: positives up to their share of the slots, and negatives for the rest."""
+
+    def draw(mask: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        chosen, index = torch.where(mask, keys, -1).topk(min(count, len(mask)))
+        return index, (chosen >= 0).sum()
+
+    positives, num_positive = draw(positive, max(1, int(slots * positive_share)))
+    negatives, num_negative = draw(negative, slots)
+    slot = torch.arange(slots, device=keys.device)
+    index = torch.where(
+        slot < num_positive,
+        positives[slot.clamp(max=len(positives) - 1)],
+        negatives[(slot - num_positive).clamp(0, len(negatives) - 1)],
+    )
+    return Picks(index, slot < num_positive, slot < num_positive + num_negative)
+
+
+def sum_of_means(values: Tensor, counted: Tensor, over: Tensor) -> Tensor:
+    """Sum [B, slots] values where `counted`, divide by each image's number of `over`, and add up the images."""
+    return (torch.where(counted, values, 0).sum(1) / over.sum(1).clamp(min=1)).sum()
