@@ -1,0 +1,1 @@
+"""PQ, AP and mIoU, streamed over a split and sharded over ranks."""

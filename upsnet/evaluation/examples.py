@@ -1,0 +1,93 @@
+"""The best and the worst images of an evaluation, drawn beside their labels for the report."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from upsnet.data.images import read_ids
+from upsnet.data.splits import Split, UnreadableImage
+from upsnet.files import write_text
+from upsnet.inference.drawing import draw
+from upsnet.inference.prediction import Segment
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+COUNT = 4  # at each end
+SIDE = 560  # the pictures' longer side, in pixels
+PANELS = ("image", "labels", "prediction")
+EXAMPLES_JSON = "examples.json"
+EXAMPLES_FOLDER = "examples"
+
+
+def _panel_files(group: str, place: int) -> dict[str, str]:
+    return {panel: f"{EXAMPLES_FOLDER}/{group}-{place}-{panel}.jpg" for panel in PANELS}
+
+
+EXAMPLE_FILES = [
+    EXAMPLES_JSON,
+    *(name for group in ("best", "worst") for n in range(COUNT) for name in _panel_files(group, n + 1).values()),
+]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    index: int
+    pq: float
+    png: Path
+    segments: list[Segment]
+
+
+class Examples:
+    """Holds no pixels: the few images that are chosen in the end are read again."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+        self._ranked: list[_Candidate] = []
+
+    def consider(self, index: int, pq: float, png: Path, segments: list[Segment]) -> None:
+        self._ranked.append(_Candidate(index, pq, png, segments))
+        self._ranked.sort(key=lambda candidate: -candidate.pq)
+        if len(self._ranked) > 2 * COUNT:
+            del self._ranked[COUNT]
+
+    def write(self, folder: Path) -> None:
+        if not self._ranked:
+            return
+        half = (len(self._ranked) + 1) // 2
+        listing: dict[str, list[dict[str, object]]] = {"best": [], "worst": []}
+        for group, chosen in (("best", self._ranked[:half]), ("worst", self._ranked[half:][::-1])):
+            for place, candidate in enumerate(chosen, 1):
+                try:
+                    pictures = self._draw(candidate)
+                except UnreadableImage as error:
+                    log.warning("%s It is left out of the examples.", error)
+                    continue
+                files = _panel_files(group, place)
+                for name, picture in zip(files.values(), pictures, strict=True):
+                    (folder / name).parent.mkdir(exist_ok=True)
+                    Image.fromarray(picture).save(folder / name, quality=85, subsampling=0)
+                file_name = self._split.info(candidate.index).file_name
+                listing[group].append({"file_name": file_name, "pq": candidate.pq, "pictures": files})
+        write_text(folder / EXAMPLES_JSON, json.dumps({"format_version": FORMAT_VERSION, **listing}, indent=2) + "\n")
+
+    def _draw(self, candidate: _Candidate) -> list[np.ndarray]:
+        truth, categories = self._split.read(candidate.index), self._split.categories
+        scale = SIDE / max(truth.ids.shape)
+        size = [max(1, round(side * scale)) for side in truth.ids.shape[::-1]]
+        image = cv2.resize(truth.image, size, interpolation=cv2.INTER_AREA)
+        true_ids, ids = (
+            cv2.resize(full.astype(np.int32), size, interpolation=cv2.INTER_NEAREST_EXACT)
+            for full in (truth.ids, read_ids(candidate.png))
+        )
+        class_of = {category.id: index for index, category in enumerate(categories)}
+        count = max((segment.id for segment in candidate.segments), default=0)
+        classes, scores = np.zeros(count, np.int64), np.zeros(count)
+        for segment in candidate.segments:
+            classes[segment.id - 1], scores[segment.id - 1] = class_of[segment.category_id], segment.score
+        return [image, draw(image, true_ids, truth.classes, categories), draw(image, ids, classes, categories, scores)]

@@ -1,0 +1,68 @@
+"""Instances as COCO records, with run-length masks that are built without a full-size bitmap each."""
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from upsnet.data.splits import Labelled
+from upsnet.inference.coco_format import Record
+from upsnet.inference.regions import measure
+from upsnet.model import Detections
+from upsnet.structures import Categories
+
+
+def detected_instances(detections: Detections, shape: tuple[int, int]) -> list[Record]:
+    """COCO results for an image of `shape` (height, width), with class indices as `category_id`."""
+    columns = (detections.boxes, detections.scores, detections.classes)
+    probabilities = detections.mask_logits.float().sigmoid().cpu().numpy()
+    return [
+        {
+            "category_id": index,
+            "score": round(score, 6),
+            "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
+            "segmentation": paste(mask, (x1, y1, x2, y2), shape),
+        }
+        for (x1, y1, x2, y2), score, index, mask in zip(*(c.tolist() for c in columns), probabilities, strict=True)
+    ]
+
+
+def labelled_instances(truth: Labelled, categories: Categories) -> list[Record]:
+    """COCO annotations of the things in an id map, with class indices as `category_id`."""
+    areas, boxes = measure(truth.ids, len(truth.classes))
+    instances = []
+    for n in np.flatnonzero((areas > 0) & (truth.classes >= categories.num_stuff)):
+        x1, y1, x2, y2 = boxes[n].tolist()
+        instances.append(
+            {
+                "category_id": int(truth.classes[n]),
+                "iscrowd": int(truth.crowd[n]),
+                "bbox": [x1, y1, x2 - x1, y2 - y1],
+                "segmentation": encode(truth.ids[y1:y2, x1:x2] == n + 1, x1, y1, truth.ids.shape),
+            }
+        )
+    return instances
+
+
+def paste(probabilities: np.ndarray, box: tuple[float, float, float, float], shape: tuple[int, int]) -> Record:
+    """Resize an [M, M] mask bilinearly onto the pixels whose centres lie in `box`, and cut it at 0.5."""
+    top, vertical = _bilinear_weights(box[1], box[3], shape[0], probabilities.shape[0])
+    left, horizontal = _bilinear_weights(box[0], box[2], shape[1], probabilities.shape[1])
+    return encode(vertical @ probabilities @ horizontal.T > 0.5, left, top, shape)
+
+
+def _bilinear_weights(start: float, end: float, pixels: int, cells: int) -> tuple[int, np.ndarray]:
+    """The first pixel covered, and each covered pixel's weights on the mask's cells: float32 [n, cells]."""
+    first, stop = np.clip(np.ceil([start - 0.5, end - 0.5]), 0, pixels).astype(int).tolist()
+    position = (np.arange(first, stop) + 0.5 - start) * cells / max(end - start, 1e-6) - 0.5
+    distance = np.abs(position.clip(0, cells - 1)[:, None] - np.arange(cells))
+    return first, (1 - distance).clip(min=0).astype(np.float32)
+
+
+def encode(crop: np.ndarray, left: int, top: int, shape: tuple[int, ...]) -> Record:
+    """The compressed RLE of an image that is empty but for a bool crop at (left, top)."""
+    height, width = shape
+    strip = np.zeros((crop.shape[1], height), bool)  # runs go down the columns
+    strip[:, top : top + crop.shape[0]] = crop.T
+    changes = np.flatnonzero(np.diff(strip.ravel(), prepend=False, append=False)) + left * height
+    runs = np.diff(changes[changes < height * width], prepend=0, append=height * width)
+    rle = coco_mask.frPyObjects({"size": [height, width], "counts": runs.tolist()}, height, width)
+    return {"size": [height, width], "counts": rle["counts"].decode("ascii")}

@@ -1,0 +1,69 @@
+"""A folder of results that may also hold the user's own files, which are never replaced or removed."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from upsnet.errors import InputError
+
+LEDGER = ".upsnet-files"  # a header, then the name of one file that we wrote per line, as JSON
+FORMAT_VERSION = 1
+
+
+def written_files(folder: Path) -> set[str]:
+    """The files under `folder` that its ledger lists, relative to it."""
+    ledger = folder / LEDGER
+    if not ledger.is_file():
+        return set()
+    # A line that a crash cut short lacks its closing quote, and names a file that was never written.
+    lines = re.findall(r'^"(?:[^"\\\n]|\\.)+"$', ledger.read_text(encoding="utf-8"), re.MULTILINE)
+    names = map(json.loads, lines)
+    return {name for name in names if not Path(name).is_absolute() and ".." not in Path(name).parts}
+
+
+class OutputFolder:
+    """Names are relative to `root`. `keep` lists files to treat as the user's even if we wrote them."""
+
+    def __init__(self, root: Path, keep: Iterable[Path] = ()) -> None:
+        self.root = root
+        self._keep = {path.resolve() for path in keep}
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            self._ours = written_files(root)
+            with (root / LEDGER).open("a", encoding="utf-8") as ledger:
+                ledger.write("\n" if ledger.tell() else json.dumps({"format_version": FORMAT_VERSION}) + "\n")
+        except OSError as error:
+            raise InputError(f"{root}: cannot write there ({error.strerror}). Choose another output folder.") from error
+
+    def is_free(self, name: str) -> bool:
+        path = self.root / name
+        return not os.path.lexists(path) or (name in self._ours and path.resolve() not in self._keep)
+
+    def check(self, names: Iterable[str], subfolders: Iterable[str] = ()) -> None:
+        """Refuse, before any work, if a file of the user's stands where these files or subfolders belong."""
+        taken = [name for name in names if not self.is_free(name)]
+        if taken := taken + [name for name in subfolders if (self.root / name).is_file()]:
+            raise InputError(
+                f"{self.root / taken[0]}: the results would replace this file, which upsnet did not write. "
+                "Move it, or choose another output folder."
+            )
+
+    def claim(self, name: str) -> Path:
+        """The path to write `name` to, now on record as ours."""
+        self.check([name])
+        if name not in self._ours:
+            self._ours.add(name)
+            with (self.root / LEDGER).open("a", encoding="utf-8") as ledger:
+                ledger.write(json.dumps(name) + "\n")
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def clear(self) -> None:
+        """Remove the earlier results."""
+        for name in self._ours:
+            (self.root / name).unlink(missing_ok=True)
+        self._ours.clear()
+        (self.root / LEDGER).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n", encoding="utf-8")
