@@ -1,0 +1,71 @@
+"""JSON files and their values, as leniently as real tools write them."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from upsnet.errors import InputError
+
+_FLAGS = {"": False, "false": False, "no": False, "true": True, "yes": True}
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(_read_text(path), strict=False)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+    except RecursionError as error:
+        raise InputError(f"{path}: nested far too deeply to be a COCO file. Export it again.") from error
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON ({error}). Mend that place, or export it again.") from error
+
+
+def _read_text(path: Path) -> str:
+    content = path.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        return content.decode("cp1252")  # what Python writes by default on Windows
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number, written as one or as text."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def as_integer(value: Any) -> int | None:
+    number = value if type(value) is int else as_number(value)
+    return int(number) if number is not None and abs(number) < 2**63 and number == int(number) else None
+
+
+def as_flag(value: Any) -> bool | None:
+    if value in (0, 1):
+        return bool(value)
+    if isinstance(value, str):
+        number = as_number(value)
+        return _FLAGS.get(value.strip().lower()) if number is None else as_flag(number)
+    return None
+
+
+def as_key(value: Any) -> str | None:
+    """An id in a form under which 7, 7.0 and "7" are the same."""
+    if isinstance(value, str):
+        return value.strip().removesuffix(".0")
+    if isinstance(value, int | float):
+        return str(value).removesuffix(".0")
+    return None
+
+
+def as_color(value: Any) -> tuple[int, int, int] | None:
+    if isinstance(value, str) and len(value) == 7 and set(value[1:].lower()) <= set("0123456789abcdef"):
+        value = list(bytes.fromhex(value[1:]))
+    if isinstance(value, list) and len(value) == 3:
+        red, green, blue = (as_integer(channel) for channel in value)
+        if red is not None and green is not None and blue is not None:
+            return (red, green, blue) if min(red, green, blue) >= 0 and max(red, green, blue) < 256 else None
+    return None

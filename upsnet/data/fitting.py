@@ -1,0 +1,74 @@
+"""Deriving anchor sizes and the caps on proposals and instances from the training labels."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from upsnet.config import Config, DataConfig
+from upsnet.config.loading import updated
+from upsnet.data.split import SegmentTable, Split
+
+log = logging.getLogger(__name__)
+
+_STRIDES = np.array([4, 8, 16, 32, 64])  # of P2 to P6
+_MAX_BOXES = 2000  # that anchors are fitted to
+
+
+def fit_to_data(config: Config, train: Split) -> Config:
+    """The config with a value for each key that was given as `auto`."""
+    if not config.auto:
+        return config
+    table = train.segment_table()
+    counts = np.bincount(table.image[table.is_object], minlength=1)
+    busy = float(np.percentile(counts[counts > 0], 99, method="higher")) if counts.any() else 0
+    boxes = training_boxes(train, table, config.data)
+    rpn = config.model.rpn
+    # Several anchors fire on each object, and the cap applies before NMS too.
+    proposals = min(_rounded_up(200 + 3 * busy), 10_000)
+    fitted: dict[str, Any] = {
+        "model.rpn.anchor_sizes": _anchor_sizes(boxes, rpn.anchor_ratios) if len(boxes) else list(rpn.anchor_sizes),
+        "model.rpn.train_proposals": proposals,
+        "model.rpn.test_proposals": proposals,
+        "test.max_instances": min(_rounded_up(1 + 1.25 * busy), proposals),
+    }
+    values = {key: value for key, value in fitted.items() if key in config.auto}
+    settings = " ".join(f"{key}={value}".replace(" ", "") for key, value in values.items())
+    log.info("Fitted to %d objects, about %d in a busy image: %s", counts.sum(), busy, settings)
+    return updated(config, values)
+
+
+def training_boxes(split: Split, table: SegmentTable, config: DataConfig) -> np.ndarray:
+    """[N, 4]: the boxes of an even spread of the objects, at the middle training size."""
+    chosen = np.flatnonzero(table.is_object & (table.boxes[:, 2] > table.boxes[:, 0]))
+    chosen = chosen[:: max(math.ceil(len(chosen) / _MAX_BOXES), 1)]
+    sides = split.image_sizes()[table.image[chosen]]
+    scales = np.minimum(np.median(config.sizes) / sides.min(axis=1), config.max_size / sides.max(axis=1))
+    boxes = table.boxes[chosen] * scales[:, None]
+    return boxes[(boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0]
+
+
+def anchor_overlaps(boxes: np.ndarray, sizes: Sequence[float], ratios: Sequence[float]) -> np.ndarray:
+    """[N, 5]: the IoU of each box with its best anchor on each level, which is one of the nearest cell's."""
+    extent = (boxes[:, 2:] - boxes[:, :2]).T[:, :, None, None]  # [xy, N, 1, 1]
+    centre = (boxes[:, 2:] + boxes[:, :2]).T[:, :, None, None] / 2
+    anchor = np.array(sizes)[:, None] * np.array(ratios) ** np.array([-0.5, 0.5]).reshape(2, 1, 1, 1)  # [xy, 1, 5, A]
+    offset = np.abs(centre % _STRIDES[:, None] - _STRIDES[:, None] / 2)
+    shared = np.clip((extent + anchor) / 2 - offset, 0, np.minimum(extent, anchor)).prod(axis=0)
+    return (shared / (extent.prod(axis=0) + anchor.prod(axis=0) - shared)).max(axis=2)
+
+
+def _anchor_sizes(boxes: np.ndarray, ratios: Sequence[float]) -> list[int]:
+    """The geometric series that covers the objects best. The square root favours those that are covered worst."""
+    series = [
+        [round(first * growth**level) for level in range(len(_STRIDES))]
+        for growth in (2, 1.8, 2.2, 1.6)
+        for first in (6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
+    ]
+    return max(series, key=lambda sizes: np.sqrt(anchor_overlaps(boxes, sizes, ratios).max(axis=1)).mean().round(3))
+
+
+def _rounded_up(count: float) -> int:
+    return 50 * math.ceil(count / 50)
