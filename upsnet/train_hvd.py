@@ -1,0 +1,8 @@
+"""Train UPSNet: `horovodrun -np 16 python upsnet/train_hvd.py --cfg EXPERIMENT [key=value ...]`."""
+
+import sys
+
+from upsnet.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))

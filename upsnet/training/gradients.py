@@ -1,0 +1,86 @@
+"""One step's gradient in one flat buffer, summed over passes, and over ranks while the last backward pass still runs.
+
+The buffer is cut into fixed buckets that go out in a fixed order. So every rank issues the same collectives whatever
+its images held, and a sum is rounded the same way in every run.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from upsnet.training.cluster import Cluster
+
+BUCKET_VALUES = 2 << 20  # 8 MB
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    values: Tensor
+    names: frozenset[str]
+
+
+class Gradients:
+    def __init__(self, parameters: dict[str, nn.Parameter], cluster: Cluster, compress: bool) -> None:
+        self._cluster, self._compress = cluster, compress
+        self.flat = torch.zeros(sum(p.numel() for p in parameters.values()), device=cluster.device)
+        self.views: dict[str, Tensor] = {}  # laid out like their parameters, as fused optimisers need
+        self._buckets: list[_Bucket] = []
+        start, end, names = 0, 0, []
+        for name, parameter in reversed(parameters.items()):  # about the order of the backward pass
+            self.views[name] = self.flat.as_strided(parameter.shape, parameter.stride(), end)
+            parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
+            end, names = end + parameter.numel(), [*names, name]
+            if end - start >= BUCKET_VALUES or end == len(self.flat):
+                self._buckets.append(_Bucket(self.flat[start:end], frozenset(names)))
+                start, names = end, []
+        self.clear()
+
+    def clear(self) -> None:
+        self._filled: set[str] = set()  # the other views still hold the step before
+        self._final: set[str] = set()
+        self._sent: list[Tensor] = []
+        self._own_sums: list[Tensor] = []
+        self._last_pass = False
+
+    def add(self, loss: Tensor, *, last_pass: bool) -> None:
+        self._last_pass = last_pass
+        loss.backward()
+
+    def finish(self) -> Tensor:
+        """Complete the sum over ranks, and return its squared norm, which is finite only if every value is."""
+        for name in self.views.keys() - self._filled:
+            self.views[name].zero_()
+        self._final.update(self.views)
+        self._send_what_is_final()
+        self._cluster.finish_sums()
+        for bucket, sent in zip(self._buckets, self._sent, strict=True):
+            if sent is not bucket.values:
+                bucket.values.copy_(sent)
+        return self.flat.dot(self.flat)
+
+    def own_part_was_finite(self) -> bool:
+        """Whether this rank is blameless for a bad sum. Waits for the device."""
+        return bool(torch.stack(self._own_sums or [self.flat.dot(self.flat)]).isfinite().all())
+
+    def _collect(self, name: str, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        if name in self._filled:
+            self.views[name].add_(parameter.grad)
+        else:  # cheaper than clearing the buffer and adding to it
+            self.views[name].copy_(parameter.grad)
+            self._filled.add(name)
+        parameter.grad = None
+        if self._last_pass:
+            self._final.add(name)
+            self._send_what_is_final()
+
+    def _send_what_is_final(self) -> None:
+        for number, bucket in enumerate(self._buckets[len(self._sent) :], start=len(self._sent)):
+            if not bucket.names <= self._final:
+                return
+            if self._cluster.size > 1:
+                self._own_sums.append(bucket.values.dot(bucket.values))
+            self._sent.append(bucket.values.half() if self._compress and self._cluster.size > 1 else bucket.values)
+            self._cluster.start_sum(self._sent[-1], f"gradients.{number}")

@@ -1,0 +1,55 @@
+"""Fitting a rank to its machine: device, cores and memory allocator."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from upsnet.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def take_device(local_rank: int, local_size: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    visible = torch.cuda.device_count()
+    if 1 < visible < local_size:
+        raise InputError(
+            f"{local_size} ranks were started on a host with {visible} GPUs. Start one rank for each GPU, "
+            "or hide the GPUs with `CUDA_VISIBLE_DEVICES=` to train on the CPU."
+        )
+    device = torch.device("cuda", local_rank % visible)  # a scheduler may show each rank only its own
+    torch.cuda.set_device(device)
+    return device
+
+
+def undo_default_binding() -> None:
+    """Unasked, mpirun ties each rank to a core or a socket, which its threads and workers would have to share."""
+    if "OMPI_MCA_orte_bound_at_launch" in os.environ and "OMPI_MCA_hwloc_base_binding_policy" not in os.environ:
+        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+
+
+def share_cores(local_size: int) -> None:
+    """Left alone, every rank starts a thread for every core, and they spend their time waiting for each other."""
+    if "OMP_NUM_THREADS" in os.environ or not hasattr(os, "sched_getaffinity"):
+        return
+    own = os.sched_getaffinity(0)
+    shared = min(len(own | os.sched_getaffinity(os.getppid())), _container_quota())
+    torch.set_num_threads(max(1, min(len(own), int(shared // local_size))))
+
+
+def _container_quota() -> float:
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.is_file() else ("max", "")
+    return float("inf") if quota == "max" else int(quota) / int(period)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, so each CPU step would fault its activations in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
