@@ -1,0 +1,102 @@
+"""Which code serves a tensor: the CPU kernels, the CUDA kernels once they have proved themselves, or torch."""
+
+import importlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+
+import torch  # before our kernels, so that they share its OpenMP threads
+from torch import Tensor
+
+from upsnet.errors import InputError
+from upsnet.nms.self_check import disagreement
+
+log = logging.getLogger(__name__)
+
+REBUILD = "run `make` in a checkout, or `pip install --force-reinstall --no-deps --no-cache-dir` with upsnet's source"
+
+try:
+    cpu = importlib.import_module("upsnet.nms._cpu")
+except ImportError as error:
+    raise ImportError(f"upsnet's CPU kernels do not load ({error}). To build them, {REBUILD}.") from error
+
+_gpu_branch_forced = False
+
+
+def takes_cpu_kernel(tensor: Tensor) -> bool:
+    """Whether a differentiable operator gives `tensor` to our float32 CPU kernels, rather than to torch."""
+    return tensor.device.type == "cpu" and tensor.dtype != torch.float64 and not _gpu_branch_forced
+
+
+@contextmanager
+def gpu_branch() -> Iterator[None]:
+    """For tests: the differentiable operators treat CPU tensors as they would a GPU's."""
+    global _gpu_branch_forced
+    before, _gpu_branch_forced = _gpu_branch_forced, True
+    try:
+        yield
+    finally:
+        _gpu_branch_forced = before
+
+
+@cache
+def box_kernels(device: torch.device) -> ModuleType | None:
+    """The NMS and proposal kernels for `device`, or None where torch must take over."""
+    if device.type != "cuda":
+        return cpu if device.type == "cpu" else None
+    if fault := cuda_fault(device):
+        _warn_once(f"{fault} Until then NMS and proposals use a slower torch path, with the same results.")
+        return None
+    return cuda_kernels()
+
+
+def cuda_kernels() -> ModuleType:
+    return importlib.import_module("upsnet.nms._cuda")
+
+
+def cuda_fault(device: torch.device) -> str | None:
+    """Why the CUDA kernels cannot be trusted on `device`, with the remedy. None if they pass their check."""
+    try:
+        kernels = cuda_kernels()
+    except ModuleNotFoundError:
+        return f"upsnet was built without its CUDA kernels. Put the CUDA toolkit's nvcc on PATH and {REBUILD}."
+    except ImportError as error:
+        return f"upsnet's CUDA kernels do not load ({error}). To rebuild them, {REBUILD}."
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("upsnet checks its kernels on first use. Call the operator once before capturing a graph.")
+    card = torch.cuda.get_device_name(device)
+    try:
+        difference = disagreement(kernels, device, cpu)
+    except torch.OutOfMemoryError:
+        raise  # no fault of the kernels
+    except RuntimeError as error:
+        return f"upsnet's CUDA kernels do not run on the {card} ({error}). {_remedy(kernels, device, str(error))}"
+    if difference:
+        return f"upsnet's CUDA kernels give wrong {difference} on the {card}. Report it, with `upsnet doctor`'s output."
+    return None
+
+
+def gpu_or_cpu(index: int) -> torch.device:
+    if not torch.cuda.is_available():
+        _warn_once("gpu_nms found no GPU and uses the CPU. `upsnet doctor` shows what torch can see.")
+        return torch.device("cpu")
+    if not 0 <= index < torch.cuda.device_count():
+        raise InputError(f"`device_id` must be between 0 and {torch.cuda.device_count() - 1}, not {index}.")
+    return torch.device("cuda", index)
+
+
+def _remedy(kernels: ModuleType, device: torch.device, error: str) -> str:
+    if "InsufficientDriver" in error or "UnsupportedPtxVersion" in error:
+        return f"The driver is older than CUDA {kernels.toolkit()}. Update it, or with an older nvcc {REBUILD}."
+    major, minor = torch.cuda.get_device_capability(device)
+    return (
+        f"They were built for {kernels.architectures()}, and this card is sm_{major}{minor}. "
+        f"Set TORCH_CUDA_ARCH_LIST={major}.{minor} and {REBUILD}."
+    )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,85 @@
+"""Cross-entropy of logits upsampled four times, without ever holding the upsampled logits whole.
+
+Shapes: C classes, h x w logits, H x W labels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from upsnet.errors import InputError
+from upsnet.nms import backends
+from upsnet.nms.checks import check_at_least, check_device, check_floating, check_integer, check_shape
+from upsnet.operators.layout import working_dtype
+
+SCALE = 4
+BAND_ELEMENTS = 2**24  # upsampled logits that the torch path holds at a time: 64 MB
+
+
+def upsampled_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The cross-entropy of `logits` [C, h, w], upsampled 4x bilinearly, summed over `labels` [H, W] other than -1.
+
+    The labels cover the top left of the upsampled map: H <= 4h and W <= 4w. The loss is at least float32.
+    """
+    check_shape("logits", logits, "C", "h", "w")
+    check_shape("labels", labels, "H", "W")
+    check_at_least(1, **{"the smallest dimension of logits": min(logits.shape)})
+    check_floating(logits=logits)
+    check_integer(labels=labels)
+    check_device(logits.device, labels=labels)
+    if labels.shape[0] > SCALE * logits.shape[1] or labels.shape[1] > SCALE * logits.shape[2]:
+        raise InputError(f"`labels` of shape {list(labels.shape)} exceed {SCALE} times `logits`, {list(logits.shape)}.")
+    return _Loss.apply(logits.to(working_dtype(logits)), labels.long())
+
+
+class _Loss(torch.autograd.Function):
+    """The gradient is small and comes almost free with the loss, so the forward pass computes both."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        compute = _loss_and_gradient if backends.takes_cpu_kernel(logits) else _torch_loss_and_gradient
+        loss, gradient = compute(logits, labels)
+        ctx.save_for_backward(gradient)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * grad, None
+
+
+def _torch_loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    classes, _, width = logits.shape
+    rows = max(1, BAND_ELEMENTS // (classes * width * SCALE**2))
+    total, gradient = logits.new_zeros(()), torch.zeros_like(logits)
+    for first in range(0, -(-labels.shape[0] // SCALE), rows):
+        above = min(first, 1)  # a band's edge pixels blend in the rows next to it
+        source = slice(first - above, first + rows + 1)
+        truth = labels[SCALE * first : SCALE * (first + rows)]
+        with torch.enable_grad():
+            band = logits[None, :, source].detach().contiguous().requires_grad_()
+            upsampled = F.interpolate(band, scale_factor=SCALE, mode="bilinear")
+            right, below = upsampled.shape[3] - truth.shape[1], upsampled.shape[2] - SCALE * above - truth.shape[0]
+            truth = F.pad(truth, (0, right, SCALE * above, below), value=-1)
+            loss = F.cross_entropy(upsampled, truth[None], ignore_index=-1, reduction="sum")
+        gradient[:, source] += torch.autograd.grad(loss, band)[0][0]
+        total += loss
+    return total, gradient
+
+
+def _empty_outputs(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    classes, height, width = logits.shape
+    return logits.new_empty(()), logits.new_empty_strided((classes, height, width), (1, width * classes, classes))
+
+
+@torch.library.custom_op("upsnet::upsampled_cross_entropy", mutates_args=(), device_types="cpu")
+def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    loss, gradient = _empty_outputs(logits, labels)
+    dense = logits.permute(1, 2, 0).contiguous()
+    return loss.fill_(backends.cpu.cross_entropy(dense, labels.contiguous(), gradient.permute(1, 2, 0))), gradient
+
+
+_loss_and_gradient.register_fake(_empty_outputs)

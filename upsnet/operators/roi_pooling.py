@@ -1,0 +1,127 @@
+"""RoIAlign with 2x2 samples a bin, on one feature map or on a pyramid.
+
+Shapes: B images, C channels, H x W cells, R boxes. Boxes are continuous `x1 y1 x2 y2` in image pixels.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor
+
+from upsnet.errors import InputError
+from upsnet.nms import backends
+from upsnet.nms.checks import check_at_least, check_device, check_floating, check_integer, check_shape
+from upsnet.operators.layout import empty_channels_last, to_kernel, working_dtype
+
+# As in lib/cpu/roi_align.h.
+PYRAMID_STRIDES = [4, 8, 16, 32]
+_SIDE_IN_CELLS = 14  # a box goes to the coarsest level on which sqrt(area) is at least this: 224 pixels on P4
+_MAX_COORDINATE = 1e9
+
+
+def pyramid_roi_align(
+    levels: Sequence[Tensor], boxes: Tensor, image_index: Tensor, size: int, inclusive: bool = False
+) -> Tensor:
+    """`roi_align` of each box on its level of P2 to P5: `clamp(floor(4 + log2(sqrt(area) / 224)), 2, 5)`."""
+    if len(levels) != len(PYRAMID_STRIDES):
+        raise InputError(f"`levels` must be the four maps P2 to P5, not {len(levels)}.")
+    return _roi_align(list(levels), PYRAMID_STRIDES, boxes, image_index, size, inclusive)
+
+
+def roi_align(
+    features: Tensor, boxes: Tensor, image_index: Tensor, size: int, stride: int, inclusive: bool = False
+) -> Tensor:
+    """Crop `boxes` [R, 4] from the images `image_index` [R] of `features` [B, C, H, W], giving [R, C, size, size].
+
+    This is torchvision's `aligned=True`; `inclusive` is its `aligned=False` on `(x1, y1, x2 - 1, y2 - 1)`. A box with
+    a coordinate that is NaN or beyond 1e9 gives zeros. No gradient flows to the boxes.
+    """
+    check_at_least(1, stride=stride)
+    return _roi_align([features], [stride], boxes, image_index, size, inclusive)
+
+
+def _roi_align(
+    levels: list[Tensor], strides: list[int], boxes: Tensor, image_index: Tensor, size: int, inclusive: bool
+) -> Tensor:
+    check_shape("boxes", boxes, "R", 4)
+    check_shape("image_index", image_index, boxes.shape[0])
+    check_shape("features", levels[0], "B", "C", "H", "W")
+    for level in levels:
+        check_shape("features", level, *levels[0].shape[:2], "H", "W")
+        check_at_least(1, **{"the height and width of features": min(level.shape[2:])})
+        check_floating(features=level)
+        check_device(level.device, boxes=boxes, image_index=image_index)
+    check_integer(image_index=image_index)
+    check_at_least(1, size=size)
+    if backends.takes_cpu_kernel(levels[0]):
+        boxes, image_index = boxes.detach().float().contiguous(), image_index.long().contiguous()
+        crops = _forward([level.float() for level in levels], strides, boxes, image_index, size, inclusive)
+    else:
+        crops = _torch_roi_align(levels, strides, boxes.detach(), image_index, size, inclusive)
+    return crops.to(levels[0].dtype)
+
+
+def _torch_roi_align(
+    levels: list[Tensor], strides: list[int], boxes: Tensor, image_index: Tensor, size: int, inclusive: bool
+) -> Tensor:
+    """Sorting boxes by level would make the host wait for the counts. So every level gets all boxes, with those of the
+    others moved off the map, where torchvision reads no features, adds no gradient and gives zeros."""
+    dtype = working_dtype(levels[0])
+    boxes = boxes.to(dtype)
+    usable = (boxes.abs() <= _MAX_COORDINATE).all(1) & (image_index >= 0) & (image_index < levels[0].shape[0])
+    area = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    chosen = sum(area >= (_SIDE_IN_CELLS * stride) ** 2 for stride in strides[1:])
+    if inclusive:
+        boxes = torch.cat([boxes[:, :2], boxes[:, 2:] - 1], 1)
+    images = image_index.where(usable, 0).to(dtype)[:, None]
+
+    def crop(level: int) -> Tensor:
+        rois = torch.cat([images, boxes.where((usable & (chosen == level))[:, None], -8.0 * strides[level])], 1)
+        return torchvision.ops.roi_align(levels[level].to(dtype), rois, size, 1 / strides[level], 2, not inclusive)
+
+    return sum(map(crop, range(1, len(levels))), crop(0))
+
+
+def _empty_crops(levels: list[Tensor], strides: list[int], boxes: Tensor, index: Tensor, size: int, *_: Any) -> Tensor:
+    return empty_channels_last(boxes, (boxes.shape[0], levels[0].shape[1], size, size))
+
+
+def _empty_gradients(grad: Tensor, shapes: list[int], *_: Any) -> list[Tensor]:
+    return [empty_channels_last(grad, shapes[start : start + 4]) for start in range(0, len(shapes), 4)]
+
+
+@torch.library.custom_op("upsnet::roi_align", mutates_args=(), device_types="cpu")
+def _forward(
+    levels: list[Tensor], strides: list[int], boxes: Tensor, image_index: Tensor, size: int, inclusive: bool
+) -> Tensor:
+    crops = _empty_crops(levels, strides, boxes, image_index, size)
+    maps = [to_kernel(level) for level in levels]
+    backends.cpu.roi_align(maps, strides, boxes, image_index, inclusive, to_kernel(crops), backward=False)
+    return crops
+
+
+@torch.library.custom_op("upsnet::roi_align_backward", mutates_args=(), device_types="cpu")
+def _backward(
+    grad: Tensor, shapes: list[int], strides: list[int], boxes: Tensor, image_index: Tensor, inclusive: bool
+) -> list[Tensor]:
+    grads = _empty_gradients(grad, shapes)
+    maps = [to_kernel(level) for level in grads]
+    backends.cpu.roi_align(maps, strides, boxes, image_index, inclusive, to_kernel(grad), backward=True)
+    return grads
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    levels, ctx.strides, boxes, image_index, _, ctx.inclusive = inputs
+    ctx.shapes = [length for level in levels for length in level.shape]
+    ctx.save_for_backward(boxes, image_index)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[list[Tensor] | None, ...]:
+    return _backward(grad, ctx.shapes, ctx.strides, *ctx.saved_tensors, ctx.inclusive), None, None, None, None, None
+
+
+_forward.register_fake(_empty_crops)
+_backward.register_fake(_empty_gradients)
+_forward.register_autograd(_differentiate, setup_context=_remember)
