@@ -15,8 +15,8 @@ def _as_sequence(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_no_booleans)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(_no_booleans)]
+Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_no_booleans)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_booleans)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_booleans)]
 Weight = Annotated[float, Field(ge=0), BeforeValidator(_no_booleans)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_booleans)]

@@ -1,0 +1,144 @@
+import logging
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tools.config_reference import PAGE, reference
+from upsnet.config import Config, load_config, override
+from upsnet.config.loading import EXPERIMENTS, fields
+from upsnet.errors import InputError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides):
+        path = tmp_path / "mine.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(path, overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_experiments_load_by_name_and_survive_being_written(path, load):
+    config = load_config(path.stem)
+    assert config == load_config(path) == load(config.to_yaml())
+    assert config.output == Path("runs") / path.stem
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "decays", "warmup", "layers", "context", "weights", "limit"),
+    [
+        ("r50_coco", 90_000, (60_000, 80_000), 1500, (256, 128, 128), True, (0.2, 0.1), 4096),
+        ("r101_dcn_coco", 270_000, (210_000, 250_000), 1500, (256, 128, 128), True, (0.2, 0.1), 4096),
+        ("r50_cityscapes", 12_000, (9000,), 1500, (128, 128), False, (1, 0.5), 2048),
+        ("r101_cityscapes", 3000, (2000,), 0, (128, 128), False, (1, 0.5), 2048),
+    ],
+)
+def test_the_papers_recipes(name, steps, decays, warmup, layers, context, weights, limit):
+    config = load_config(name)
+    train, semantic = config.train, config.model.semantic_head
+    assert (train.batch_size, train.lr, train.momentum, train.weight_decay) == (16, 0.02, 0.9, 1e-4)
+    assert (train.steps, train.decay_steps, train.warmup_steps) == (steps, decays, warmup)
+    assert (semantic.channels, semantic.roi_loss, config.model.fpn.global_context) == (layers, context, context)
+    assert (semantic.loss_weight, config.model.panoptic_head.loss_weight) == weights
+    assert config.test.stuff_area_limit == limit
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "train:\n  lr: 1e-3\n",
+        "\ufefftrain:\r\n  lr: 0.001\r\n",
+        "train: {lr: '1e-3'}\nmodel:\n",
+        "train.lr: .001",
+        "train:\n  lr: 1E-3\n".encode("utf-16"),
+    ],
+)
+def test_yaml_as_people_save_it(content, load):
+    assert load(content).train.lr == 0.001
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("train:\n  batchsize: 4", "unknown key `train.batchsize`. Did you mean `train.batch_size`"),
+        ("lr: 0.1", "Did you mean `train.lr`"),
+        ("train:\n  lr: 1\n  lr: 2", "line 3: cannot be read as YAML: the key `lr` is repeated"),
+        ("train: {lr: 1}\ntrain.lr: 2", "`train.lr` is repeated"),
+        ("train: 4", "`train` is a section"),
+        ("train: {lr: -1}", "`train.lr` cannot be -1"),
+        ("train: {lr: .nan}", "`train.lr` cannot be"),
+        ("train: {steps: yes}", "`train.steps` cannot be True"),
+        ("train: {steps: 1.5}", "`train.steps` cannot be 1.5"),
+        ("train: {steps: auto}", "`train.steps` cannot be 'auto'"),
+        ("data: {sizes: []}", "`data.sizes` cannot be []"),
+        ("model: {backbone: {depth: 20}}", "18, 34, 50 or 101"),
+        ("train:\n\tlr: 1", "line 2: cannot be read as YAML"),
+        ("a: !!python/object/apply:os.getcwd []", "cannot be read as YAML"),
+        ("a: !!int x", "cannot be read as YAML"),
+        ("base: mine", "leads back to this file"),
+        ("base: nothing", "`base`"),
+        ("format_version: 99", "Upgrade"),
+        ("", "holds no keys"),
+        (b"data: {root: caf\xe9}", "Save it as UTF-8"),
+        ("a: " + "[" * 5000, "past the limit"),
+        ("a: &a [*a]", "past the limit"),
+        ("k0: &k0 [1, 1]\n" + "".join(f"k{i + 1}: &k{i + 1} [*k{i}, *k{i}]\n" for i in range(30)), "past the limit"),
+        ("#" * 2**21, "over 1 MB"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_file_is_refused_by_name(content, message, load):
+    with pytest.raises(InputError, match=f"mine.yaml.*{re.escape(message)}"):
+        load(content)
+
+
+def test_overrides_keep_text_as_text():
+    config = load_config("small_r18", ["output=1.10", "data.val_split=no", "data.stuff=[sky,7]", "data.sizes=010"])
+    assert (config.output, config.data.val_split) == (Path("1.10"), "no")
+    assert (config.data.stuff, config.data.sizes) == (("sky", "7"), (10,))
+
+
+def test_a_value_replaces_auto_and_auto_a_value():
+    assert "test.max_instances" in load_config("small_r18").auto
+    assert "test.max_instances" not in load_config("small_r18", ["test.max_instances=7"]).auto
+    assert load_config("r50_coco", ["test.max_instances=auto"]).auto == ("test.max_instances",)
+
+
+def test_the_recipe_scales_with_its_batch_and_says_so(caplog):
+    with caplog.at_level(logging.INFO):
+        train = load_config("r50_coco", ["train.batch_size=4"]).train
+    assert (train.lr, train.steps, train.decay_steps, train.warmup_steps) == (0.005, 360_000, (240_000, 320_000), 6000)
+    assert "train.lr=0.005" in caplog.text
+    small = load_config("small_r18").train
+    assert load_config("small_r18", [f"train.batch_size={4 * small.batch_size}"]).train.lr == 2 * small.lr
+
+
+def test_what_the_user_sets_is_not_scaled(load):
+    train = load("base: r50_coco\ntrain: {batch_size: 4, lr: 0.03, steps: 900}").train
+    assert (train.lr, train.steps, train.decay_steps) == (0.03, 900, (600, 800))
+
+
+def test_the_cap_follows_the_test_size():
+    assert override(load_config("r50_cityscapes"), ["test.size=512"]).test.max_size == 1024
+
+
+VALUES = st.text("0123456789.-e[]{},: autonl&*!", max_size=8) | st.sampled_from(["null", "true", "1e999", "9" * 400])
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(list(fields())), VALUES)
+def test_any_override_gives_a_config_or_a_message(key, value):
+    try:
+        assert isinstance(override(Config(), [f"{key}={value}"]), Config)
+    except InputError as error:
+        assert key in str(error)
+
+
+def test_the_reference_is_in_step_with_the_code():
+    assert all(field.description for field in fields().values())
+    assert PAGE.read_text() == reference(), "run `python tools/config_reference.py`"
