@@ -72,15 +72,15 @@ def _check_data(args: Namespace) -> int:
 
 
 def _import(args: Namespace) -> None:
-    from upsnet.compat.checkpoints import import_checkpoint
+    from upsnet.weights.model_file import import_checkpoint
 
     import_checkpoint(args.file, args.output)
 
 
-def _replay(args: Namespace) -> None:
+def _replay(args: Namespace) -> int:
     from upsnet.training.replay import replay
 
-    replay(args.record)
+    return replay(args.record, args.settings)
 
 
 def _doctor(args: Namespace) -> int:
@@ -155,6 +155,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     replay = command("replay", _replay, "rerun a bad step, and name the first module with a non-finite value")
     replay.add_argument("record", type=Path, metavar="RECORD", help="the record that the bad step left")
+    replay.add_argument("settings", nargs="*", default=[], metavar="key=value", help=SETTINGS_HELP)
 
     command("doctor", _doctor, "check kernels, devices and Horovod")
     return top, dict(commands.choices)

@@ -40,9 +40,10 @@ def precision(images: list[Record]) -> np.ndarray:
     if not images:
         return np.full(len(THRESHOLDS), np.nan)
     with redirect_stdout(io.StringIO()):
-        evaluator = _evaluator(COCO(), COCO(), "bbox", max(len(image["dtScores"]) for image in images))
+        nothing = _as_coco([], (1, 1))
+        evaluator = _evaluator(nothing, nothing, "bbox", max(len(image["dtScores"]) for image in images))
         evaluator.params.imgIds, evaluator.params.catIds = list(range(len(images))), [0]
-        evaluator.evaluate()  # on nothing: it only fixes the parameters that `accumulate` reads
+        evaluator.evaluate()  # this only fixes the parameters that `accumulate` reads
         evaluator.evalImgs = images
         evaluator.accumulate()
     curves = evaluator.eval["precision"][:, :, 0, 0, 0]  # [threshold, recall]
@@ -61,6 +62,7 @@ def _evaluator(truth: COCO, detected: COCO, iou_type: str, detections: int) -> C
 def _as_coco(instances: list[Record], shape: tuple[int, int]) -> COCO:
     coco = COCO()
     coco.dataset = {
+        "categories": [],  # the evaluator is told them
         "images": [{"id": 0, "height": shape[0], "width": shape[1]}],
         # Ids start at 1, since pycocotools takes a match with id 0 for none. Areas only sort objects by size.
         "annotations": [

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from upsnet.console import console, progress
 from upsnet.data.images import encode_ids
+from upsnet.data.records import UNREADABLE
 from upsnet.data.splits import Labelled, Split, UnreadableImage
 from upsnet.evaluation.average_precision import match
 from upsnet.evaluation.masks import detected_instances, labelled_instances
@@ -101,13 +102,13 @@ def _score(predictor: Predictor, split: Split, index: int, truth: Labelled, in_f
 
 
 def _collect(outcomes: Iterator[Scored | Skipped], split: Split, folder: Path | None) -> Metrics:
-    totals, unreadable = Totals(split.categories), []
+    totals, problems = Totals(split.categories), []
     with nullcontext() if folder is None else open_results(folder, split) as results:
         with progress(len(split), f"Evaluating on {split.name}") as bar:
             for outcome in outcomes:
                 if isinstance(outcome, Skipped):
                     log.warning("%s", outcome.reason)
-                    unreadable.append({"file_name": split.info(outcome.index).file_name, "message": outcome.reason})
+                    problems.append(outcome.reason)
                 else:
                     totals.add(outcome.scores)
                     if results and outcome.output:
@@ -117,8 +118,9 @@ def _collect(outcomes: Iterator[Scored | Skipped], split: Split, folder: Path | 
         metrics = {
             "format_version": FORMAT_VERSION,
             "split": split.name,
-            "images": len(split) - len(unreadable),
-            "unreadable": unreadable,
+            "images": len(split) - len(problems),
+            "unreadable": len(problems) + split.repairs.get(UNREADABLE, 0),  # some were left out on opening it
+            "problems": problems,
             **totals.metrics(),
         }
         if results and metrics["images"]:  # an evaluation of nothing must not displace a real one
@@ -127,8 +129,8 @@ def _collect(outcomes: Iterator[Scored | Skipped], split: Split, folder: Path | 
 
 
 def _announce(metrics: Metrics, split: Split, folder: Path | None) -> None:
-    if skipped := len(metrics["unreadable"]):
-        log.warning("%d of the %d images of %s could not be read, and are left out.", skipped, len(split), split.name)
+    if metrics["unreadable"]:
+        log.warning("Images of %s that could not be read, and are not scored: %d", split.name, metrics["unreadable"])
     if not metrics["images"]:
         return
     if split.labelled:

@@ -27,19 +27,16 @@ def detected_instances(detections: Detections, shape: tuple[int, int]) -> list[R
 
 def labelled_instances(truth: Labelled, categories: Categories) -> list[Record]:
     """COCO annotations of the things in an id map, with class indices as `category_id`."""
-    areas, boxes = measure(truth.ids, len(truth.classes))
-    instances = []
-    for n in np.flatnonzero((areas > 0) & (truth.classes >= categories.num_stuff)):
-        x1, y1, x2, y2 = boxes[n].tolist()
-        instances.append(
-            {
-                "category_id": int(truth.classes[n]),
-                "iscrowd": int(truth.crowd[n]),
-                "bbox": [x1, y1, x2 - x1, y2 - y1],
-                "segmentation": encode(truth.ids[y1:y2, x1:x2] == n + 1, x1, y1, truth.ids.shape),
-            }
-        )
-    return instances
+    return [
+        {
+            "category_id": int(truth.classes[id_ - 1]),
+            "iscrowd": int(truth.crowd[id_ - 1]),
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "segmentation": encode(truth.ids[y1:y2, x1:x2] == id_, x1, y1, truth.ids.shape),
+        }
+        for id_, _, (x1, y1, x2, y2) in measure(truth.ids)
+        if categories[truth.classes[id_ - 1]].isthing
+    ]
 
 
 def paste(probabilities: np.ndarray, box: tuple[float, float, float, float], shape: tuple[int, int]) -> Record:

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from upsnet.inference.regions import measure
+from upsnet.inference.regions import PixelBox, measure
 from upsnet.structures import Categories
 
 Color = tuple[int, int, int]
@@ -26,7 +26,7 @@ class _Label:
     text: str
     group: int  # the class
     segment: int
-    box: list[int]  # the segment's
+    box: PixelBox  # the segment's
     color: Color
 
 
@@ -50,14 +50,14 @@ def draw(
     scale = math.sqrt(ids.size) / 512
     picture = _paint(image, ids, np.array([(0, 0, 0), *colors], np.uint8), np.array([False, *things]), scale)
 
-    areas, boxes = measure(ids, len(classes))
     labels = []
-    for n in np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)].tolist():
+    for id_, _, box in sorted(measure(ids), key=lambda segment: -segment[1]):
+        n = id_ - 1
         name = " ".join(categories[classes[n]].name.split())
         text = name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}..."
         if scores is not None and things[n]:
             text += f" {scores[n]:.0%}"
-        labels.append(_Label(text, int(classes[n]), n + 1, boxes[n].tolist(), colors[n]))
+        labels.append(_Label(text, int(classes[n]), id_, box, colors[n]))
     return _write_labels(picture, ids, labels, size=max(10, round(11 * scale)))
 
 

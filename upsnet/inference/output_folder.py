@@ -9,7 +9,7 @@ from pathlib import Path
 from upsnet.errors import InputError
 
 LEDGER = ".upsnet-files"  # a header, then the name of one file that we wrote per line, as JSON
-FORMAT_VERSION = 1
+HEADER = '{"format_version": 1}'
 
 
 def written_files(folder: Path) -> set[str]:
@@ -33,7 +33,7 @@ class OutputFolder:
             root.mkdir(parents=True, exist_ok=True)
             self._ours = written_files(root)
             with (root / LEDGER).open("a", encoding="utf-8") as ledger:
-                ledger.write("\n" if ledger.tell() else json.dumps({"format_version": FORMAT_VERSION}) + "\n")
+                ledger.write("" if ledger.tell() else HEADER)
         except OSError as error:
             raise InputError(f"{root}: cannot write there ({error.strerror}). Choose another output folder.") from error
 
@@ -56,7 +56,7 @@ class OutputFolder:
         if name not in self._ours:
             self._ours.add(name)
             with (self.root / LEDGER).open("a", encoding="utf-8") as ledger:
-                ledger.write(json.dumps(name) + "\n")
+                ledger.write(f"\n{json.dumps(name)}")
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -66,4 +66,4 @@ class OutputFolder:
         for name in self._ours:
             (self.root / name).unlink(missing_ok=True)
         self._ours.clear()
-        (self.root / LEDGER).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n", encoding="utf-8")
+        (self.root / LEDGER).write_text(HEADER, encoding="utf-8")

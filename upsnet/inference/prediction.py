@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from upsnet.inference.drawing import draw
-from upsnet.inference.regions import measure
+from upsnet.inference.regions import PixelBox, measure
 from upsnet.structures import Categories
 
 
@@ -17,7 +17,7 @@ class Segment:
     name: str
     isthing: bool
     score: float
-    box: tuple[int, int, int, int]  # x1 y1 x2 y2, so that `ids[y1:y2, x1:x2]` holds the segment
+    box: PixelBox
     area: int  # in pixels
 
 
@@ -33,12 +33,10 @@ class Prediction:
 
     @cached_property
     def segments(self) -> list[Segment]:
-        areas, boxes = measure(self.ids, len(self.classes))
         segments = []
-        for index in np.flatnonzero(areas).tolist():
-            category, score = self.categories[self.classes[index]], float(self.scores[index])
-            box, area = tuple(boxes[index].tolist()), int(areas[index])
-            segments.append(Segment(index + 1, category.id, category.name, category.isthing, score, box, area))
+        for id_, area, box in measure(self.ids):
+            category, score = self.categories[self.classes[id_ - 1]], float(self.scores[id_ - 1])
+            segments.append(Segment(id_, category.id, category.name, category.isthing, score, box, area))
         return segments
 
     def draw(self) -> np.ndarray:

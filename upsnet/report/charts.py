@@ -19,7 +19,7 @@ class Chart:
     line: str  # the `points` of a polyline
     raw: str  # the same before smoothing, or empty
     dots: list[tuple[float, float]]
-    marks: list[float]  # x of the steps where something went wrong
+    marks: list[int]  # x of the steps where something went wrong
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     height: int = HEIGHT
@@ -67,7 +67,7 @@ def line_chart(
         line=polyline(_moving_mean(values) if smooth else values),
         raw=polyline(values) if smooth else "",
         dots=[(x(step), y(value)) for step, value in points] if len(points) <= FEW_POINTS else [],
-        marks=sorted({x(step) for step in marks or []}),
+        marks=sorted({round(x(step)) for step in marks or []}),
         x_ticks=[(x(n * x_step), _number(n * x_step)) for n in range(int(last_step / x_step) + 1)],
         y_ticks=[(y(n * y_step), _number(n * y_step)) for n in range(y_count + 1)],
     )

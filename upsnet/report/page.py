@@ -34,8 +34,9 @@ Row = dict[str, Any]
 @dataclass(frozen=True)
 class EventGroup:
     title: str
-    count: int
+    count: int  # one event may stand for many repairs
     shown: list[Row]
+    hidden: int
     is_problem: bool
 
 
@@ -43,7 +44,7 @@ def write_report(run_folder: Path) -> Path:
     """Write `report.html` in a run's folder. Any of the run's files may be missing or cut short."""
     steps, events = _read_lines(run_folder / "metrics.jsonl"), _read_lines(run_folder / "events.jsonl")
     metrics, config = _read_object(run_folder / "eval/metrics.json"), run_folder / "config.yaml"
-    unreadable = [{"kind": "unreadable_image", **image} for image in metrics.get("unreadable", [])]
+    unreadable = [{"kind": "unreadable_image", "message": message} for message in metrics.get("problems", [])]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("upsnet.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -100,7 +101,6 @@ def _main_charts(steps: list[Row], events: list[Row]) -> list[Chart]:
         ("Loss", _series(steps, "loss"), True, trouble),
         ("Learning rate", _series(steps, "lr"), False, None),
         ("Validation PQ", _series(events, "pq"), False, None),
-        ("Images a second", _series(steps, "images_per_second"), True, None),
     ]
     return [line_chart(title, series, WIDE, smooth, marks) for title, series, smooth, marks in wanted if series]
 
@@ -118,8 +118,9 @@ def _group_events(events: list[Row]) -> list[EventGroup]:
     return [
         EventGroup(
             EVENT_TITLES.get(kind, kind.replace("_", " ").capitalize()),
-            len(rows),
+            sum(row.get("count", 1) for row in rows),
             rows[:MOST_EVENTS],
+            max(0, len(rows) - MOST_EVENTS),
             is_problem=kind in EVENT_TITLES and bool(rows),
         )
         for kind, rows in by_kind.items()

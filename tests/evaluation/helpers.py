@@ -1,0 +1,132 @@
+"""Predictions of known quality, and small data sets written by hand."""
+
+import json
+import runpy
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from upsnet.config import DataConfig, load_config
+from upsnet.data.splits import UnreadableImage, open_validation
+from upsnet.evaluation.evaluate import evaluate
+from upsnet.model import Detections, Segmentation, UPSNet
+from upsnet.weights.model_file import save_model
+
+TINY = Path(__file__).parents[1] / "tiny.yaml"
+
+
+class Alone:
+    rank, size = 0, 1
+
+    def allgather(self, item):
+        return [item]
+
+
+class Copyist:
+    """A predictor that returns the labels: exactly, or `sloppy`, with segments moved, lost, renamed and invented."""
+
+    def __init__(self, split, sloppy=False):
+        self.categories, self.sloppy, self.calls = split.categories, sloppy, 0
+        self.split, self.index_of = split, {}
+        for index in range(len(split)):
+            try:
+                self.index_of[zlib.crc32(split.read(index).image.tobytes())] = index
+            except UnreadableImage:
+                continue
+
+    def segment(self, rgb, detections=False):
+        self.calls += 1
+        key = zlib.crc32(rgb.tobytes())
+        truth, random = self.split.read(self.index_of[key]), np.random.default_rng(key)
+        ids, classes = truth.ids, list(truth.classes)
+        if self.sloppy:
+            ids, classes = self._spoil(ids, classes, random)
+        present = np.flatnonzero(np.bincount(ids.ravel())[1:]) + 1
+        renumber = np.zeros(len(classes) + 1, np.int32)
+        renumber[present] = np.arange(1, len(present) + 1)
+        ids, classes = torch.tensor(renumber[ids]), torch.tensor(classes, dtype=torch.int64)[present - 1]
+        scores = torch.tensor(random.uniform(0.6, 1, len(classes)), dtype=torch.float32)
+        semantic = torch.cat([torch.zeros(1, dtype=torch.int64), classes])[ids]
+        return Segmentation(ids, classes, scores, semantic, self._detect(ids, classes, scores) if detections else None)
+
+    def _spoil(self, ids, classes, random):
+        ids = np.roll(ids, random.integers(-3, 4, 2), (0, 1))
+        for n in range(len(classes)):
+            if random.random() < 0.1:
+                ids[ids == n + 1] = 0
+            elif random.random() < 0.1:
+                classes[n] = random.choice(classes)
+        for _ in range(4 if classes else 0):
+            top, left = (random.integers(side) for side in ids.shape)
+            classes.append(random.choice(classes))
+            ids[top : top + ids.shape[0] // 8, left : left + ids.shape[1] // 8] = len(classes)
+        return ids, classes
+
+    def _detect(self, ids, classes, scores):
+        things = torch.nonzero(classes >= self.categories.num_stuff)[:, 0]
+        boxes, logits = torch.zeros(len(things), 4), torch.zeros(len(things), 28, 28)
+        for n, index in enumerate(things.tolist()):
+            mask = ids.numpy() == index + 1
+            rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+            boxes[n] = torch.tensor([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1])
+            crop = torch.tensor(mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]).float()
+            logits[n] = torch.nn.functional.interpolate(crop[None, None], (28, 28), mode="bilinear")[0, 0] * 8 - 4
+        return Detections(boxes, scores[things], classes[things], logits)
+
+
+def validation(root, categories=None, **settings):
+    return open_validation(DataConfig(root=root, **settings), categories)
+
+
+def copy_labels(split, folder, sloppy=False):
+    return evaluate(Copyist(split, sloppy), split, folder, Alone())
+
+
+def reference_pq(assets, truth, prediction):
+    return runpy.run_path(str(assets / "tools/score_pq.py"))["score"](truth, prediction)
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def read_png(path):
+    return np.array(Image.open(path).convert("RGB"), np.int64) @ [1, 256, 65536]
+
+
+def category(id, name, isthing):
+    return {"id": id, "name": name, "isthing": isthing}
+
+
+def write_split(root, name, categories, images):
+    """COCO panoptic. Each image is `(ids, segments_info)`, or that and a dict of fields for its entry in `images`."""
+    (root / "annotations" / f"panoptic_{name}").mkdir(parents=True)
+    content = {"categories": categories, "images": [], "annotations": []}
+    for number, (ids, segments, *fields) in enumerate(images):
+        entry = {"id": number + 1, "file_name": f"{number}.png", "height": ids.shape[0], "width": ids.shape[1]}
+        entry.update(*fields)
+        photo = root / name / entry["file_name"].replace("\\", "/")
+        photo.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(number).integers(0, 256, (*ids.shape, 3), np.uint8)).save(photo, "PNG")
+        colors = np.stack([ids % 256, ids // 256 % 256, ids // 65536], -1).astype(np.uint8)
+        Image.fromarray(colors).save(root / "annotations" / f"panoptic_{name}" / f"{number}.png")
+        content["images"].append(entry)
+        content["annotations"].append(
+            {"image_id": entry["id"], "file_name": f"{number}.png", "segments_info": segments}
+        )
+    (root / "annotations" / f"panoptic_{name}.json").write_text(json.dumps(content))
+
+
+def segments(*category_ids):
+    return [{"id": number, "category_id": id, "iscrowd": 0} for number, id in enumerate(category_ids, 1)]
+
+
+def save_untrained_model(path, categories, *overrides):
+    """A real model with random weights, and a threshold low enough for it to find things."""
+    config = load_config(TINY, ["test.score_threshold=0.01", *overrides])
+    torch.manual_seed(0)
+    save_model(path, UPSNet(config.model, categories).state_dict(), config, categories)
+    return path

@@ -1,0 +1,110 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.evaluation.helpers import (
+    TINY,
+    copy_labels,
+    read_json,
+    reference_pq,
+    save_untrained_model,
+    validation,
+)
+from upsnet.cli import main
+from upsnet.config import load_config
+from upsnet.data.scenes import write_scenes
+from upsnet.inference.predictor import configure
+from upsnet.weights.model_file import read_model
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def horovodrun(ranks, *arguments):
+    pytest.importorskip("horovod")
+    launcher = [Path(sys.executable).with_name("horovodrun"), "--gloo", "-np", str(ranks), sys.executable]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*launcher, *arguments], cwd=REPOSITORY, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("scenes")
+    write_scenes(root, train=1, val=5, size=64)
+    return root
+
+
+@pytest.fixture(scope="module")
+def weights(scenes, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "model.safetensors"
+    settings = [f"data.root={scenes}", "test.max_instances=7", "model.rpn.test_proposals=21"]
+    return save_untrained_model(path, validation(scenes).categories, *settings)
+
+
+def test_each_image_counts_once_on_ranks_that_do_not_divide_the_split(tmp_path):
+    counts = (2, 13)  # fewer than the ranks; and a last round in which two ranks have nothing
+    for count in counts:
+        write_scenes(tmp_path / f"{count}/data", train=1, val=count, size=64)
+    horovodrun(3, "-m", "tests.evaluation.sharded", tmp_path)
+    for count in counts:
+        folder = tmp_path / f"{count}"
+        alone = copy_labels(validation(folder / "data"), folder / "alone", sloppy=True)
+        metrics, calls = zip(*(read_json(folder / f"rank{rank}.json") for rank in range(3)), strict=True)
+        assert metrics == (alone,) * 3
+        assert sum(calls) == alone["images"] == count
+        assert max(calls) - min(calls) == 1
+        assert [path.name for path in folder.glob("eval*")] == ["eval0"]
+        for name in ("panoptic.json", "instances.json"):
+            assert (folder / "eval0" / name).read_bytes() == (folder / "alone" / name).read_bytes()
+
+
+def test_the_script_shards_under_horovodrun(assets, scenes, weights, tmp_path):
+    settings = [f"data.root={scenes}", f"output={tmp_path}", "test.score_threshold=0.01"]
+    output = horovodrun(2, "tools/eval.py", "--cfg", TINY, "--weight_path", weights, *settings)
+    assert output.count("on 5 images of val") == 1
+    expected = reference_pq(assets, scenes / "annotations/panoptic_val.json", tmp_path / "eval/panoptic.json")
+    metrics = read_json(tmp_path / "eval/metrics.json")
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-3)
+    assert sum(row["fp"] for row in metrics["per_class"].values()) > 0
+
+
+def test_without_an_experiment_the_stored_config_applies_and_the_report_follows(weights, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1}\n')
+    assert main(["eval", f"output={tmp_path}", "--weights", str(weights)]) == 0
+    assert len(read_json(tmp_path / "eval/instances.json")) == 5 * 7
+    assert "Scored on 5 images" in (tmp_path / "report.html").read_text()
+
+
+def test_the_weights_give_the_network_and_what_was_fitted_and_overrides_win(weights):
+    stored, experiment = read_model(weights), load_config("small_r18")
+    assert "test.max_instances" in experiment.auto
+    config = configure(stored, experiment, [])
+    assert config.model == stored.config.model
+    assert (config.test.size, config.test.max_instances) == (experiment.test.size, 7)
+    config = configure(stored, experiment, ["test.max_instances=9", "model.rpn.test_proposals=50"])
+    assert (config.test.max_instances, config.model.rpn.test_proposals) == (9, 50)
+    assert configure(stored, load_config(TINY), []).test.max_instances == 10
+    assert configure(stored, load_config(TINY), ["test.max_instances=auto"]).test.max_instances == 7
+
+
+@pytest.mark.parametrize(
+    ("argument", "named"),
+    [
+        ("model.fpn.channels=32", "`model.fpn.channels` is 16 in the weights"),
+        ("data.val_split=nowhere", "nowhere"),
+        ("test.sise=3", "test.size"),
+        ("--device=cuda:99", "no device `cuda:99`"),
+    ],
+)
+def test_a_bad_request_is_refused_with_one_message(weights, tmp_path, capsys, argument, named):
+    assert main(["eval", "--weights", str(weights), f"output={tmp_path}/run", argument]) == 2
+    message = capsys.readouterr().err
+    assert message.count(named) == 1
+    assert "Traceback" not in message
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import upsnet
+from upsnet.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def predictor(weights):
+    return upsnet.load(str(weights), device="cpu")
+
+
+def test_segments_describe_the_id_map(predictor, photo, categories):
+    prediction = predictor(photo)
+    assert prediction.ids.shape == photo.shape[:2]
+    assert [segment.id for segment in prediction.segments] == sorted(set(np.unique(prediction.ids)) - {0})
+    assert {segment.isthing for segment in prediction.segments} == {False, True}
+    for segment in prediction.segments:
+        rows, columns = np.nonzero(prediction.ids == segment.id)
+        assert segment.box == (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
+        assert segment.area == len(rows)
+        assert 0 <= segment.score <= 1
+        assert (segment.category_id, segment.name, segment.isthing) in [(c.id, c.name, c.isthing) for c in categories]
+    assert (prediction.draw().shape, prediction.draw().dtype) == (photo.shape, np.uint8)
+
+
+def test_every_form_of_an_image_gives_one_result(predictor, photo, tmp_path):
+    Image.fromarray(photo).save(tmp_path / "a.png")
+    bgr, rgba = photo[..., ::-1].copy(), np.dstack([photo, photo[..., 0]])
+    expected = predictor(photo).ids
+    for form in (tmp_path / "a.png", str(tmp_path / "a.png"), bgr[..., ::-1], rgba, Image.fromarray(photo)):
+        assert np.array_equal(predictor(form).ids, expected)
+    assert np.array_equal(predictor(photo[..., 0]).ids, predictor(photo[..., [0, 0, 0]]).ids)
+
+
+def test_a_prediction_outlives_a_reused_buffer(predictor, photo):
+    prediction = predictor(photo)
+    expected = prediction.draw()
+    photo[:] = 0
+    assert np.array_equal(prediction.draw(), expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 900), (900, 2)])
+def test_extreme_shapes_work(predictor, shape):
+    assert predictor(np.zeros((*shape, 3), np.uint8)).draw().shape == (*shape, 3)
+
+
+@pytest.mark.parametrize(
+    "image", [np.zeros((8, 8, 3)), np.zeros((3, 8, 8), np.uint8), np.zeros((0, 8, 3), np.uint8), None, "nowhere.jpg"]
+)
+def test_what_is_no_image_is_refused(predictor, image):
+    with pytest.raises(InputError, match=r"uint8 array|nowhere\.jpg"):
+        predictor(image)
+
+
+def test_augmentation_covers_each_size_and_flip_once(weights, photo, monkeypatch):
+    predictor = upsnet.load(weights, "cpu", ["test.extra_sizes=[30, 64, 150]", "test.flip=true"])
+    monkeypatch.setattr(predictor.model, "predict", lambda image, original, test, views, detections: (image, views))
+    image, views = predictor.segment(photo)
+    plain = {len(image): image} | {len(view.image): view.image for view in views if not view.flipped}
+    assert len(views) == 5
+    assert [tuple(image.shape[:2]) for image in plain.values()] == [(64, 90), (30, 42), (150, 210)]
+    mirrored = [view.image for view in views if view.flipped]
+    assert [torch.equal(image.flip(1), plain[len(image)]) for image in mirrored] == [True] * 3
+
+
+def test_averaging_over_flips_makes_the_semantic_map_symmetric(weights, predictor):
+    photo = np.kron(np.random.default_rng(0).integers(0, 256, (4, 6, 3)), np.ones((16, 16, 1))).astype(np.uint8)
+
+    def symmetry(predictor):
+        semantic, mirrored = (predictor.segment(image).semantic for image in (photo, photo[:, ::-1].copy()))
+        return (semantic == mirrored.flip(1)).float().mean()
+
+    assert symmetry(predictor) < 0.95
+    assert symmetry(upsnet.load(weights, "cpu", ["test.flip=true", "test.extra_sizes=128"])) > 0.995
