@@ -35,7 +35,7 @@ class DataConfig(Section):
     crowds_as_objects: bool | None = None
     """Read segments marked `iscrowd` as single objects. Unless set, they are if most things are so marked."""
     max_unreadable: Share = 0.05
-    """Share of a split's images (rounded up) that may be found missing or unreadable at the start, and left out."""
+    """Share of a split's images (rounded up) that may be left out as unreadable: at the start, and again mid-run."""
     sizes: Annotated[tuple[Count, ...], OneOrMany, Field(min_length=1)] = (800,)
     """Shorter sides to train at, in pixels; each image draws one."""
     max_size: Count = 1333

@@ -1,6 +1,7 @@
 """Comparing what a panoptic JSON file says about an image with the pixels of its label PNG."""
 
-from upsnet.data.images import UnreadableImage, read_ids
+from upsnet.data.images import UnreadableImage
+from upsnet.data.labels import read_label
 from upsnet.data.records import NO_BOX, Entry, Problem, Problems, Segment
 from upsnet.data.regions import Regions
 from upsnet.data.shapes import boxes_agree
@@ -9,7 +10,7 @@ from upsnet.data.shapes import boxes_agree
 def audit(entry: Entry) -> tuple[list[Segment], list[Problem]]:
     """The segments as the pixels have them, and each disagreement."""
     file = str(entry.label_path)
-    regions = Regions(read_ids(file))
+    regions = Regions(read_label(entry))
     found = dict(
         zip(regions.values.tolist(), zip(regions.areas.tolist(), regions.boxes.tolist(), strict=True), strict=True)
     )

@@ -24,7 +24,7 @@ from upsnet.data.records import (
 )
 from upsnet.errors import InputError
 
-AUDITED_IMAGES = 1000  # label PNGs of a split that are decoded up front; `check-data` does the rest
+AUDITED_IMAGES = 500  # label PNGs of a split that are decoded up front; `check-data` does the rest
 
 Json = dict[str, Any]
 
@@ -43,6 +43,8 @@ class _Reader:
         self.annotations = self._objects(content, "annotations")
         categories = _categories(self._objects(content, "categories"), self.file)
         self.positions = {category.id: position for position, category in enumerate(categories)}
+        has_things = any(category.isthing for category in categories)  # or else the flags mean little
+        self.stuff = {i for i, category in enumerate(categories) if has_things and category.isthing is False}
         layout: Layout = "coco_instances" if self.annotations else "coco_images"
         if any("segments_info" in annotation for annotation in self.annotations):
             layout = "coco_panoptic"
@@ -150,7 +152,15 @@ class _Reader:
                     self._report_box(info, entry)
                     box = NO_BOX
                 segments[id_] = Segment(id_, category, self._crowd(info), box, b"", as_number(info.get("area")))
+        self._report_split_stuff(list(segments.values()), entry)
         return list(segments.values())
+
+    def _report_split_stuff(self, segments: list[Segment], entry: Entry) -> None:
+        first: dict[int, int] = {}
+        for segment in segments:
+            if segment.category in self.stuff and first.setdefault(segment.category, segment.id) != segment.id:
+                text = f"is the same stuff as segment {first[segment.category]}. The two are merged."
+                self._report("stuff_listed_twice", {"id": segment.id}, entry, text)
 
     def _instance(self, annotation: Json, entry: Entry) -> Segment | None:
         category = self._category(annotation, entry)

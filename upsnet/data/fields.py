@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
+
 from upsnet.errors import InputError
 
 _FLAGS = {"": False, "false": False, "no": False, "true": True, "yes": True}
@@ -12,7 +14,7 @@ _FLAGS = {"": False, "false": False, "no": False, "true": True, "yes": True}
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(_read_text(path), strict=False)
+        return _parse(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
     except RecursionError as error:
@@ -21,12 +23,15 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path}: not valid JSON ({error}). Mend that place, or export it again.") from error
 
 
-def _read_text(path: Path) -> str:
-    content = path.read_bytes()
+def _parse(content: bytes) -> Any:
     try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        return content.decode("cp1252")  # what Python writes by default on Windows
+        return pydantic_core.from_json(content)  # twice as fast as `json`, but for plain UTF-8 only
+    except ValueError:
+        try:
+            text = content.decode(json.detect_encoding(content))
+        except UnicodeDecodeError:
+            text = content.decode("cp1252")  # what Python writes by default on Windows
+        return json.loads(text, strict=False)
 
 
 def as_number(value: Any) -> float | None:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -98,7 +99,7 @@ def _spellings(name: str) -> Iterator[str]:
 
 
 def _shared_tail(parts: list[str], path: str) -> int:
-    return len(os.path.commonprefix([parts[::-1], path_parts(path)[::-1]]))
+    return sum(takewhile(bool, map(str.__eq__, reversed(parts), reversed(path_parts(path)))))
 
 
 def result_names(names: Sequence[str]) -> list[str]:

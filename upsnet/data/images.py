@@ -41,6 +41,8 @@ class Header(NamedTuple):
 
 def read_header(path: str | Path) -> Header:
     """An image's size. Only a file that does not end as its format should is decoded, to see if it is cut short."""
+    if header := _plain_header(path):
+        return header
     with _opened(path) as image:
         assert image.fp is not None
         file_size = image.fp.seek(0, os.SEEK_END)
@@ -98,7 +100,7 @@ def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
     too_large = f"{path}: images may have {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side. Cut this one into tiles."
     try:
         with Image.open(path, formats=_FORMATS) as image:
-            if max(image.size) > MAX_SIDE or image.width * image.height > MAX_PIXELS:
+            if not _within_limits(image.height, image.width):
                 raise UnreadableImage(too_large)
             yield image
     except UnreadableImage:
@@ -111,6 +113,32 @@ def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
         raise UnreadableImage(f"{path}: not an image in a known format ({', '.join(_FORMATS)}). Replace it.") from error
     except _DECODING_ERRORS as error:
         raise UnreadableImage(f"{path}: cannot be decoded ({str(error).strip()}). Replace it.") from error
+
+
+def _plain_header(path: str | Path) -> Header | None:
+    """The header of a whole JPEG or PNG file with no EXIF, in a fifth of Pillow's time. None for anything else."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            head = file.read(8192)
+            file_size = file.seek(-8, os.SEEK_END) + 8
+            tail = file.read(8)
+        height = width = 0
+        if head.startswith(b"\x89PNG") and tail == _ENDINGS["PNG"] and b"IDAT" in head and b"eXIf" not in head:
+            width, height = struct.unpack_from(">II", head, 16)
+        elif head.startswith(b"\xff\xd8") and tail.endswith(_ENDINGS["JPEG"]) and b"Exif" not in head:
+            position, marker, length = 0, 0xFFD8, 0
+            while marker > 0xFFC2 and marker != 0xFFDA:  # up to the frame's header, and not into the pixels
+                position += 2 + length
+                marker, length = struct.unpack_from(">HH", head, position)
+            if marker in (0xFFC0, 0xFFC2):
+                height, width = struct.unpack_from(">HH", head, position + 5)
+    except (OSError, struct.error):  # Pillow will tell what is wrong, if anything is
+        return None
+    return Header(height, width, False, file_size) if height and width and _within_limits(height, width) else None
+
+
+def _within_limits(height: int, width: int) -> bool:
+    return max(height, width) <= MAX_SIDE and height * width <= MAX_PIXELS
 
 
 def _orientation(image: Image.Image) -> int:

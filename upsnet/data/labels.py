@@ -55,7 +55,7 @@ class Interpretation(NamedTuple):
     def segments(self, entry: Entry) -> Segments:
         classes = [int(self.classes[segment.category]) for segment in entry.segments]
         if entry.label_path:
-            ids, values = _label_png(entry.label_path, entry), [segment.id for segment in entry.segments]
+            ids, values = read_label(entry), [segment.id for segment in entry.segments]
         else:
             is_thing = [class_ >= self.num_stuff for class_ in classes]
             ids = shapes.paint([segment.shape for segment in entry.segments], is_thing, entry.height, entry.width)
@@ -68,7 +68,8 @@ class Interpretation(NamedTuple):
         return arrange(regions, table[:, 0], table[:, 1].astype(bool), table[:, 2], self.num_stuff)
 
 
-def _label_png(path: str, entry: Entry) -> np.ndarray:
+def read_label(entry: Entry) -> np.ndarray:
+    path = str(entry.label_path)
     ids = read_ids(path)
     if ids.shape != (entry.height, entry.width):
         sizes = f"the label is {ids.shape[1]}x{ids.shape[0]}, but its image is {entry.width}x{entry.height}"

@@ -1,5 +1,8 @@
 """What every reader yields, whatever the format of the labels."""
 
+import math
+import os
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +17,7 @@ Box = tuple[float, float, float, float]  # continuous x1 y1 x2 y2
 NO_BOX: Box = (0, 0, 0, 0)
 UNREADABLE = "unreadable_image"  # the one kind of problem that costs a whole image
 MAX_LISTED = 1000  # problems of one kind that are kept word for word; all are counted
+_WORTH_THREADS = 5e-4  # seconds a call
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -93,8 +97,11 @@ class Listing:
     watched: set[str] = field(default_factory=set)  # files and folders whose change makes this listing stale
 
 
-def read_each(read: Callable[[T], R], items: Sequence[T], chunk: int = 16) -> list[R | UnreadableImage]:
-    """Apply `read` on a few threads, which hides a network disk's delays. Failures are returned, in place."""
+def read_each(read: Callable[[T], R], items: Sequence[T]) -> list[R | UnreadableImage]:
+    """Apply `read` to each item. Failures are returned, in place.
+
+    Threads hide decoding and a network disk's delays, but slow down quick calls, so the first few are timed.
+    """
 
     def attempt(item: T) -> R | UnreadableImage:
         try:
@@ -102,6 +109,12 @@ def read_each(read: Callable[[T], R], items: Sequence[T], chunk: int = 16) -> li
         except UnreadableImage as error:
             return UnreadableImage(str(error))  # without the traceback, which holds decoded pixels
 
-    with ThreadPoolExecutor(8) as pool:
-        chunks = pool.map(lambda i: [attempt(item) for item in items[i : i + chunk]], range(0, len(items), chunk))
-        return [result for results in chunks for result in results]
+    results, quickest = [], math.inf
+    for item in items[:3]:
+        began = time.perf_counter()
+        results.append(attempt(item))
+        quickest = min(quickest, time.perf_counter() - began)
+    if quickest < _WORTH_THREADS:
+        return results + [attempt(item) for item in items[3:]]
+    with ThreadPoolExecutor(min(max(os.cpu_count() or 1, 4), 16)) as pool:
+        return results + list(pool.map(attempt, items[3:]))

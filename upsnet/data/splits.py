@@ -26,15 +26,8 @@ log = logging.getLogger(__name__)
 
 def open_training(config: DataConfig) -> tuple[Split, Split | None]:
     """The training split, and the validation split unless there is none and none can be held out."""
-    catalogue = Catalogue(config)
-    sources, val_sources = catalogue.training(), catalogue.validation()
-    train = open_split(catalogue, sources, None)
-    if val_sources and (val_sources != sources or config.val_split or config.val_labels):
-        val: Split | None = open_split(catalogue, val_sources, train.categories, scored=True)
-    else:
-        train, val = _hold_out(catalogue, sources, train)
-    if val is not None and val_sources != sources:
-        _warn_of_shared_images(train, val)
+    train, val = training_splits(Catalogue(config))
+    _log_repairs(train, val)
     classes = train.categories
     log.info(
         "Data (%s): %d images in %s, %s; %d stuff and %d thing classes",
@@ -45,19 +38,34 @@ def open_training(config: DataConfig) -> tuple[Split, Split | None]:
     return train, val
 
 
+def training_splits(catalogue: Catalogue) -> tuple[Split, Split | None]:
+    """As `open_training`, but leaving the repairs for the caller to report."""
+    config, sources, val_sources = catalogue.config, catalogue.training(), catalogue.validation()
+    train = _open(catalogue, sources, None)
+    if val_sources and (val_sources != sources or config.val_split or config.val_labels):
+        val: Split | None = _open(catalogue, val_sources, train.categories, scored=True)
+    else:
+        train, val = _hold_out(catalogue, sources, train)
+    if val is not None and val_sources != sources:
+        _warn_of_shared_images(train, val)
+    return train, val
+
+
 def open_validation(config: DataConfig, categories: Categories | None) -> Split:
     """The split to evaluate on, under a model's classes or else its own."""
     catalogue = Catalogue(config)
     if sources := catalogue.validation():
-        return open_split(catalogue, sources, categories, scored=True)
-    sources = catalogue.training()
-    val = _hold_out(catalogue, sources, open_split(catalogue, sources, categories))[1]
+        val: Split | None = _open(catalogue, sources, categories, scored=True)
+    else:
+        sources = catalogue.training()
+        val = _hold_out(catalogue, sources, _open(catalogue, sources, categories))[1]
     if val is None:
         raise InputError(f"{sources[0].labels}: there is no validation split. Name one with `data.val_split`.")
+    _log_repairs(val)
     return val
 
 
-def open_split(catalogue: Catalogue, sources: list[Source], classes: Categories | None, scored: bool = False) -> Split:
+def _open(catalogue: Catalogue, sources: list[Source], classes: Categories | None, scored: bool = False) -> Split:
     """Join sources into a split. With no `classes` given, they come from its own labels."""
     config, name = catalogue.config, "+".join(source.name for source in sources)
     indexes = [open_index(source) for source in sources]
@@ -75,7 +83,6 @@ def open_split(catalogue: Catalogue, sources: list[Source], classes: Categories 
     for part in parts:
         _check_classes(part, classes)
         _log_crowds(part, classes, config)
-        _log_repairs(part.index)
     split = Split(name, classes, parts, dict(sum((Counter(index.repairs) for index in indexes), Counter())))
     return _with_instances(split, catalogue, sources) if scored else split
 
@@ -136,7 +143,7 @@ def _check_images(index: Index, config: DataConfig) -> None:
         examples = [problem.message for problem in index.problems() if problem.kind == UNREADABLE][:5]
         remedy = "raise `data.max_unreadable` to go on without them"
         if not len(index):
-            remedy = "if the images are elsewhere, set `data.train_images` and `data.val_images`"
+            remedy = "set `data.train_images` and `data.val_images` if the right images are elsewhere"
         raise InputError(
             f"{index.labels}: {lost} of its {total} images cannot be used. Mend them, or {remedy}. "
             "`upsnet check-data` lists them all.\n  " + "\n  ".join(examples)
@@ -181,14 +188,15 @@ def _log_crowds(part: Part, categories: Categories, config: DataConfig) -> None:
         log.warning("%s%s. Crowds are not learnt as objects unless `data.crowds_as_objects=true`.", found, lost)
 
 
-def _log_repairs(index: Index) -> None:
-    problems = index.problems() if index.repairs else []
-    for kind, count in index.repairs.items():
-        messages = [problem.message for problem in problems if problem.kind == kind][: 10 if kind == UNREADABLE else 1]
-        for message in messages:
-            log.warning("Leaving out %s" if kind == UNREADABLE else "%s", message)
-        if count > len(messages):
-            log.warning("There are %d more like that; `upsnet check-data` lists them.", count - len(messages))
+def _log_repairs(*splits: Split | None) -> None:
+    for index in {part.index.path: part.index for split in splits if split for part in split.parts}.values():
+        problems = index.problems()
+        for kind, count in index.repairs.items():
+            messages = [p.message for p in problems if p.kind == kind][: 10 if kind == UNREADABLE else 1]
+            if count > len(messages):
+                messages[-1] += f" ({count - len(messages)} more like it; `upsnet check-data` lists them.)"
+            for message in messages:
+                log.warning("Leaving out %s" if kind == UNREADABLE else "%s", message)
 
 
 def _warn_of_shared_images(train: Split, val: Split) -> None:
