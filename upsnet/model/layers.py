@@ -43,9 +43,10 @@ class FrozenNorm(nn.Module):
         for name, value in {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
             self.register_buffer(name, torch.full((channels,), value))
 
-    def fold(self, kernel: Tensor) -> tuple[Tensor, Tensor]:
+    def affine(self) -> tuple[Tensor, Tensor]:
+        """The scale and the shift of each channel."""
         scale = self.weight * (self.running_var + 1e-5).rsqrt()
-        return kernel * scale[:, None, None, None], self.bias - self.running_mean * scale
+        return scale, self.bias - self.running_mean * scale
 
 
 class Conv(nn.Conv2d):
@@ -72,10 +73,17 @@ class Conv(nn.Conv2d):
             self.norm = nn.GroupNorm(math.gcd(outputs, min(32, max(1, outputs // 4))), outputs)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.norm.fold(self.weight) if isinstance(self.norm, FrozenNorm) else (self.weight, self.bias)
+        if not isinstance(self.norm, FrozenNorm):
+            output = self._convolve(input, self.weight, self.bias)
+            return output if self.norm is None else self.norm(output)
+        scale, shift = self.norm.affine()
+        # Scale whichever is smaller: in late stages, a small image's output is far smaller than the kernel.
+        if input[:, 0].numel() < self.weight[0].numel() and input.dtype == torch.float32:
+            return self._convolve(input, self.weight, None).mul_(scale[:, None, None]).add_(shift[:, None, None])
+        return self._convolve(input, self.weight * scale[:, None, None, None], shift)
+
+    def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         stride, padding = self.stride[0], self.kernel_size[0] // 2
         if self.offset is None:
-            output = F.conv2d(input, weight, bias, stride, padding)
-        else:
-            output = deform_conv2d(input, self.offset(input), weight, bias, stride, padding)
-        return self.norm(output) if isinstance(self.norm, nn.GroupNorm) else output
+            return F.conv2d(input, weight, bias, stride, padding)
+        return deform_conv2d(input, self.offset(input), weight, bias, stride, padding)
