@@ -10,6 +10,7 @@ from upsnet.operators.boxes import iou
 
 _MASK = 2**31 - 1
 _PAIRS_AT_ONCE = 1 << 23  # bounds the memory of matching many objects against many anchors
+_TIE = 1 - 1e-4  # all anchors of one area that hold a small object overlap it equally, but for rounding
 
 
 class Matches(NamedTuple):
@@ -37,7 +38,7 @@ def match(objects: Tensor, candidates: Tensor) -> Matches:
         overlaps = iou(objects[start : start + chunk], candidates)
         value, index = overlaps.max(0)
         owner, best = torch.where(value > best, index + start, owner), torch.maximum(value, best)
-        is_best |= (overlaps >= overlaps.amax(1, keepdim=True).clamp(min=1e-12)).any(0)
+        is_best |= (overlaps >= _TIE * overlaps.amax(1, keepdim=True).clamp(min=1e-12)).any(0)
     return Matches(best, owner, is_best)
 
 
