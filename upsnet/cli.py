@@ -77,10 +77,10 @@ def _import(args: Namespace) -> None:
     import_checkpoint(args.file, args.output)
 
 
-def _replay(args: Namespace) -> int:
+def _replay(args: Namespace) -> None:
     from upsnet.training.replay import replay
 
-    return replay(args.record, args.settings)
+    replay(args.record, args.settings)
 
 
 def _doctor(args: Namespace) -> int:

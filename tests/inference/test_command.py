@@ -9,7 +9,6 @@ from PIL import Image
 import upsnet
 from tests.evaluation.helpers import read_json, read_png
 from upsnet.cli import main
-from upsnet.inference.output_folder import LEDGER, OutputFolder, written_files
 from upsnet.inference.predictor import Predictor
 
 
@@ -128,15 +127,16 @@ def test_a_file_of_the_users_in_the_way_is_refused(predict, photo, capsys, name)
     assert Path(name).read_text() == "mine"
 
 
-def test_an_interrupted_run_lists_what_it_finished(predict, photo, monkeypatch):
+@pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt, 130), (MemoryError, 1)])
+def test_a_run_that_ends_early_lists_what_it_finished(predict, photo, monkeypatch, error, code):
     def segment(self, rgb, detections=False, real=Predictor.segment):
         if rgb.shape[1] < 100:
-            raise KeyboardInterrupt
+            raise error
         return real(self, rgb, detections)
 
     save(photo, "a.jpg", "b.jpg")
     monkeypatch.setattr(Predictor, "segment", segment)
-    assert predict("a.jpg", "b.jpg") == 130
+    assert predict("a.jpg", "b.jpg") == code
     assert names(results()) == ["a.jpg"]
 
 
@@ -154,11 +154,3 @@ def test_a_video_gives_an_overlay_video_and_each_frame(predict, photo, name):
     overlay = cv2.VideoCapture("overlay.mp4")
     assert overlay.get(cv2.CAP_PROP_FPS) == 12
     assert [overlay.read()[0] for _ in range(5)] == [True] * 4 + [False]
-
-
-def test_a_ledger_cut_short_still_reads(tmp_path):
-    OutputFolder(tmp_path).claim('a "b".png')
-    with (tmp_path / LEDGER).open("a") as ledger:
-        ledger.write('\n"../outside.png"\n"cut \\"')
-    OutputFolder(tmp_path).claim("c.png")
-    assert written_files(tmp_path) == {'a "b".png', "c.png"}

@@ -13,7 +13,7 @@ from upsnet.evaluation.examples import EXAMPLE_FILES, EXAMPLES_FOLDER, Examples
 from upsnet.evaluation.metrics import Metrics
 from upsnet.files import write_text
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, Record, json_list, panoptic_json
-from upsnet.inference.output_folder import OutputFolder
+from upsnet.inference.output_folder import OutputFolder, open_output
 from upsnet.inference.prediction import Segment
 
 METRICS_JSON = "metrics.json"
@@ -75,13 +75,13 @@ class Results:
 
 @contextmanager
 def open_results(root: Path, split: Split) -> Iterator[Results]:
-    folder = OutputFolder(root)
     pngs = [f"{PANOPTIC_FOLDER}/{split.info(index).label_name}" for index in range(len(split))]
     others = [METRICS_JSON, PANOPTIC_JSON, INSTANCES_JSON, *(EXAMPLE_FILES if split.labelled else [SUBMISSION])]
-    folder.check(others + pngs, subfolders=[PANOPTIC_FOLDER, EXAMPLES_FOLDER])
-    shutil.rmtree(root / STAGING, ignore_errors=True)  # left by an evaluation that was killed
-    try:
-        with ExitStack() as lists:
-            yield Results(folder, split, lists)
-    finally:
-        shutil.rmtree(root / STAGING, ignore_errors=True)
+    with open_output(root) as folder:
+        folder.check(others + pngs, subfolders=[PANOPTIC_FOLDER, EXAMPLES_FOLDER])
+        shutil.rmtree(root / STAGING, ignore_errors=True)  # left by an evaluation that was killed
+        try:
+            with ExitStack() as lists:
+                yield Results(folder, split, lists)
+        finally:
+            shutil.rmtree(root / STAGING, ignore_errors=True)

@@ -13,7 +13,7 @@ from upsnet.errors import InputError
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, Record, panoptic_json
 from upsnet.inference.drawing import draw
 from upsnet.inference.inputs import Input, find_inputs
-from upsnet.inference.output_folder import OutputFolder
+from upsnet.inference.output_folder import OutputFolder, open_output
 from upsnet.inference.prediction import Prediction, Segment
 from upsnet.inference.predictor import Device, Predictor, load
 from upsnet.inference.video import read_video, write_video
@@ -31,21 +31,21 @@ def predict(
     if not inputs:
         raise InputError("\n".join(problems))
     predictor = load(weights, device, overrides)
-    folder = OutputFolder(output, keep=[item.path for item in inputs])
-    folder.check([PANOPTIC_JSON], subfolders=[PANOPTIC_FOLDER, OVERLAY_FOLDER])
     for problem in problems:
         log.warning("%s", problem)
 
-    interruption = None
-    with panoptic_json(folder.claim(PANOPTIC_JSON), predictor.model.categories) as add:
-        job = _Job(predictor, folder, add)
-        try:
-            problems += job.run(inputs)
-        except KeyboardInterrupt as error:  # the JSON file is still due for what is done
-            interruption = error
-    log.info("Segmented %d images or frames. The results are in %s", job.count, output)
-    if interruption:
-        raise interruption
+    failure = None
+    with open_output(output, keep=[item.path for item in inputs]) as folder:
+        folder.check([PANOPTIC_JSON], subfolders=[PANOPTIC_FOLDER, OVERLAY_FOLDER])
+        with panoptic_json(folder.claim(PANOPTIC_JSON), predictor.model.categories) as add:
+            job = _Job(predictor, folder, add)
+            try:
+                problems += job.run(inputs)
+            except (Exception, KeyboardInterrupt) as error:  # raised below, once the JSON file lists what is done
+                failure = error
+    if failure:
+        raise failure
+    log.info("The results are in %s (images and frames: %d)", output, job.count)
     if problems:
         more = f" (and {len(problems) - 1} more, listed above)" if problems[1:] else ""
         raise InputError(f"Not every input could be read: {problems[0]}{more}")

@@ -14,6 +14,7 @@ from upsnet.structures import Categories
 
 Color = tuple[int, int, int]
 Box = tuple[float, float, float, float]
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 TINT = 0.5  # the colour's share of a pixel
 GOLDEN = (math.sqrt(5) - 1) / 2  # multiples of it, modulo 1, stay far apart
@@ -88,7 +89,7 @@ def _paint(image: np.ndarray, ids: np.ndarray, palette: np.ndarray, is_thing: np
     picture = cv2.addWeighted(cv2.addWeighted(image, 0.5, grey, 0.5, 12), 1 - TINT, palette[ids], TINT, 0)
 
     reach = max(1, round(scale))
-    kernel = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * reach + 1, 2 * reach + 1))
+    kernel = np.ones((2 * reach + 1, 2 * reach + 1), np.uint8)
     edge = cv2.morphologyEx(ids.astype(np.float32), cv2.MORPH_GRADIENT, kernel) > 0
     outlines = np.where(is_thing[:, None], 255 - (255 - palette) // 3, palette * 0.6).astype(np.uint8)
     edge &= ids > 0
@@ -101,11 +102,11 @@ def _write_labels(picture: np.ndarray, ids: np.ndarray, labels: list[_Label], si
     canvas = Image.fromarray(picture)
     pen, font = ImageDraw.Draw(canvas, "RGBA"), _font(size)
     largest = {label.group: label for label in reversed(labels)}
-    height, margin = 1.45 * size, 0.35 * size
+    height = 1.45 * size
     taken: list[Box] = []
     for label in sorted(labels, key=lambda label: largest[label.group] is not label):
         x1, y1, x2, y2 = label.box
-        width = font.getlength(label.text) + 2 * margin
+        width = height + font.getlength(label.text)
         crowded = (x2 - x1) * (y2 - y1) < 3 * width * height
         if (crowded and largest[label.group] is not label) or width > canvas.width or 3 * height > canvas.height:
             continue
@@ -118,10 +119,18 @@ def _write_labels(picture: np.ndarray, ids: np.ndarray, labels: list[_Label], si
             place = (left, top, left + width, top + height)
             if not any(_overlap(place, other) for other in taken):
                 taken.append(place)
-                pen.rounded_rectangle(place, margin, fill=(*(part // 4 for part in label.color), 205))
-                pen.text((left + margin, top + height / 2), label.text, fill="white", font=font, anchor="lm")
+                _draw_label(pen, label, place, font)
                 break
     return np.array(canvas)
+
+
+def _draw_label(pen: ImageDraw.ImageDraw, label: _Label, place: Box, font: Font) -> None:
+    """A dark tag. Its dot ties the name to a colour where the tag lies beside its segment."""
+    left, top, _, bottom = place
+    height, middle = bottom - top, (top + bottom) / 2
+    pen.rounded_rectangle(place, height / 4, fill=(16, 18, 24, 200))
+    pen.ellipse((left + 0.2 * height, middle - 0.2 * height, left + 0.6 * height, middle + 0.2 * height), label.color)
+    pen.text((left + 0.78 * height, middle), label.text, fill="white", font=font, anchor="lm")
 
 
 def _innermost(mask: np.ndarray) -> tuple[int, int]:
@@ -137,7 +146,7 @@ def _overlap(a: Box, b: Box) -> bool:
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def _font(size: int) -> Font:
     for name in SYSTEM_FONTS:
         try:
             return ImageFont.truetype(name, size)

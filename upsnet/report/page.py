@@ -87,7 +87,7 @@ def _parse(text: bytes, source: str) -> Row:
 
 
 def _series(rows: list[Row], key: str) -> list[tuple[float, float]]:
-    pairs = [(row.get("step"), row.get(key)) for row in rows]
+    pairs: list[tuple[Any, Any]] = [(row.get("step"), row.get(key)) for row in rows]
     return [(step, value) for step, value in pairs if _is_finite(step) and _is_finite(value)]
 
 
