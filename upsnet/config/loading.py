@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from upsnet.config.published import is_published, translate
 from upsnet.config.root import FITTED_KEYS, FORMAT_VERSION, Config
 from upsnet.config.scaling import dependent_changes
 from upsnet.config.section import Section
@@ -129,9 +130,17 @@ def _file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     if path.resolve() in children:
         raise InputError(f"{path}: `base` leads back to this file. Name another base, or rename the file.")
     tree = read_yaml(path)
+    if is_published(tree):
+        recipe, values = translate(tree, str(path))
+        return [*_file_layers(EXPERIMENTS / f"{recipe}.yaml"), Layer(str(path), values)]
     base = tree.pop("base", None)
-    below = [] if base is None else _file_layers(find_experiment(str(base), path.parent), (*children, path.resolve()))
-    return [*below, _layer(tree, str(path))]
+    if base is None:
+        return [_layer(tree, str(path))]
+    try:
+        base_path = find_experiment(str(base), path.parent)
+    except InputError as error:
+        raise InputError(f"{path}: `base` names {error}") from error
+    return [*_file_layers(base_path, (*children, path.resolve())), _layer(tree, str(path))]
 
 
 def _layer(tree: Mapping[str, Any], source: str) -> Layer:

@@ -1,39 +1,86 @@
-"""The weights that a run starts from."""
+"""The weights that a run starts from: those of `train.init_from`, or else ImageNet weights for the backbone."""
 
-import re
+import logging
+from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
-
+from upsnet.compat.checkpoints import is_published
+from upsnet.compat.mask_rcnn import convert_mask_rcnn, is_mask_rcnn
+from upsnet.compat.names import State, shapes_of
+from upsnet.compat.resnet import convert_resnet, depth_of, is_resnet, pixel_format_of
 from upsnet.config import Config
+from upsnet.config.loading import updated
+from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
 from upsnet.model import UPSNet
+from upsnet.weights.hub import locate
+from upsnet.weights.model_file import StoredModel, model_from
+from upsnet.weights.tensor_file import read_tensors
+from upsnet.weights.warm_start import as_overrides, check_backbone, differences, warm_start
+
+log = logging.getLogger(__name__)
 
 
 def check_start(config: Config) -> None:
-    """Refuse a random backbone that could not learn."""
+    """Refuse a backbone that could not learn, or could not take its weights."""
     backbone = config.model.backbone
-    if (
-        backbone.weights is None
-        and config.train.init_from is None
-        and (backbone.norm == "frozen" or backbone.frozen_stages)
-    ):
+    if config.train.init_from is not None:
+        return
+    if backbone.weights is None and (backbone.norm == "frozen" or backbone.frozen_stages):
         raise InputError(
-            "`model.backbone.weights` is null, and a random backbone cannot learn with frozen batch norm or frozen stages. "
-            "Name ImageNet weights, or set `model.backbone.norm=group model.backbone.frozen_stages=0`."
+            "`model.backbone.weights` is null, and a random backbone cannot learn with frozen batch norm or frozen "
+            "stages. Name ImageNet weights, or set `model.backbone.norm=group model.backbone.frozen_stages=0`."
+        )
+    if backbone.weights is not None and backbone.norm != "frozen":
+        raise InputError(
+            f"`model.backbone.norm` is {backbone.norm}, and {backbone.weights} was trained with batch norm. "
+            "Set `model.backbone.norm=frozen`, or `model.backbone.weights=null` to start afresh."
         )
 
 
+def adopt_conventions(config: Config) -> Config:
+    """The config with the input and box conventions of `train.init_from`, without which its weights are useless."""
+    if config.train.init_from is None:
+        return config
+    source = _read_source(config.train.init_from)
+    check_backbone(source, config)
+    if conventions := differences(source.config, config, CONVENTIONS):
+        log.info("Taking over the conventions of %s: %s", source.source, as_overrides(conventions))
+    return updated(config, conventions)
+
+
 def initialise(model: UPSNet, config: Config) -> None:
-    if config.model.backbone.weights is not None:
-        state = load_file(hf_hub_download(config.model.backbone.weights, "model.safetensors"))
-        state = {_rename(k): v for k, v in state.items() if not k.startswith("fc.") and "num_batches" not in k}
-        model.backbone.load_state_dict(model.backbone.state_dict() | state)
+    """Load the starting weights into a new model, whose config has been through `adopt_conventions`."""
+    if config.train.init_from is not None:
+        warm_start(model, config, _read_source(config.train.init_from))
+    elif (weights := config.model.backbone.weights) is not None:
+        state, metadata = read_tensors(locate(weights))
+        if is_published(state):  # a published experiment may name a whole checkpoint as `pretrained`
+            warm_start(model, config, model_from(state, metadata, weights))
+        else:
+            _load_backbone(model, state, weights)
 
 
-def _rename(name: str) -> str:
-    name = re.sub(r"^conv1", "stem", re.sub(r"^bn1", "stem.norm", name))
-    name = re.sub(r"^layer(\d)", lambda m: f"stages.{int(m[1]) - 1}", name)
-    name = re.sub(r"conv(\d)", lambda m: f"convs.{int(m[1]) - 1}", name)
-    name = re.sub(r"bn(\d)", lambda m: f"convs.{int(m[1]) - 1}.norm", name)
-    return name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
+def _read_source(path: Path) -> StoredModel:
+    state, metadata = read_tensors(path.expanduser())
+    if is_mask_rcnn(state):
+        return StoredModel(*convert_mask_rcnn(state, str(path)), str(path))
+    return model_from(state, metadata, str(path))
+
+
+def _load_backbone(model: UPSNet, state: State, source: str) -> None:
+    if not is_resnet(state):
+        raise InputError(
+            f"{source}: not a ResNet with torchvision's tensor names, which `model.backbone.weights` takes. "
+            "To start from a whole model, use `train.init_from`."
+        )
+    if (depth := depth_of(state)) != (wanted := model.config.backbone.depth):
+        raise InputError(
+            f"{source}: a ResNet-{depth}, and `model.backbone.depth` is {wanted}. "
+            f"Set `model.backbone.weights=timm/resnet{wanted}.a1_in1k`, or `model.backbone.depth={depth}`."
+        )
+    fresh = model.backbone.state_dict()
+    model.backbone.load_state_dict(fresh | convert_resnet(state, shapes_of(fresh), source))
+    log.info("Loaded the backbone from %s; all else starts afresh", source)
+    if (pixels := pixel_format_of(state)) not in (None, model.config.pixel_format):
+        settings = as_overrides({"model.pixel_format": pixels, "model.backbone.stride_in_1x1": pixels == "caffe"})
+        log.warning("%s: its first norm expects input on another scale. You probably need `%s`", source, settings)

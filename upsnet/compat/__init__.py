@@ -1,0 +1,1 @@
+"""Other projects' state dicts, translated to ours. Nothing here touches a file."""
