@@ -58,14 +58,13 @@ def read_cityscapes(source: Source) -> Listing:
         found = (name for name in names if name.endswith(LABEL_SUFFIX) and not name.startswith("."))
         labels |= {name.removesuffix(LABEL_SUFFIX): os.path.join(folder, name) for name in found}
     listing.watched.update(labels.values())
-    positions = {category.id: position for position, category in enumerate(listing.categories)}
 
     def read(id_: str) -> Entry:
         if id_ not in images:
             raise UnreadableImage(f"{id_}_leftImg8bit.png: no such file under {listing.image_folder}.")
         if labels and id_ not in labels:
             raise UnreadableImage(f"{id_}{LABEL_SUFFIX}: no such file under {source.labels}.")
-        return _entry(id_, images[id_], labels.get(id_), positions)
+        return _entry(id_, images[id_], labels.get(id_), listing.categories)
 
     ids = sorted(images.keys() | labels.keys())
     for id_, entry in zip(ids, read_each(read, ids), strict=True):
@@ -80,7 +79,8 @@ def read_cityscapes(source: Source) -> Listing:
     return listing
 
 
-def _entry(id_: str, path: str, label_path: str | None, positions: dict[int, int]) -> Entry:
+def _entry(id_: str, path: str, label_path: str | None, categories: list[ListedCategory]) -> Entry:
+    positions = {category.id: position for position, category in enumerate(categories)}
     header = read_header(path)
     name = os.path.basename(path)
     entry = Entry(id_, name, path, header.height, header.width, header.file_size, audited=True)
@@ -94,7 +94,8 @@ def _entry(id_: str, path: str, label_path: str | None, positions: dict[int, int
         ):
             label = value if value < 1000 else value // 1000
             if label in positions:
-                entry.segments.append(Segment(value, positions[label], value < 1000, tuple(box), area=area))
+                crowd = value < 1000 and categories[positions[label]].isthing is not False
+                entry.segments.append(Segment(value, positions[label], crowd, tuple(box), area=area))
     return entry
 
 
