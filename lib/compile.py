@@ -102,7 +102,7 @@ def sources(*patterns: str) -> list[Path]:
 
 
 def cxx_object(source: str | Path, flags: Sequence[str], headers: Iterable[Path]) -> Path:
-    command = [*_cxx(), *CXX_FLAGS, *flags, "-x", "c++", "-c", str(source)]
+    command = [*cxx(), *CXX_FLAGS, *flags, "-x", "c++", "-c", str(source)]
     return _make(f"{Path(source).stem}.o", command, [Path(source), *headers])
 
 
@@ -117,7 +117,7 @@ def binding(device: str) -> Path:
 
 def link(name: str, objects: Sequence[Path], flags: Sequence[str]) -> Path:
     shared = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
-    return _make(name + SUFFIX, [*_cxx(), *shared, *flags, *map(str, objects)], objects)
+    return _make(name + SUFFIX, [*cxx(), *shared, *flags, *map(str, objects)], objects)
 
 
 def in_parallel(jobs: Sequence[Callable[[], Path]]) -> list[Path]:
@@ -157,14 +157,14 @@ def _run(command: list[str]) -> str:
     return result.stdout
 
 
-def _cxx() -> list[str]:
+def cxx() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
 @cache
 def _openmp_flags() -> list[str]:
     """Only GCC on Linux has the OpenMP library that torch's wheels use. A second one would compete for the cores."""
-    if sys.platform == "linux" and "clang" not in _run([*_cxx(), "--version"]):
+    if sys.platform == "linux" and "clang" not in _run([*cxx(), "--version"]):
         return ["-fopenmp"]
     print("upsnet: this compiler is not GCC on Linux, so the CPU kernels will use one thread.", file=sys.stderr)
     return []

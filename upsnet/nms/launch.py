@@ -1,4 +1,4 @@
-"""Tensors in and out of the NMS and proposal kernels. `kernels` is `_cpu` or `_cuda`, which have the same signatures."""
+"""Tensors in and out of the NMS and proposal kernels. `kernels` is `_cpu` or `_cuda`, whose signatures agree."""
 
 from collections.abc import Sequence
 from types import ModuleType

@@ -3,6 +3,7 @@
 Shapes: C classes, h x w logits, H x W labels.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -52,22 +53,30 @@ class _Loss(torch.autograd.Function):
 
 
 def _torch_loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    classes, _, width = logits.shape
+    classes, height, width = logits.shape
     rows = max(1, BAND_ELEMENTS // (classes * width * SCALE**2))
     total, gradient = logits.new_zeros(()), torch.zeros_like(logits)
-    for first in range(0, -(-labels.shape[0] // SCALE), rows):
+    for first in range(0, math.ceil(labels.shape[0] / SCALE), rows):
         above = min(first, 1)  # a band's edge pixels blend in the rows next to it
-        source = slice(first - above, first + rows + 1)
-        truth = labels[SCALE * first : SCALE * (first + rows)]
-        with torch.enable_grad():
-            band = logits[None, :, source].detach().contiguous().requires_grad_()
-            upsampled = F.interpolate(band, scale_factor=SCALE, mode="bilinear")
-            right, below = upsampled.shape[3] - truth.shape[1], upsampled.shape[2] - SCALE * above - truth.shape[0]
-            truth = F.pad(truth, (0, right, SCALE * above, below), value=-1)
-            loss = F.cross_entropy(upsampled, truth[None], ignore_index=-1, reduction="sum")
-        gradient[:, source] += torch.autograd.grad(loss, band)[0][0]
-        total += loss
+        truth = labels.narrow(0, SCALE * first, min(SCALE * rows, labels.shape[0] - SCALE * first))
+        band = logits.narrow(1, first - above, min(above + rows + 1, height - first + above))
+        right, below = SCALE * width - truth.shape[1], SCALE * (band.shape[1] - above) - truth.shape[0]
+        loss, grad = _band_loss_and_gradient(band, F.pad(truth, (0, right, SCALE * above, below), value=-1))
+        total.add_(loss)
+        gradient.narrow(1, first - above, band.shape[1]).add_(grad)
     return total, gradient
+
+
+def _band_loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """`labels` are exactly [4h, 4w]."""
+    batch = logits.unsqueeze(0).contiguous()
+    log_shares = F.interpolate(batch, size=labels.shape, mode="bilinear").log_softmax(1)
+    labels = labels.view(1, 1, *labels.shape)
+    counted, truth = labels != -1, labels.masked_fill(labels == -1, 0)
+    loss = -log_shares.gather(1, truth).where(counted, 0).sum()
+    weights = counted.to(log_shares.dtype)
+    grad = log_shares.exp_().mul_(weights).scatter_add_(1, truth, -weights)
+    return loss, torch.ops.aten.upsample_bilinear2d_backward(grad, grad.shape[2:], batch.shape, False).squeeze(0)
 
 
 def _empty_outputs(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
