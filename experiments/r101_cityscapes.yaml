@@ -3,7 +3,7 @@ base: r50_cityscapes
 model:
   backbone: {depth: 101, weights: null}
 train:
-  init_from: runs/r101_dcn_coco/model.safetensors
+  init_from: runs/r101_coco/model.safetensors
   steps: 3000
   decay_steps: [2000]
   warmup_steps: 0

@@ -28,6 +28,7 @@ train: {{minutes: 30}}
 |---|---|
 | `small_r18` | A few hundred images of your own, on a CPU or a GPU |
 | `r50_coco`, `r101_dcn_coco`, `r50_cityscapes`, `r101_cityscapes` | The paper's recipes |
+| `r101_coco` | The model that `r101_cityscapes` starts from |
 | `demo` | Generated scenes, with nothing to download |
 
 Some keys follow others, unless the same file or command line sets them too. The log says when they do.

@@ -55,6 +55,7 @@ def test_the_papers_recipes(name, steps, decays, warmup, layers, context, weight
         "\ufefftrain:\r\n  lr: 0.001\r\n",
         "train: {lr: '1e-3'}\nmodel:\n",
         "train.lr: .001",
+        "train:\n\xa0\xa0lr:\xa00.001",
         "train:\n  lr: 1E-3\n".encode("utf-16"),
     ],
 )
@@ -77,7 +78,7 @@ def test_yaml_as_people_save_it(content, load):
         ("train: {steps: auto}", "`train.steps` cannot be 'auto'"),
         ("data: {sizes: []}", "`data.sizes` cannot be []"),
         ("model: {backbone: {depth: 20}}", "18, 34, 50 or 101"),
-        ("train:\n\tlr: 1", "line 2: cannot be read as YAML"),
+        ("train:\n\tlr: 1", "Indent with spaces"),
         ("a: !!python/object/apply:os.getcwd []", "cannot be read as YAML"),
         ("a: !!int x", "cannot be read as YAML"),
         ("base: mine", "leads back to this file"),

@@ -61,12 +61,15 @@ def _check_limits(text: str) -> None:
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    # Text copied from a web page has no-break spaces in its indents and after its colons.
+    text = re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda spaces: spaces[0].replace("\xa0", " "), text)
     try:
         _check_limits(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        raise InputError(f"{source}{line}: cannot be read as YAML: {error.problem}.") from error
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{source}{line}: cannot be read as YAML: {error.problem}.{hint}") from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three come from `!!tags`
         raise InputError(f"{source}: cannot be read as YAML: {error}. Write plain `key: value` lines.") from error
 
