@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 

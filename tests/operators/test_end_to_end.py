@@ -46,7 +46,8 @@ def test_train_resume_evaluate_and_predict(scenes, tmp_path, precision):
     data = [f"data.root={scenes}"]
     train = ["train", "--cfg", "demo", *data, f"output={run}", f"train.precision={precision}", "train.minutes=null"]
     train += ["train.log_every=1", "train.warmup_steps=2"]
-    assert DEVICE in upsnet(*train, f"train.steps={STEPS}", "train.final_eval=false")
+    started = upsnet(*train, f"train.steps={STEPS}", "train.final_eval=false")
+    assert ("with a GPU each" in started) == (DEVICE == "cuda")
     assert f"step {STEPS}" in upsnet(*train, f"train.steps={2 * STEPS}")
 
     records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

@@ -96,7 +96,7 @@ def _score(predictor: Predictor, split: Split, index: int, truth: Labelled, in_f
         scores = Scores(
             scores.tally,
             semantic_overlap(truth, found.semantic.cpu().numpy(), len(categories)),
-            match(labelled_instances(truth, categories) if instances is None else instances, detected, shape),
+            match(labelled_instances(truth, categories) if instances is None else instances, detected),
         )
     return Scored(index, scores, Output(shape, encode_ids(prediction.ids), prediction.segments, detected))
 

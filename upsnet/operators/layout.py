@@ -17,3 +17,8 @@ def empty_channels_last(like: Tensor, shape: tuple[int, ...] | list[int]) -> Ten
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """Half precision cannot tell neighbouring pixels apart, so the torch paths widen it, as the kernels do."""
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A flat view. Horovod takes only contiguous tensors, and fused optimisers on the CPU would copy the others."""
+    return tensor.detach().as_strided([tensor.numel()], [1])

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from upsnet.console import console
 from upsnet.errors import DivergedError, InputError, UpsnetError
+from upsnet.operators.layout import in_memory_order
 from upsnet.training import host
 from upsnet.training.failure import Failure, describe, with_remedy
 from upsnet.training.launcher import Launcher
@@ -63,6 +64,7 @@ class Cluster:
 class HorovodCluster(Cluster):
     def __init__(self, watchdog: Watchdog, launcher: Launcher) -> None:
         self.watchdog, self.elastic, self._launcher = watchdog, launcher.elastic, launcher
+        watchdog.rank = launcher.rank
         _configure_horovod(launcher)
         self._hvd = _import_horovod(launcher)
         if self.elastic:
@@ -81,12 +83,8 @@ class HorovodCluster(Cluster):
                 f"{self._launcher.size} processes were started, but MPI connected {hvd.size()}. "
                 "Use the mpirun that Horovod was built with, or `srun --mpi=pmix`."
             )
-        self.rank, self.size, self.local_rank, self.local_size = (
-            hvd.rank(),
-            hvd.size(),
-            hvd.local_rank(),
-            hvd.local_size(),
-        )
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         self.watchdog.rank = self.rank
         self._sums: list[int] = []
         self._leaving = threading.Event()
@@ -112,8 +110,7 @@ class HorovodCluster(Cluster):
         return values
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        # Horovod takes only contiguous tensors, and a channels-last weight is one in the order of its memory.
-        views = [tensor.detach().as_strided([tensor.numel()], [1]) for tensor in tensors]
+        views = map(in_memory_order, tensors)
         with self._connected():
             for handle in [self._hvd.broadcast_async_(view, 0, f"state.{i}") for i, view in enumerate(views)]:
                 self._wait(handle)
@@ -145,6 +142,7 @@ class HorovodCluster(Cluster):
         self.hosts_changed = True
 
     def fail(self, error: BaseException) -> NoReturn:
+        self.watchdog.note("reporting an error", slow=True)  # or a short timeout could cut the report off
         if isinstance(error, RankLost):
             message = f"Another rank has ended or cannot be reached. Run again to resume. ({error.__cause__})"
             self.pulse.fail(Failure(message, 1), everywhere=True)
@@ -153,18 +151,16 @@ class HorovodCluster(Cluster):
             self.abort(1)
         self.pulse.fail(describe(error))
 
-    def abort(self, exit_code: int) -> NoReturn:
-        """Exit at once: the usual way out would wait for the other ranks."""
+    def abort(self, exit_code: int, together: bool = False) -> NoReturn:
+        """Exit at once, as the usual way out could wait for ever. `together` says that all ranks are doing so."""
         self.watchdog.dismiss()
         sys.stdout.flush()
         if self._launcher.kind == "mpi":
-            with suppress(ImportError):  # mpirun also ends a job whose rank has exited; srun may not
-                import mpi4py
-
-                mpi4py.rc.initialize = False
-                from mpi4py import MPI
-
-                MPI.COMM_WORLD.Abort(exit_code)
+            if together and self.rank > 0:
+                time.sleep(5)  # one abort ends all, and each prints a banner
+            _abort_mpi(exit_code)
+        elif together:
+            self._hvd.shutdown()  # or Gloo would report every closed connection
         os._exit(exit_code)
 
     def _gather(self, value: Any, name: str, wait: Callable[[int], Tensor]) -> list[Any]:
@@ -206,6 +202,16 @@ class HorovodCluster(Cluster):
             raise RankLost from error
 
 
+def _abort_mpi(exit_code: int) -> None:
+    with suppress(ImportError):  # mpirun also ends a job when a rank exits, but srun may not
+        import mpi4py
+
+        mpi4py.rc.initialize = False  # Horovod has
+        from mpi4py import MPI
+
+        MPI.COMM_WORLD.Abort(exit_code)
+
+
 def _configure_horovod(launcher: Launcher) -> None:
     # Which tensors get fused depends on timing, and the rounding on that. Our buckets are large and fixed.
     os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
@@ -218,6 +224,8 @@ def _configure_horovod(launcher: Launcher) -> None:
         defaults |= {"HOROVOD_CYCLE_TIME": "5", "OMPI_MCA_mpi_yield_when_idle": "1"}
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    if launcher.elastic:  # with this and the fusion threshold both fixed, Horovod crashes when it starts a second time
+        os.environ.pop("HOROVOD_CYCLE_TIME", None)
 
 
 def _import_horovod(launcher: Launcher) -> Any:

@@ -16,12 +16,13 @@ def take_device(local_rank: int, local_size: int) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     visible = torch.cuda.device_count()
-    if 1 < visible < local_size:
+    shown_its_own = visible == 1 and "CUDA_VISIBLE_DEVICES" in os.environ  # as a scheduler may arrange
+    if visible < local_size and not shown_its_own:
         raise InputError(
-            f"{local_size} ranks were started on a host with {visible} GPUs. Start one rank for each GPU, "
+            f"{local_size} ranks were started on a host with {visible} GPU(s). Start one rank for each GPU, "
             "or hide the GPUs with `CUDA_VISIBLE_DEVICES=` to train on the CPU."
         )
-    device = torch.device("cuda", local_rank % visible)  # a scheduler may show each rank only its own
+    device = torch.device("cuda", local_rank % visible)
     torch.cuda.set_device(device)
     return device
 
@@ -45,6 +46,12 @@ def _container_quota() -> float:
     limit = Path("/sys/fs/cgroup/cpu.max")
     quota, period = limit.read_text().split() if limit.is_file() else ("max", "")
     return float("inf") if quota == "max" else int(quota) / int(period)
+
+
+def make_cpu_repeatable() -> None:
+    """Otherwise threads add up the gradient of an indexing in any order, and no resume would be exact."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def keep_freed_memory() -> None:

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal, NoReturn
 
 from upsnet.training.failure import Failure
@@ -24,11 +25,13 @@ class RankLost(Exception):
 
 
 class Pulse:
-    def __init__(self, rank: int, gather: Callable[[State], list[State]], abort: Callable[[int], NoReturn]) -> None:
+    def __init__(
+        self, rank: int, gather: Callable[[State], list[State]], abort: Callable[[int, bool], NoReturn]
+    ) -> None:
         self._rank, self._gather, self._abort = rank, gather, abort
         self._state: State = "working"
         self._news = threading.Event()
-        self._exit_code: int | None = None
+        self._reported: Failure | None = None
         self._all_done = False
         self._thread = threading.Thread(target=self._listen, name="pulse", daemon=True)
         self._thread.start()
@@ -50,32 +53,28 @@ class Pulse:
         """End the job. Where the news cannot travel, report it here, unless it is known `everywhere`."""
         self._tell(failure)
         self._thread.join(DELIVERY_SECONDS)
-        if self._exit_code is not None:  # the thread is ending this process
-            self._thread.join(DELIVERY_SECONDS)
-        elif self._rank == 0 or not everywhere:
+        if self._reported is None and (self._rank == 0 or not everywhere):
             log.error("Rank %d: %s", self._rank, failure.message)
-        self._abort(self._exit_code or failure.exit_code)
+        self._abort((self._reported or failure).exit_code, False)
 
     def _tell(self, state: State) -> None:
         self._state = state
         self._news.set()
 
     def _listen(self) -> None:
-        while not self._all_done:
-            self._news.wait(INTERVAL_SECONDS)
-            try:
+        with suppress(RankLost):  # the main thread meets the same at its next collective
+            while not self._all_done:
+                self._news.wait(INTERVAL_SECONDS)
                 states = self._gather(self._state)
-            except RankLost:
-                return  # the main thread meets the same at its next collective
-            self._all_done = all(state == "done" for state in states)
-            if failures := {rank: state for rank, state in enumerate(states) if isinstance(state, Failure)}:
-                self._end(failures)
+                self._all_done = all(state == "done" for state in states)
+                if failures := {rank: state for rank, state in enumerate(states) if isinstance(state, Failure)}:
+                    self._end(failures)
 
     def _end(self, failures: dict[int, Failure]) -> NoReturn:
         rank, first = next(iter(failures.items()))
-        self._exit_code = first.exit_code
         if self._rank == 0:
             log.error("%s%s", f"Rank {rank}: " if rank else "", first.message)
-        else:
-            time.sleep(2 * INTERVAL_SECONDS)  # a launcher ends all ranks when the first exits, and rank 0 must speak
-        self._abort(first.exit_code)
+        # A launcher ends all ranks when the first exits, so none may before rank 0 has spoken.
+        self._gather(self._state)
+        self._reported = first
+        self._abort(first.exit_code, True)

@@ -54,6 +54,7 @@ class _Run:
         self.state: TrainingState | None = None
         self.folder: RunFolder | None = None
         if cluster.device.type == "cpu":
+            host.make_cpu_repeatable()
             host.keep_freed_memory()
 
     def work(self) -> None:

@@ -104,10 +104,9 @@ class _Watcher:
         return note, True
 
     def _pass_on(self, *_: object) -> None:
-        # Where /bin/sh is bash, horovodrun signals a rank's children and not the rank.
-        self.terminated = True
         if os.getppid() == self.rank_pid:
-            self._signal(self.rank_pid, signal.SIGTERM)
+            self.terminated = True  # the launcher is ending the job, so this rank is not the cause
+            self._signal(self.rank_pid, signal.SIGTERM)  # where /bin/sh is bash, horovodrun signals only its children
 
     @staticmethod
     def _say(note: dict[str, Any], what: str) -> None:

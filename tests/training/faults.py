@@ -1,0 +1,138 @@
+"""Faults that `driver.py` patches into a real training process, from a list like
+
+    [{"do": "nan_output", "samples": [5]}, {"do": "hang", "at": "loader", "samples": [9], "once": true}]
+
+A fault strikes whichever process meets one of its sample numbers: `at` the pass (the default), in the `loader`, or
+while the next `checkpoint` is written. `once` holds over all processes and restarts in the working directory.
+"""
+
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from upsnet.data.samples import TrainingSamples
+from upsnet.model import UPSNet
+from upsnet.structures import VOID
+from upsnet.training import checkpoint
+
+NAN = float("nan")
+
+
+def install(faults):
+    draw, losses, save_file = TrainingSamples.draw, UPSNet.losses, checkpoint.save_file
+    met = set()
+
+    def striking(place, numbers):
+        for index, fault in enumerate(faults):
+            if fault.get("at", "pass") == place and set(fault["samples"]) & set(numbers):
+                marker = Path(f"struck-{index}-{fault['do']}")
+                if not (fault.get("once") and marker.exists()):
+                    marker.write_text(str(time.time()))
+                    yield fault
+
+    def faulty_draw(self, number):
+        for fault in striking("loader", [number]):
+            _act(fault, path=Path(self.name(number)))
+        sample, problems = draw(self, number)
+        for fault in striking("labels", [number]):
+            sample = replace(sample, target=LABELS[fault["do"]](sample.target, self.split.categories.num_stuff))
+        return replace(sample, name=f"{sample.name}#{number}"), problems
+
+    def faulty_losses(self, batch):
+        numbers = [int(name.rpartition("#")[2]) for name in batch.names]
+        met.update(numbers)
+        with open("samples.log", "a") as log:
+            log.write("".join(f"{os.getpid()} {number}\n" for number in numbers))
+        with ExitStack() as hooks:
+            for fault in striking("pass", numbers):
+                if fault["do"] in HOOKS:
+                    module, hook = HOOKS[fault["do"]]
+                    hooks.callback(self.get_submodule(module).register_forward_hook(hook, prepend=True).remove)
+                else:
+                    _act(fault, model=self)
+            return losses(self, batch)
+
+    def faulty_save(tensors, path, metadata):
+        save_file(tensors, path, metadata)
+        for fault in striking("checkpoint", met):
+            os.truncate(path, os.path.getsize(path) // 2)
+            _act(fault)
+
+    TrainingSamples.draw, UPSNet.losses, checkpoint.save_file = faulty_draw, faulty_losses, faulty_save
+
+
+def _act(fault, model=None, path=None):
+    match fault["do"]:
+        case "raise":
+            raise ZeroDivisionError("the injected error")
+        case "signal":
+            os.kill(os.getpid(), signal.Signals[fault["name"]])
+        case "signal_group":
+            os.killpg(0, signal.Signals[fault["name"]])
+        case "bad_free":  # the abort inside malloc that a corrupted heap ends in
+            ctypes.CDLL(None).free(ctypes.c_void_p(ctypes.addressof(ctypes.create_string_buffer(64)) + 1))
+        case "hang":  # inside C, holding the interpreter
+            while True:
+                ctypes.PyDLL(None).sleep(1000)
+        case "sleep":
+            time.sleep(fault["seconds"])
+        case "out_of_memory":
+            torch.empty(1 << 50)
+        case "full_disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (fault["bytes"], fault["bytes"]))
+        case "write":
+            Path(fault["path"]).write_text(fault.get("text", ""))
+        case "run":
+            subprocess.run(fault["command"], check=True)
+        case "wait_for":
+            while not Path(fault["path"]).exists():
+                time.sleep(0.02)
+        case "truncate_image":
+            path.write_bytes(path.read_bytes()[:100])
+        case "scale_weights":
+            model.get_parameter(fault["name"]).data.mul_(fault["factor"])
+        case other:
+            raise ValueError(other)
+
+
+def _nan_gradient(module, inputs, output):
+    output.register_hook(lambda gradient: gradient * NAN)
+
+
+HOOKS = {
+    "nan_output": ("backbone.stages.1", lambda module, inputs, output: output * NAN),
+    "nan_gradient": ("backbone.stages.1", _nan_gradient),
+    "nan_proposals": ("rpn.deltas", lambda module, inputs, output: output * NAN),  # the RPN's losses stay finite
+}
+
+
+def _no_things(target, num_stuff):
+    ids = torch.ones_like(target.ids)
+    return replace(
+        target, ids=ids, classes=torch.tensor([VOID, 0]), boxes=target.boxes[:0], crowd_boxes=target.boxes[:0]
+    )
+
+
+def _only_crowds(target, num_stuff):
+    whole = torch.tensor([[0.0, 0.0, target.ids.shape[1], target.ids.shape[0]]])
+    return replace(_no_things(target, num_stuff), classes=torch.tensor([VOID, num_stuff]), crowd_boxes=whole)
+
+
+def _only_void(target, num_stuff):
+    return replace(_no_things(target, num_stuff), ids=torch.zeros_like(target.ids), classes=torch.tensor([VOID]))
+
+
+LABELS = {
+    "no_things": _no_things,
+    "only_crowds": _only_crowds,
+    "only_void": _only_void,
+    "negative_widths": lambda target, _: replace(target, boxes=target.boxes[:, [2, 1, 0, 3]]),
+}

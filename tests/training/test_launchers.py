@@ -1,0 +1,131 @@
+"""Jobs under the real launchers: horovodrun, mpirun, the elastic driver, and two hosts."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.training.jobs import ROOT, assert_identical, signal_at, wait_until
+
+# SGD, because AdamW turns the rounding of a gradient near zero into a full step.
+RECIPE = ["train.optimizer=sgd", "train.lr=0.003", "train.steps=6"]
+SCRIPT = ROOT / "upsnet/train_hvd.py"
+GLOO = ["horovodrun", "--gloo", "-np", "2", "--network-interface", "lo"]
+MPI = ["horovodrun", "--mpi", "-np", "2", "--network-interface", "lo"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
+TWO_HOSTS = ["unshare", "--map-root-user", "--net", "--uts", "sh", ROOT / "tests/training/two_hosts.sh"]
+TWO_HOSTS += ["horovodrun", "--gloo", "-np", "2", "-H", "192.0.2.1:1,192.0.2.2:1", "--network-interface", "wire"]
+
+
+def needs(launcher):
+    hvd = pytest.importorskip("horovod.torch", reason="Horovod is not installed; run `make horovod`")
+    if launcher in (MPI, MPIRUN) and not (shutil.which("mpirun") and hvd.mpi_built()):
+        pytest.skip("Horovod was built without MPI")
+    if launcher is TWO_HOSTS:
+        trial = "unshare --map-root-user --net ip link add one type veth peer name other"
+        if refusal := subprocess.run(trial, shell=True, capture_output=True, text=True).stderr:
+            pytest.skip(f"no network namespaces here: {refusal}")
+    return launcher
+
+
+@pytest.fixture(scope="module")
+def alone(new_workplace):
+    place = new_workplace()
+    place.train(*RECIPE).expect()
+    return place
+
+
+def assert_same_training(place, alone):
+    assert place.lines() == [pytest.approx(line, rel=1e-4) for line in alone.lines()]
+    torch.testing.assert_close(place.state(), alone.state(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("launcher", [GLOO, MPI, MPIRUN, TWO_HOSTS], ids=["gloo", "mpi", "mpirun", "two hosts"])
+def test_each_launcher_trains_the_same_model(place, alone, launcher):
+    settings = [*RECIPE, "train.final_eval=true", f"data.workers={int(launcher is MPI)}"]
+    result = place.launch(needs(launcher), *settings, script=SCRIPT).wait().expect()
+    result.says("identical on all 2 ranks", "The results are in")
+    assert_same_training(place, alone)
+
+
+@pytest.mark.parametrize("launcher", [GLOO, MPIRUN], ids=["gloo", "mpirun"])
+def test_an_error_is_shown_once_under_a_launcher(place, launcher):
+    faults = [{"do": "sleep", "seconds": 1000, "samples": [2]}, {"do": "raise", "samples": [3]}]
+    result = place.launch(needs(launcher), faults=faults).wait().says("ZeroDivisionError: the injected error")
+    assert result.codes != [0] and place.seconds_from_fault_to(result) < 30
+    assert "Primary job  terminated normally" not in result.output  # what mpirun says of an exit with no MPI_Abort
+
+
+def test_sigterm_to_the_launcher_saves_a_checkpoint(place):
+    job = place.launch(needs(GLOO), "train.steps=100000", "train.checkpoint_every=100000")
+    wait_until(place.steps, "the first step")
+    job.launcher.terminate()
+    job.wait()
+    assert place.saved_steps() == place.steps()[-1:]
+
+
+def test_a_cut_cable_ends_the_job(place):
+    faults = [{"do": "run", "command": ["ip", "link", "set", "wire", "down"], "samples": [5]}]
+    result = place.launch(needs(TWO_HOSTS), "train.timeout=4", faults=faults).wait()
+    assert result.codes != [0] and "Check their hosts and network" in result.output
+    assert place.seconds_from_fault_to(result) < 60
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"WORLD_SIZE": "2", "RANK": "0"}, "torchrun started this process"),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}, "2 processes were started, but MPI connected 1"),
+    ],
+    ids=["torchrun", "srun without MPI"],
+)
+def test_processes_that_cannot_meet_are_refused(place, environment, message):
+    if "SLURM_PROCID" in environment:
+        needs(MPIRUN)
+    place.train(environment=environment).expect(2).says(message)
+    assert not place.run.exists()
+
+
+def test_several_processes_without_horovod_are_refused(place):
+    hidden = "import sys; sys.modules['horovod'] = None; from upsnet.cli import main; sys.exit(main())"
+    command = ["env", "OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK=0", sys.executable, "-c", hidden]
+    done = subprocess.run([*command, *place.arguments()], cwd=place.folder, capture_output=True, text=True)
+    assert done.returncode == 2 and "Horovod is not installed" in done.stderr
+    assert not place.run.exists()
+
+
+def elastic(place, *hosts):
+    needs(GLOO)
+    (place.folder / "hosts").write_text("".join(f"{host}:1\n" for host in hosts))
+    script = place.folder / "discover"
+    script.write_text(f"#!/bin/sh\ncat {place.folder / 'hosts'}\n")
+    script.chmod(0o755)
+    options = ["-np", str(len(hosts)), "--min-np", "1", "--max-np", "2", "--cycle-time-ms", "2"]
+    return ["horovodrun", *options, "--host-discovery-script", script, "--network-interface", "lo"]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_elastic_run_outlives_a_rank(place, alone, victim):
+    launcher = elastic(place, "localhost", "127.0.0.1")
+    place.launch(launcher, *RECIPE, faults=[signal_at(6 + victim, "SIGKILL")]).wait().expect()
+    assert [event["step"] for event in place.events("resized")] == [3]
+    assert_same_training(place, alone)
+
+
+def test_a_rank_joins_an_elastic_run(place, alone):
+    faults = [
+        {"do": "write", "path": "hosts", "text": "localhost:1\n127.0.0.1:1\n", "samples": [2]},
+        {"do": "sleep", "seconds": 5, "samples": [3]},  # the driver looks every second
+    ]
+    result = place.launch(elastic(place, "localhost"), *RECIPE, faults=faults).wait().expect()
+    result.says("identical on all 2 ranks")
+    first, joined = place.samples_by_process().values()
+    assert joined and sorted(first + joined) == list(range(12))
+    assert_same_training(place, alone)
+
+
+def test_loader_workers_change_nothing(place, alone):
+    place.train(*RECIPE, "data.workers=2").expect()
+    assert_identical(place.state(), alone.state())

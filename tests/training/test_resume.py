@@ -1,0 +1,184 @@
+"""Checkpoints, stopping, and going on."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import time
+
+import pytest
+import yaml
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from tests.training.jobs import assert_identical, signal_at, wait_until
+
+# Checkpoints fall inside the log's intervals, so that they have to carry half-summed metrics.
+RECIPE = ["train.batch_size=3", "train.steps=10", "train.checkpoint_every=3", "train.log_every=2"]
+RECIPE += ["train.average_decay=0.9", "model.rpn.anchor_sizes=auto"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(new_workplace):
+    place = new_workplace()
+    place.train(*RECIPE).expect()
+    return place
+
+
+@pytest.fixture
+def finished(place, unbroken):
+    shutil.copytree(unbroken.run, place.run)
+    return place
+
+
+def assert_same_run(place, unbroken):
+    assert place.steps() == [2, 4, 6, 8, 10]
+    assert (place.run / "metrics.jsonl").read_text() == (unbroken.run / "metrics.jsonl").read_text()
+    assert_identical(place.state(), unbroken.state())
+    assert_identical(*(load_file(each.run / "model.safetensors") for each in (place, unbroken)))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_kill_9_changes_nothing(place, new_workplace, unbroken, ranks):
+    if ranks > 1:
+        unbroken = new_workplace()
+        unbroken.train(*RECIPE, ranks=ranks).expect()
+    # Before any checkpoint; after a line of metrics that the checkpoint lacks; halfway through writing one.
+    faults = [signal_at(7, "SIGKILL"), signal_at(14, "SIGKILL"), signal_at(15, "SIGKILL", at="checkpoint")]
+    for saved in ([], [3], [3]):
+        assert -signal.SIGKILL in place.train(*RECIPE, ranks=ranks, faults=faults).codes
+        assert place.saved_steps() == saved
+    with (place.run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 8, "lo')
+
+    job = place.start(*RECIPE, ranks=ranks)
+    wait_until(lambda: 6 in place.saved_steps(), "a checkpoint")
+    time.sleep(random.Random(ranks).uniform(0, 0.2))
+    job.kill()
+    place.train(*RECIPE, ranks=ranks).expect().says("Resuming after step")
+    assert_same_run(place, unbroken)
+    assert sorted(path.name for path in (place.run / "checkpoints").iterdir()) == [p.name for p in place.checkpoints()]
+    assert place.saved_steps() == [6, 9, 10]
+
+
+def test_every_way_of_asking_saves_and_stops(place, unbroken):
+    def stops(fault, code, step, *settings):
+        result = place.train(*RECIPE, *settings, faults=[fault]).expect(code)
+        result.says(f"after step {step}, which is saved")
+        assert place.saved_steps()[-1] == step
+        assert not (place.run / "model.safetensors").exists()
+
+    stops(signal_at(1, "SIGUSR1"), 0, 1)
+    stops(signal_at(4, "SIGTERM") | {"do": "signal_group"}, 143, 2, "data.workers=2")  # as a scheduler sends it
+    stops({"do": "signal_group", "name": "SIGINT", "samples": [10]}, 130, 4)
+    stops({"do": "write", "path": "run/STOP", "samples": [13]}, 0, 5)
+    place.train(*RECIPE).expect()
+    assert_same_run(place, unbroken)
+
+
+def test_a_signal_to_one_rank_stops_all_and_another_number_resumes(place, unbroken):
+    place.train(*RECIPE, ranks=3, faults=[signal_at(14, "SIGTERM")]).expect(143).says("Stopped by SIGTERM after step 5")
+    place.train(*RECIPE, ranks=2).expect().says("Resuming after step 5", "identical on all 2 ranks")
+    assert [line["loss"] for line in place.lines()] == pytest.approx(
+        [line["loss"] for line in unbroken.lines()], rel=0.01
+    )
+
+
+def test_damaged_checkpoints_are_passed_over(finished, unbroken):
+    *_, older, newest = finished.checkpoints()
+    os.truncate(newest, newest.stat().st_size // 2)
+    content = bytearray(older.read_bytes())
+    content[-1000] ^= 1
+    older.write_bytes(content)
+    finished.train(*RECIPE).expect().says("is damaged", times=2).says("checksum", "Resuming after step 6")
+    assert_same_run(finished, unbroken)
+
+
+def test_a_full_disk_spares_the_last_checkpoint(place, unbroken):
+    result = place.train(*RECIPE, faults=[{"do": "full_disk", "bytes": 200_000, "samples": [10]}])
+    result.says("could not be written", times=3)
+    assert result.codes != [0]
+    assert [path.name for path in (place.run / "checkpoints").iterdir()] == ["step-00000003.safetensors"]
+    place.train(*RECIPE).expect().says("Resuming after step 3")
+    assert_same_run(place, unbroken)
+
+
+def test_a_finished_run_is_left_alone(finished):
+    before = finished.files()
+    finished.train(*RECIPE, ranks=2).expect().says("has already finished")
+    assert finished.files() == before
+    shutil.rmtree(finished.run / "checkpoints")
+    before = finished.files()
+    finished.train(*RECIPE).expect(2).says("no checkpoint to go on from")
+    assert finished.files() == before
+
+
+def test_a_longer_schedule_applies_and_fitted_values_stay(finished):
+    def anchors():
+        return yaml.safe_load((finished.run / "config.yaml").read_text())["model"]["rpn"]["anchor_sizes"]
+
+    fitted, last_rate = anchors(), finished.lines()[-1]["lr"]
+    result = finished.train(*RECIPE, "train.steps=16", "data.sizes=32").expect()
+    result.says("train.steps: 10 -> 16", "data.sizes: [64] -> [32]")
+    assert finished.steps() == list(range(2, 17, 2))
+    assert finished.lines()[5]["lr"] > 5 * last_rate
+    assert anchors() == fitted
+
+
+def test_what_cannot_be_resumed_is_refused(finished, tmp_path):
+    shutil.copytree(finished.data, tmp_path / "data")
+    for labels in (tmp_path / "data/annotations").glob("*.json"):
+        labels.write_text(labels.read_text().replace("boat", "ship"))
+    with safe_open(finished.checkpoints()[-1], "pt") as file:
+        metadata = file.metadata()
+    before = finished.files()
+    finished.train(*RECIPE, f"data.root={tmp_path / 'data'}").expect(2).says("other classes", "ship (thing)")
+    finished.train(*RECIPE, "model.box_head.width=8").expect(2).says("model.box_head.width: 16 -> 8")
+    finished.train(*RECIPE, "train.batch_size=6").expect(2).says("train.batch_size: 3 -> 6")
+    assert finished.files() == before
+    save_file(finished.state(), finished.checkpoints()[-1], metadata | {"format_version": "99"})
+    finished.train(*RECIPE).expect(2).says("Upgrade")
+
+
+def test_a_second_run_on_a_folder_in_use_is_refused(place, unbroken):
+    first = place.start(*RECIPE, faults=[{"do": "wait_for", "path": "go", "samples": [13]}])
+    wait_until(lambda: place.steps() == [2, 4], "the first run")
+    place.train(*RECIPE, "train.lr=1").expect(2).says("is in use by another run")
+    (place.folder / "go").touch()
+    first.wait().expect()
+    assert_same_run(place, unbroken)
+
+
+def test_a_time_budget_sets_the_schedule_and_survives_a_stop(place):
+    def seconds_spent():
+        with safe_open(place.checkpoints()[-1], "pt") as file:
+            return json.loads(file.metadata()["run"])["progress"]["seconds"]
+
+    settings = ["train.minutes=0.1", "train.steps=2", "train.warmup_steps=10000", "train.checkpoint_minutes=0.02"]
+    faults = [{"do": "sleep", "seconds": 2, "samples": [0]}, signal_at(1, "SIGUSR1")]
+    place.train(*settings, ranks=2, faults=faults).expect()
+    assert place.saved_steps() == [1] and seconds_spent() >= 2
+    place.train(*settings, ranks=2).expect().says("identical on all 2 ranks")
+    rates = [line["lr"] for line in place.lines()]
+    assert len(rates) > 2 and rates[0] == pytest.approx(2e-4)
+    assert 1.51e-3 > rates[1] > 2e-4  # a third of the way down the cosine, or more, with the warm-up over
+    assert rates[1:] == sorted(rates[1:], reverse=True)
+    assert seconds_spent() >= 6
+    assert len(place.saved_steps()) == 3  # the clock called for some
+
+
+def test_validation_does_not_disturb_training(place, unbroken):
+    place.train(*RECIPE, "train.validate_every=2", "train.final_eval=true").expect()
+    assert_same_run(place, unbroken)
+    assert [event["step"] for event in place.events("validation")] == [2, 4, 6, 8, 10]
+
+
+def test_the_best_model_is_kept(place):
+    settings = ["train.steps=60", "train.lr=0.01", "train.validate_every=10", "train.keep_checkpoints=9"]
+    place.train(*settings, "train.average_decay=0.5", "train.final_eval=true").expect()
+    scores = {event["step"]: event["pq"] for event in place.events("validation")}
+    assert len(set(scores.values())) > 1
+    saved = load_file(place.run / f"checkpoints/step-{max(scores, key=scores.get):08d}.safetensors")
+    best = load_file(place.run / "best.safetensors")
+    assert_identical(best, {name: saved[f"average.{name}"] for name in best})
