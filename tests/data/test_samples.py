@@ -154,3 +154,15 @@ def test_fitting_keeps_what_was_set_and_bears_having_no_objects(tmp_path):
     fitted = fit_to_data(config, open_train(tmp_path, stuff=["road", "car", "dog"]))
     assert (fitted.test.max_instances, fitted.auto) == (7, ())
     assert fitted.model.rpn.anchor_sizes == config.model.rpn.anchor_sizes
+
+
+def test_small_objects_are_given_larger_images(tmp_path):
+    def fitted(name, *settings, **scenes):
+        write_scenes(tmp_path / name, 2, 0, 352, **scenes)
+        config = load_config("small_r18", [f"data.root={tmp_path / name}", *settings])
+        return fit_to_data(config, open_train(tmp_path / name))
+
+    large, small = fitted("large"), fitted("small", small_objects=400)
+    assert (large.test.size, large.data.sizes[1]) == (320, 320)
+    assert 480 < small.test.size == small.data.sizes[1] <= 2 * 352
+    assert fitted("set", "data.sizes=[100,200,300]", small_objects=400).test.size == 200

@@ -37,7 +37,7 @@ class DataConfig(Section):
     max_unreadable: Share = 0.05
     """Share of a split's images (rounded up) that may be left out as unreadable: at the start, and again mid-run."""
     sizes: Annotated[tuple[Count, ...], OneOrMany, Field(min_length=1)] = (800,)
-    """Shorter sides to train at, in pixels; each image draws one."""
+    """Shorter sides to train at, in pixels; each image draws one. Accepts `auto`, which goes by the objects' size."""
     max_size: Count = 1333
     """Cap on the longer side in training, in pixels."""
     crop: tuple[Count, Count] | None = None

@@ -9,7 +9,7 @@ class TestConfig(Section):
     __test__ = False  # for pytest
 
     size: Count = 800
-    """Shorter side that images are resized to, in pixels."""
+    """Shorter side that images are resized to, in pixels. Accepts `auto`: the middle of `data.sizes`."""
     max_size: Count = 1333
     """Cap on the longer side, in pixels. Setting `test.size` alone scales it along."""
     score_threshold: Share = 0.6

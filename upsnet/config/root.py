@@ -13,9 +13,11 @@ from upsnet.config.train import TrainConfig
 FORMAT_VERSION = 1
 # Keys that accept `auto`. The loader lists them in `Config.auto`, so that the fields keep their plain types.
 FITTED_KEYS = (
+    "data.sizes",
     "model.rpn.anchor_sizes",
     "model.rpn.train_proposals",
     "model.rpn.test_proposals",
+    "test.size",
     "test.max_instances",
 )
 

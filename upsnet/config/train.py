@@ -21,8 +21,8 @@ class TrainConfig(Section):
     """Seeds the initial weights, sample order, augmentation and RoI sampling."""
     init_from: Path | None = None
     """Weights to start from: a model of ours, a published checkpoint or a torchvision Mask R-CNN."""
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    """The optimiser."""
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    """`muon` orthogonalises the updates of the hidden layers above the backbone, and leaves the rest to AdamW."""
     lr: Positive = 0.02
     """Peak learning rate."""
     backbone_lr_factor: Positive = 1.0
@@ -30,7 +30,7 @@ class TrainConfig(Section):
     bias_lr_factor: Positive = 2.0
     """The biases' rate, as a multiple of their layer's."""
     momentum: Annotated[Share, Field(lt=1)] = 0.9
-    """SGD's momentum, or AdamW's first beta."""
+    """The momentum of SGD and Muon, and AdamW's first beta."""
     weight_decay: Weight = 1e-4
     """Weight decay. Biases and norm layers have none."""
     schedule: Literal["step", "poly", "cosine"] = "step"

@@ -1,4 +1,4 @@
-"""Deriving anchor sizes and the caps on proposals and instances from the training labels."""
+"""Deriving image sizes, anchor sizes and the caps on proposals and instances from the training labels."""
 
 import logging
 import math
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 _STRIDES = np.array([4, 8, 16, 32, 64])  # of P2 to P6
 _MAX_BOXES = 2000  # that anchors are fitted to
+_OBJECT_SIDE = 24  # pixels that the median object should measure
+_SMALLEST_SIZE, _LARGEST_SIZE = 320, 1024
 
 
 def fit_to_data(config: Config, train: Split) -> Config:
@@ -24,11 +26,14 @@ def fit_to_data(config: Config, train: Split) -> Config:
     table = train.segment_table()
     counts = np.bincount(table.image[table.is_object], minlength=1)
     busy = float(np.percentile(counts[counts > 0], 99, method="higher")) if counts.any() else 0
-    boxes = training_boxes(train, table, config.data)
+    sizes = _image_sizes(train, table) if "data.sizes" in config.auto else config.data.sizes
+    boxes = training_boxes(train, table, config.data.model_copy(update={"sizes": sizes}))
     rpn = config.model.rpn
     # Several anchors fire on each object, and the cap applies before NMS too.
     proposals = min(_rounded_up(200 + 3 * busy), 10_000)
     fitted: dict[str, Any] = {
+        "data.sizes": list(sizes),
+        "test.size": round(np.median(sizes)),
         "model.rpn.anchor_sizes": _anchor_sizes(boxes, rpn.anchor_ratios) if len(boxes) else list(rpn.anchor_sizes),
         "model.rpn.train_proposals": proposals,
         "model.rpn.test_proposals": proposals,
@@ -38,6 +43,16 @@ def fit_to_data(config: Config, train: Split) -> Config:
     settings = " ".join(f"{key}={value}".replace(" ", "") for key, value in values.items())
     log.info("Fitted to %d objects, about %d in a busy image: %s", counts.sum(), busy, settings)
     return updated(config, values)
+
+
+def _image_sizes(split: Split, table: SegmentTable) -> tuple[int, ...]:
+    """Shorter sides at which the objects are large enough to learn, up to twice the images' own."""
+    own = split.image_sizes().min(axis=1)
+    boxes = table.boxes[table.is_object]
+    shares = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / own[table.image[table.is_object]]
+    wanted = _OBJECT_SIDE / np.median(shares[shares > 0]) if (shares > 0).any() else 0
+    size = 32 * round(np.clip(min(wanted, 2 * np.median(own)), _SMALLEST_SIZE, _LARGEST_SIZE) / 32)
+    return size - size // 12, size, size + size // 12
 
 
 def training_boxes(split: Split, table: SegmentTable, config: DataConfig) -> np.ndarray:

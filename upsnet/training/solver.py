@@ -1,4 +1,4 @@
-"""Fused SGD and AdamW, and the moving average of the weights.
+"""SGD, AdamW and Muon, and the moving average of the weights.
 
 All state exists from the start as named tensors, so that saving, restoring and broadcasting it are plain copies.
 """
@@ -15,6 +15,7 @@ from torch.optim.sgd import sgd
 
 from upsnet.config import TrainConfig
 from upsnet.model import UPSNet
+from upsnet.operators.layout import in_memory_order
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -24,35 +25,70 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 class Solver:
     def __init__(self, parameters: Mapping[str, Tensor], config: TrainConfig) -> None:
         self._parameters, self._config = parameters, config
-        self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)  # by rate factor and weight decay
+        self._groups: dict[tuple[str, float, float], list[str]] = defaultdict(list)  # by rule, rate factor and decay
         self.tensors: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
+            rule = "adamw" if config.optimizer == "muon" and not _suits_muon(name, parameter) else config.optimizer
             factor = config.backbone_lr_factor if name.startswith("backbone.") else 1
             factor *= config.bias_lr_factor if name.endswith("bias") else 1
-            self._groups[factor, config.weight_decay if parameter.ndim > 1 else 0].append(name)
+            self._groups[rule, factor, config.weight_decay if parameter.ndim > 1 else 0].append(name)
             self.tensors[f"momentum.{name}"] = torch.zeros_like(parameter)
-            if config.optimizer == "adamw":
+            if rule == "adamw":
                 self.tensors[f"variance.{name}"] = torch.zeros_like(parameter)
                 self.tensors[f"updates.{name}"] = parameter.new_zeros(())
 
     @torch.no_grad()
     def update(self, gradients: Mapping[str, Tensor], lr: float) -> None:
-        step = self._sgd if self._config.optimizer == "sgd" else self._adamw
-        for (factor, weight_decay), names in self._groups.items():
-            weights, slopes = [self._parameters[name] for name in names], [gradients[name] for name in names]
-            step(names, weights, slopes, lr=lr * factor, weight_decay=weight_decay, fused=True, maximize=False)
+        """`gradients` are laid out like their parameters."""
+        for (rule, factor, weight_decay), names in self._groups.items():
+            step = {"sgd": self._sgd, "adamw": self._adamw, "muon": self._muon}[rule]
+            weights, slopes = (
+                [in_memory_order(tensors[name]) for name in names] for tensors in (self._parameters, gradients)
+            )
+            step(names, weights, slopes, lr=lr * factor, weight_decay=weight_decay)
 
-    def _sgd(self, names: list[str], weights: list[Tensor], slopes: list[Tensor], **common: Any) -> None:
+    def _sgd(self, names: list[str], weights: list[Tensor], slopes: list[Tensor], **rates: Any) -> None:
         momenta: list[Tensor | None] = [*self._state("momentum", names)]
-        sgd(weights, slopes, momenta, momentum=self._config.momentum, dampening=0, nesterov=False, **common)
+        options: dict[str, Any] = {"momentum": self._config.momentum, "dampening": 0, "nesterov": False}
+        sgd(weights, slopes, momenta, fused=True, maximize=False, **options, **rates)
 
-    def _adamw(self, names: list[str], weights: list[Tensor], slopes: list[Tensor], **common: Any) -> None:
+    def _adamw(self, names: list[str], weights: list[Tensor], slopes: list[Tensor], **rates: Any) -> None:
         momenta, variances, updates = (self._state(kind, names) for kind in ("momentum", "variance", "updates"))
         options: dict[str, Any] = {"beta1": self._config.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-        adamw(weights, slopes, momenta, variances, [], updates, **options, **common)
+        adamw(weights, slopes, momenta, variances, [], updates, fused=True, maximize=False, **options, **rates)
+
+    def _muon(self, names: list[str], weights: list[Tensor], slopes: list[Tensor], **rates: Any) -> None:
+        """`torch.optim.Muon` takes no convolutions, and computes in bfloat16, which most CPUs only emulate."""
+        beta = self._config.momentum
+        for name, weight, slope, momentum in zip(names, weights, slopes, self._state("momentum", names), strict=True):
+            ahead = slope.lerp(momentum.lerp_(slope, 1 - beta), beta).view(len(self._parameters[name]), -1)
+            size = 0.2 * max(ahead.shape) ** 0.5  # that of AdamW's updates, so that one rate serves both
+            weight.mul_(1 - rates["lr"] * rates["weight_decay"])
+            weight.add_(orthogonalised(ahead).flatten(), alpha=-rates["lr"] * size)
 
     def _state(self, kind: str, names: list[str]) -> list[Tensor]:
-        return [self.tensors[f"{kind}.{name}"] for name in names]
+        return [in_memory_order(self.tensors[f"{kind}.{name}"]) for name in names]
+
+
+def _suits_muon(name: str, parameter: Tensor) -> bool:
+    """The hidden layers of the pyramid and the heads. The backbone's matrices are too large to be worth it."""
+    layer = name.split(".")[-2]
+    is_output = layer in ("objectness", "deltas", "scores", "logits", "offset")
+    return parameter.ndim > 1 and not is_output and not name.startswith("backbone.")
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values moved to about 1, by Newton-Schulz steps on its small Gram matrix."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    matrix = matrix / matrix.norm().clamp(min=1e-12)
+    # The steps would blow up the rounding errors of TF32, which some GPU containers switch on.
+    gram = (matrix @ matrix.T).to(torch.float64 if matrix.is_cuda else torch.float32)
+    product = identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    for _ in range(5):
+        step = torch.addmm(3.4445 * identity - 4.775 * gram, gram, gram, alpha=2.0315)
+        product, gram = step @ product, step @ gram @ step
+    return product.float() @ matrix
 
 
 class Average:

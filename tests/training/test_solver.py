@@ -1,0 +1,59 @@
+"""The optimisers against torch's own."""
+
+import pytest
+import torch
+
+from upsnet.config import TrainConfig
+from upsnet.training.solver import Solver, orthogonalised
+
+
+def kernel():
+    return torch.randn(8, 6, 3, 3).contiguous(memory_format=torch.channels_last)
+
+
+def after_three_steps(optimizer, name, reference):
+    """How far we and `reference` move one kernel, which it sees as a matrix."""
+    torch.manual_seed(0)
+    start = kernel()
+    ours, theirs = start.clone(), start.flatten(1).clone().requires_grad_()
+    solver = Solver({name: ours}, TrainConfig(optimizer=optimizer, weight_decay=0.1))
+    reference = reference([theirs], lr=0.01, weight_decay=0.1)
+    for gradient in (kernel() for _ in range(3)):
+        solver.update({name: gradient}, 0.01)
+        theirs.grad = gradient.flatten(1)
+        reference.step()
+    return (ours - start).flatten(1), theirs.detach() - start.flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "name", "reference"),
+    [
+        ("sgd", "fpn.outputs.0.weight", lambda weights, **rates: torch.optim.SGD(weights, momentum=0.9, **rates)),
+        ("adamw", "fpn.outputs.0.weight", torch.optim.AdamW),
+        ("muon", "backbone.stem.weight", torch.optim.AdamW),
+        ("muon", "semantic_head.logits.weight", torch.optim.AdamW),
+    ],
+)
+def test_updates_equal_those_of_torch(optimizer, name, reference):
+    torch.testing.assert_close(*after_three_steps(optimizer, name, reference))
+
+
+def test_muon_equals_that_of_torch_up_to_its_bfloat16():
+    def muon(weights, **rates):
+        return torch.optim.Muon(weights, momentum=0.9, adjust_lr_fn="match_rms_adamw", **rates)
+
+    ours, theirs = after_three_steps("muon", "fpn.outputs.0.weight", muon)
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.parametrize("shape", [(16, 200), (200, 16), (64, 64), (1, 5)])
+@pytest.mark.parametrize("rank", [0, 1, 3, 64])
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
+def test_orthogonalising_through_the_gram_matrix_equals_the_plain_steps(shape, rank, scale):
+    torch.manual_seed(0)
+    matrix = scale * torch.randn(shape[0], rank) @ torch.randn(rank, shape[1])
+    plain = matrix.double() / matrix.double().norm().clamp(min=1e-30)
+    for _ in range(5):
+        gram = plain @ plain.T
+        plain = 3.4445 * plain + (2.0315 * gram @ gram - 4.775 * gram) @ plain
+    assert (orthogonalised(matrix) - plain).norm() <= 0.02 * plain.norm()

@@ -1,0 +1,88 @@
+"""PQ of the panoptic head against a plain overlay of the masks on the semantic map, from the same weights.
+
+    python tools/bench_fusion.py runs/small_r18/model.safetensors [key=value ...] [--thresholds 0.3 0.5]
+
+The overlay is Panoptic FPN's: masks are laid best first, one that is over half hidden is dropped, and the other pixels
+take their semantic class if that is stuff.
+"""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from pycocotools import mask as coco_mask
+
+from upsnet.data.splits import open_validation
+from upsnet.data.transforms import resize_image
+from upsnet.evaluation.masks import detected_instances
+from upsnet.evaluation.metrics import mean_percent
+from upsnet.evaluation.panoptic_quality import Tally, tally
+from upsnet.inference.predictor import Predictor, as_prediction, build_predictor, configure
+from upsnet.model import Detections, Segmentation
+from upsnet.model.panoptic_head import fuse
+from upsnet.structures import Images
+from upsnet.weights.model_file import read_model
+
+
+def overlay(semantic: torch.Tensor, found: Detections, num_stuff: int, stuff_area_limit: int) -> Segmentation:
+    """From the [H, W] semantic classes, and detections at the same size."""
+    labels = semantic.cpu().numpy()
+    ids, classes = np.zeros(labels.shape, np.int32), []
+    for instance in detected_instances(found, (labels.shape[0], labels.shape[1])):
+        mask = coco_mask.decode(instance["segmentation"]).astype(bool)
+        visible = mask & (ids == 0)
+        if visible.any() and 2 * visible.sum() >= mask.sum():
+            classes.append(instance["category_id"])
+            ids[visible] = len(classes)
+    for index in range(num_stuff):
+        if (region := (labels == index) & (ids == 0)).sum() >= max(1, stuff_area_limit):
+            classes.append(index)
+            ids[region] = len(classes)
+    return Segmentation(torch.from_numpy(ids), torch.tensor(classes).long(), torch.ones(len(classes)), semantic)
+
+
+@torch.no_grad()
+def both_ways(predictor: Predictor, rgb: np.ndarray, thresholds: list[float]) -> dict[tuple[float, str], Segmentation]:
+    model, test, num_stuff = predictor.model, predictor.test, predictor.model.categories.num_stuff
+    image = torch.tensor(resize_image(rgb, test.size, test.max_size), device=predictor.device)
+    size, original = (image.shape[0], image.shape[1]), (rgb.shape[0], rgb.shape[1])
+    pyramid = model(Images.stack([image]))
+    semantic = model.semantic_head(pyramid)[0]
+    lowest = test.model_copy(update={"score_threshold": min(thresholds)})
+    every = model.detect(pyramid, model.candidates(pyramid, size), lowest, for_ap=False)
+    scale = every.boxes.new_tensor([original[1] / size[1], original[0] / size[0]] * 2)
+    results = {}
+    for threshold in thresholds:
+        found = Detections(*(column[every.scores > threshold] for column in vars(every).values()))
+        fused = fuse(semantic, found, size, original, num_stuff, test, model.config.inclusive_boxes)
+        enlarged = Detections(found.boxes * scale, found.scores, found.classes, found.mask_logits)
+        results[threshold, "panoptic head"] = fused
+        results[threshold, "overlay"] = overlay(fused.semantic, enlarged, num_stuff, test.stuff_area_limit)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("weights", type=Path)
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+    parser.add_argument("--thresholds", type=float, nargs="+", help="unless given, `test.score_threshold`")
+    args = parser.parse_args()
+    stored = read_model(args.weights)
+    config, categories = configure(stored, stored.config, args.settings), stored.categories
+    predictor, split = build_predictor(stored, config, None), open_validation(config.data, categories)
+
+    totals: dict[tuple[float, str], Tally] = defaultdict(lambda: Tally.empty(len(categories)))
+    for truth in map(split.read, range(len(split))):
+        for way, found in both_ways(predictor, truth.image, args.thresholds or [config.test.score_threshold]).items():
+            totals[way] += tally(truth, as_prediction(truth.image, found, categories))
+    print("| Threshold | Fusion | PQ | Things | Stuff |\n|---|---|---|---|---|")
+    for (threshold, name), total in totals.items():
+        pq = total.qualities()["pq"]
+        figures = map(mean_percent, (pq, pq[categories.num_stuff :], pq[: categories.num_stuff]))
+        print(f"| {threshold} | {name} |", " | ".join("n/a" if f is None else f"{f:.1f}" for f in figures), "|")
+
+
+if __name__ == "__main__":
+    main()
