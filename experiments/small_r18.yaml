@@ -28,6 +28,6 @@ train:
   checkpoint_every: 500
 test:
   size: auto
-  score_threshold: 0.3
+  score_threshold: 0.45
   max_instances: auto
   stuff_area_limit: 2048

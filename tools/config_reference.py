@@ -35,7 +35,7 @@ Some keys follow others, unless the same file or command line sets them too. The
 
 | When you change | These scale with it |
 |---|---|
-| `train.batch_size` | `train.lr` (linearly for SGD, by square root for AdamW); `train.steps`, `train.warmup_steps` and `train.decay_steps` (inversely) |
+| `train.batch_size` | `train.lr` (linearly for SGD, by square root otherwise); `train.steps`, `train.warmup_steps` and `train.decay_steps` (inversely) |
 | `train.steps` | `train.decay_steps` |
 | `test.size` | `test.max_size` |
 

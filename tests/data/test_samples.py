@@ -18,8 +18,6 @@ from upsnet.data.transforms import resize_image, resized_shape
 AUGMENTATIONS = {
     "plain": {},
     "crop": {"crop": (40, 50)},
-    "jitter": {"scale_jitter": (0.5, 2)},
-    "copy-paste": {"copy_paste": 1, "scale_jitter": (0.5, 2)},
     "repeat": {"repeat_threshold": 1},
 }
 
@@ -84,13 +82,8 @@ def test_sizes_flips_and_jitter(scenes):
 
     assert {sample.image.shape[0] for sample in drawn(sizes=(32, 48, 99), max_size=80)} == {32, 48, 80}
     assert {sample.image.shape for sample in drawn(sizes=48, crop=(20, 60))} == {(20, 48, 3)}
-    jittered = {sample.image.shape[0] for sample in drawn(sizes=64, scale_jitter=(0.5, 2))}
-    assert 32 <= min(jittered) < 45 and max(jittered) == 64
-    plain, mirrored, pasted = (
-        drawn(sizes=64, flip=flip, copy_paste=p) for flip, p in [(False, 0), (True, 0), (False, 1)]
-    )
+    plain, mirrored = drawn(sizes=64, flip=False), drawn(sizes=64)
     assert 8 < sum(torch.equal(a.image.flip(1), b.image) for a, b in zip(plain, mirrored, strict=True)) < 22
-    assert sum(len(s.target.boxes) for s in pasted) > 1.2 * sum(len(s.target.boxes) for s in plain)
 
 
 def test_each_epoch_has_every_image_in_a_new_order(scenes):

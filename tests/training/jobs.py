@@ -163,7 +163,7 @@ class Workplace:
         return [int(path.stem.removeprefix("step-")) for path in self.checkpoints()]
 
     def state(self):
-        """Weights, optimiser state and averages, from the newest checkpoint."""
+        """Weights and optimiser state, from the newest checkpoint."""
         return {name: tensor.clone() for name, tensor in load_file(self.checkpoints()[-1]).items()}
 
     def files(self):

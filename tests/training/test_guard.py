@@ -24,17 +24,17 @@ KILL_WEIGHTS = {"do": "scale_weights", "name": "rpn.conv.weight", "factor": math
 @pytest.fixture(scope="module")
 def poisoned(new_workplace):
     place = new_workplace()
-    settings = ["train.average_decay=0.9", "train.checkpoint_every=1", "train.keep_checkpoints=9", "train.clip_norm=1"]
+    settings = ["train.optimizer=muon", "train.checkpoint_every=1", "train.keep_checkpoints=9", "train.clip_norm=1"]
     place.result = place.train(*settings, ranks=2, faults=POISON).expect()
     return place
 
 
-def test_a_fault_on_one_rank_reaches_no_weights_momentum_or_average(poisoned):
+def test_a_fault_on_one_rank_reaches_no_weights_or_optimiser_state(poisoned):
     states = dict(enumerate(map(load_file, poisoned.checkpoints()), start=1))
-    assert {name.partition(".")[0] for name in states[8]} == {"model", "momentum", "variance", "updates", "average"}
+    assert {name.partition(".")[0] for name in states[8]} == {"model", "momentum", "variance", "updates"}
     for step in (2, 4, 6):
         assert_identical(states[step], states[step - 1])
-    assert not states[3]["average.rpn.conv.weight"].equal(states[2]["average.rpn.conv.weight"])
+    assert not states[3]["model.rpn.conv.weight"].equal(states[2]["model.rpn.conv.weight"])
     assert_finite(states[8])
     poisoned.result.says("identical on all 2 ranks")
 

@@ -16,7 +16,7 @@ from tests.training.jobs import assert_identical, signal_at, wait_until
 
 # Checkpoints fall inside the log's intervals, so that they have to carry half-summed metrics.
 RECIPE = ["train.batch_size=3", "train.steps=10", "train.checkpoint_every=3", "train.log_every=2"]
-RECIPE += ["train.average_decay=0.9", "model.rpn.anchor_sizes=auto"]
+RECIPE += ["train.optimizer=muon", "model.rpn.anchor_sizes=auto"]
 
 
 @pytest.fixture(scope="module")
@@ -176,9 +176,9 @@ def test_validation_does_not_disturb_training(place, unbroken):
 
 def test_the_best_model_is_kept(place):
     settings = ["train.steps=60", "train.lr=0.01", "train.validate_every=10", "train.keep_checkpoints=9"]
-    place.train(*settings, "train.average_decay=0.5", "train.final_eval=true").expect()
+    place.train(*settings, "train.final_eval=true").expect()
     scores = {event["step"]: event["pq"] for event in place.events("validation")}
     assert len(set(scores.values())) > 1
     saved = load_file(place.run / f"checkpoints/step-{max(scores, key=scores.get):08d}.safetensors")
     best = load_file(place.run / "best.safetensors")
-    assert_identical(best, {name: saved[f"average.{name}"] for name in best})
+    assert_identical(best, {name: saved[f"model.{name}"] for name in best})

@@ -20,7 +20,7 @@ def test_soak(place):
     poisoned = rng.sample(range(2 * STEPS), 2 * STEPS // 20)
     kinds = ["nan_output", "nan_gradient", "nan_proposals"]
     faults = [{"do": kind, "samples": poisoned[index :: len(kinds)]} for index, kind in enumerate(kinds)]
-    settings = [f"train.steps={STEPS}", "train.checkpoint_every=25", "train.log_every=10", "train.average_decay=0.99"]
+    settings = [f"train.steps={STEPS}", "train.checkpoint_every=25", "train.log_every=10", "train.optimizer=muon"]
 
     def reached():
         return max(place.steps(), default=0)

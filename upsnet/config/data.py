@@ -7,8 +7,6 @@ from pydantic import Field
 
 from upsnet.config.section import Count, Natural, OneOrMany, Section, Share
 
-Scale = Annotated[float, Field(ge=0.05, le=8)]
-
 
 class DataConfig(Section):
     root: Path | None = None
@@ -44,12 +42,7 @@ class DataConfig(Section):
     """Height and width of a random crop after resizing."""
     flip: bool = True
     """Mirror half of the training images."""
-    scale_jitter: tuple[Scale, Scale] | None = None
-    """Large-scale jitter: zoom by a factor drawn log-uniformly from this range, then crop to `data.crop`, or else to
-    the size before the zoom."""
     repeat_threshold: Share = 0
     """Repeat-factor sampling: images with a class that occurs in less than this share of them are drawn more often."""
-    copy_paste: Share = 0
-    """Share of the training images that get half of another image's objects pasted in."""
     workers: Natural = 4
     """Loader processes per rank; 0 loads in the rank itself."""

@@ -41,9 +41,6 @@ class TrainConfig(Section):
     """Steps of linear warm-up from a tenth of the rate. It takes at most a tenth of `train.minutes`."""
     clip_norm: Positive | None = None
     """Cap on the gradient's global L2 norm."""
-    average_decay: Annotated[Share, Field(lt=1)] = 0.0
-    """Decay per step of a moving average of the weights, which is what gets evaluated and saved; 0 keeps none.
-    After n steps the decay is at most (1 + n) / (10 + n), so that short runs gain from it too."""
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     """Precision of convolutions and linear layers. Box arithmetic and losses stay in float32."""
     compress_gradients: bool = False

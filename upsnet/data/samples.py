@@ -5,7 +5,6 @@ import numpy as np
 import torch
 
 from upsnet.config import DataConfig
-from upsnet.data.copy_paste import paste_objects
 from upsnet.data.images import UnreadableImage
 from upsnet.data.labels import Labelled, arrange
 from upsnet.data.regions import Regions
@@ -37,11 +36,7 @@ class TrainingSamples:
         rng = np.random.default_rng([self.seed, _AUGMENTATION, number])
         problems: list[str] = []
         image, labelled = self._augmented(self._image(number), rng, problems)
-        num_stuff = self.split.categories.num_stuff
-        if self.config.copy_paste and rng.random() < self.config.copy_paste:
-            _, donor = self._augmented(int(rng.choice(self._order)), rng, problems)
-            labelled = paste_objects(labelled, donor, num_stuff, rng)
-        target = _target(labelled, num_stuff, seed=int(rng.integers(2**63)))
+        target = _target(labelled, self.split.categories.num_stuff, seed=int(rng.integers(2**63)))
         return Sample(torch.from_numpy(labelled.image), target, str(self.split.info(image).path)), problems
 
     def _image(self, number: int) -> int:

@@ -1,7 +1,5 @@
 """Resizing, cropping and mirroring an image together with its id map."""
 
-import math
-
 import cv2
 import numpy as np
 
@@ -11,7 +9,8 @@ from upsnet.data.labels import Labelled
 
 def resized_shape(height: int, width: int, size: int, max_size: int) -> tuple[int, int]:
     """The shorter side becomes `size`, unless the longer would then pass `max_size`."""
-    return _scaled(height, width, min(size / min(height, width), max_size / max(height, width)))
+    scale = min(size / min(height, width), max_size / max(height, width))
+    return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
 def resize_image(rgb: np.ndarray, size: int, max_size: int) -> np.ndarray:
@@ -24,8 +23,6 @@ def augment(labelled: Labelled, config: DataConfig, rng: np.random.Generator) ->
     source_height, source_width = labelled.ids.shape
     height, width = resized_shape(source_height, source_width, int(rng.choice(config.sizes)), config.max_size)
     crop_height, crop_width = config.crop or (height, width)
-    if config.scale_jitter:
-        height, width = _scaled(height, width, math.exp(rng.uniform(*np.log(sorted(config.scale_jitter)))))
     rows, columns = _window(height, crop_height, rng), _window(width, crop_width, rng)
     image = _resize(labelled.image, height, width)[rows, columns]
     source_rows, source_columns = _nearest(source_height, height)[rows], _nearest(source_width, width)[columns]
@@ -33,10 +30,6 @@ def augment(labelled: Labelled, config: DataConfig, rng: np.random.Generator) ->
         image, source_columns = cv2.flip(image, 1), source_columns[::-1]
     ids = labelled.ids.take(source_columns, axis=1).take(source_rows, axis=0)
     return labelled._replace(image=np.ascontiguousarray(image), ids=ids)
-
-
-def _scaled(height: int, width: int, scale: float) -> tuple[int, int]:
-    return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
 def _resize(image: np.ndarray, height: int, width: int) -> np.ndarray:

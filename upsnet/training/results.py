@@ -27,7 +27,7 @@ def conclude(state: TrainingState, val: Split | None, cluster: Cluster, folder: 
     cluster.watchdog.note("saving the model", slow=True)
     _compare_weights(state, cluster)
     if folder:
-        save_model(folder.model, state.result.state_dict(), config, state.categories)
+        save_model(folder.model, state.model.state_dict(), config, state.categories)
         log.info(
             "Trained for %d steps in %.1f minutes. The model is %s", step, state.progress.seconds / 60, folder.model
         )
@@ -51,7 +51,7 @@ def is_concluded(state: TrainingState, val: Split | None, folder: RunFolder) -> 
 
 def _score(state: TrainingState, val: Split, cluster: Cluster, *, in_full: bool) -> float | None:
     cluster.watchdog.note(f"evaluating on {val.name}", slow=True)
-    predictor = Predictor(state.result.eval(), state.config.test)
+    predictor = Predictor(state.model.eval(), state.config.test)
     try:
         return evaluate(predictor, val, state.config.output / "eval" if in_full else None, cluster)["pq"]
     finally:
@@ -61,7 +61,7 @@ def _score(state: TrainingState, val: Split, cluster: Cluster, *, in_full: bool)
 def _keep_if_best(state: TrainingState, pq: float, folder: RunFolder) -> None:
     step = state.progress.step
     if all(pq > event["pq"] for event in folder.events if event["kind"] == "validation"):
-        save_model(folder.best, state.result.state_dict(), state.config, state.categories)
+        save_model(folder.best, state.model.state_dict(), state.config, state.categories)
         log.info("Step %d has the best PQ so far, and is kept as %s", step, folder.best)
     folder.record(step, "validation", f"PQ {pq:.2f}", pq=pq)
 

@@ -73,10 +73,7 @@ def _check_fits(state: TrainingState, checkpoint: Checkpoint, changed: str) -> N
     if ours != theirs:
         different = ", ".join(sorted(set(ours) ^ set(theirs))[:8]) or "their order"
         raise InputError(f"{checkpoint.path} was trained on other classes than the data has: {different}. {_ANEW}")
-    shapes = [
-        {name: tensor.shape for name, tensor in tensors.items() if not name.startswith("average.")}
-        for tensors in (state.tensors(), checkpoint.tensors)
-    ]
+    shapes = [{name: t.shape for name, t in tensors.items()} for tensors in (state.tensors(), checkpoint.tensors)]
     # A step's samples and its place in the schedule are both counted in batches.
     if shapes[0] != shapes[1] or state.config.train.batch_size != checkpoint.config.train.batch_size:
         raise InputError(

@@ -1,9 +1,8 @@
-"""SGD, AdamW and Muon, and the moving average of the weights.
+"""SGD, AdamW and Muon.
 
 All state exists from the start as named tensors, so that saving, restoring and broadcasting it are plain copies.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +13,6 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from upsnet.config import TrainConfig
-from upsnet.model import UPSNet
 from upsnet.operators.layout import in_memory_order
 
 
@@ -89,17 +87,3 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         step = torch.addmm(3.4445 * identity - 4.775 * gram, gram, gram, alpha=2.0315)
         product, gram = step @ product, step @ gram @ step
     return product.float() @ matrix
-
-
-class Average:
-    """A second model, whose weights trail those of the first."""
-
-    def __init__(self, model: UPSNet, decay: float) -> None:
-        self.model, self._decay = copy.deepcopy(model), decay
-        self._sources: list[Tensor] = list(trainable(model).values())
-        self._targets: list[Tensor] = list(trainable(self.model).values())
-
-    @torch.no_grad()
-    def update(self, earlier_updates: int) -> None:
-        decay = min(self._decay, (1 + earlier_updates) / (10 + earlier_updates))
-        torch._foreach_lerp_(self._targets, self._sources, 1 - decay)

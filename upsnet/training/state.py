@@ -15,7 +15,7 @@ from upsnet.training.cluster import Cluster
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
 from upsnet.training.schedule import learning_rate, share_done
-from upsnet.training.solver import Average, Solver, trainable
+from upsnet.training.solver import Solver, trainable
 from upsnet.weights.initial import initialise
 
 
@@ -43,7 +43,6 @@ class TrainingState:
     def __init__(self, config: Config, categories: Categories, cluster: Cluster) -> None:
         self.config, self.categories = config, categories
         self.model = self._new_model().to(cluster.device)
-        self.average = Average(self.model, config.train.average_decay) if config.train.average_decay else None
         self.solver = Solver(trainable(self.model), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)
         self.progress = Progress()
@@ -66,11 +65,6 @@ class TrainingState:
         progress = self.progress
         return learning_rate(self.config.train, progress.step, progress.seconds) * progress.health.lr_factor
 
-    @property
-    def result(self) -> UPSNet:
-        """The model to evaluate and to save."""
-        return self.average.model if self.average else self.model
-
     def update(self, gradient_norm: float) -> None:
         """Apply the step's gradient, whose norm without the loss scale is given."""
         limit = self.config.train.clip_norm
@@ -78,15 +72,11 @@ class TrainingState:
         if factor != 1:
             self.gradients.flat.mul_(factor)
         self.solver.update(self.gradients.views, self.lr)
-        if self.average:
-            self.average.update(self.progress.updates)
         self.progress.updates += 1
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors, by name."""
-        models = {"model": self.model} | ({"average": self.average.model} if self.average else {})
-        weights = {f"{kind}.{name}": t for kind, model in models.items() for name, t in model.state_dict().items()}
-        return weights | self.solver.tensors
+        return {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()} | self.solver.tensors
 
     def start_afresh(self) -> None:
         """Go to step 0. This may download weights, so only rank 0 calls it."""
@@ -97,7 +87,7 @@ class TrainingState:
 
     def restore(self, saved: Mapping[str, Tensor], progress: Progress) -> None:
         for name, tensor in self.tensors().items():
-            tensor.copy_(saved[name] if name in saved else saved[name.replace("average.", "model.", 1)])
+            tensor.copy_(saved[name])
         self.progress, self.is_whole = progress, True
 
     def share(self, cluster: Cluster) -> None:
