@@ -75,7 +75,7 @@ def test_the_image_moves_with_its_labels(tmp_path, settings):
         assert (errors.abs() >= 80).float().mean() < 0.005  # bilinear edges stay within half of a step of 160
 
 
-def test_sizes_flips_and_jitter(scenes):
+def test_sizes_crops_and_flips(scenes):
     def drawn(**settings):
         samples = TrainingSamples(scenes, DataConfig(**settings), seed=0)
         return [samples.draw(number)[0] for number in range(30)]
