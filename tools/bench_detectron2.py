@@ -17,13 +17,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tools.host_waits import host_waits
+from host_waits import host_waits  # beside this file; Detectron2 installs a `tools` package of its own
 
 SIZE = (800, 1333)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -2,7 +2,8 @@
 
     python tools/bench_training.py small_r18 data.root=FOLDER [key=value ...]
 
-Each run is a real one, under `horovodrun`. Its speed is the median of those in its log.
+Each run is a real one, and its speed is the median of those in its log. Two unconnected runs side by side show how
+much the two cores can give at best.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,7 +32,8 @@ def train(arguments: list[str], ranks: int, batch_size: int, steps: int) -> tupl
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"output={folder}", f"train.batch_size={batch_size}", f"train.steps={steps}"]
         settings += [f"train.log_every={max(1, steps // LINES)}", "train.final_eval=false"]
-        command = ["horovodrun", "-np", str(ranks), sys.executable, "-m", "upsnet", "train", "--cfg", *arguments]
+        launcher = ["horovodrun", "-np", str(ranks)] if ranks > 1 else []
+        command = [*launcher, sys.executable, "-m", "upsnet", "train", "--cfg", *arguments]
         done = subprocess.run(command + settings, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True)
         if done.returncode:
             sys.exit((done.stdout + done.stderr).decode())
@@ -52,14 +56,19 @@ def guard_seconds(stored: StoredModel, values: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("arguments", nargs="+", metavar="EXPERIMENT key=value")
-    parser.add_argument("--steps", type=int, default=75)
+    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    together, stored = train(args.arguments, ranks=2, batch_size=2, steps=args.steps)
-    print(f"Two ranks, an image each: {together:.2f} images a second", flush=True)
-    for batch_size, name in [(1, "one image a step"), (2, "the same batch of two")]:
-        alone, _ = train(args.arguments, ranks=1, batch_size=batch_size, steps=2 * args.steps // batch_size)
-        print(f"One rank, {name}: {alone:.2f}, so two are {together / alone:.2f} times as fast", flush=True)
+    run = partial(train, args.arguments, steps=args.steps)
+    rounds = []  # taking turns evens out a machine whose speed drifts
+    for _ in range(args.rounds):
+        (alone, stored), (together, _) = run(ranks=1, batch_size=1), run(ranks=2, batch_size=2)
+        with ThreadPoolExecutor() as pool:
+            rounds.append((alone, together, sum(speed for speed, _ in pool.map(run, [1, 1], [1, 1]))))
+    alone, together, apart = map(statistics.mean, zip(*rounds, strict=True))
+    for name, speed in {"One rank": alone, "Two ranks": together, "Two unconnected runs": apart}.items():
+        print(f"{name}, an image a step each: {speed:.2f} images a second, {speed / alone:.2f} times one rank")
     values = sum(parameter.numel() for parameter in trainable(stored.build()).values())
     seconds = guard_seconds(stored, values)
     print(f"The gradient has {4 * values / 1e6:.1f} MB. The guard takes {1e3 * seconds:.2f} ms,", end=" ")

@@ -221,7 +221,7 @@ def _configure_horovod(launcher: Launcher) -> None:
     }
     if not torch.cuda.is_available():
         # Horovod's thread wakes every cycle and spins until its peers do, on cores that are busy with the model.
-        defaults |= {"HOROVOD_CYCLE_TIME": "5", "OMPI_MCA_mpi_yield_when_idle": "1"}
+        defaults |= {"HOROVOD_CYCLE_TIME": "2", "OMPI_MCA_mpi_yield_when_idle": "1"}
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     if launcher.elastic:  # with this and the fusion threshold both fixed, Horovod crashes when it starts a second time
