@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ import psutil
 from upsnet.config import load_config
 from upsnet.data.fitting import fit_to_data
 from upsnet.data.images import encode_ids
+from upsnet.data.loader import Loader
 from upsnet.data.regions import Regions
 from upsnet.data.samples import TrainingSamples
 from upsnet.data.splits import open_training
@@ -40,12 +42,17 @@ MB = 2**20
 def bench_loader(root: Path, overrides: list[str], seconds: float) -> None:
     config = load_config("r50_coco", [f"data.root={root}", *overrides]).data
     samples = TrainingSamples(open_training(config)[0], config, seed=0)
-    samples.draw(0)
-    start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < seconds:
-        count += 1
-        samples.draw(count)
-    print(f"{count / (time.perf_counter() - start):.1f} images a second at {config.sizes}, capped at {config.max_size}")
+    with closing(Loader(samples, workers=1, pin_memory=False)) as loader:
+
+        def fetch(number: int) -> None:
+            loader.get(range(number, number + 1), [range(n, n + 1) for n in range(number + 1, number + 3)])
+
+        fetch(0)
+        start, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds:
+            count += 1
+            fetch(count)
+    print(f"{count / elapsed:.1f} images a second at {config.sizes}, capped at {config.max_size}")
 
 
 def generate(root: Path, images: int, layout: str) -> None:
@@ -90,12 +97,12 @@ def _link_copies(folder: Path, suffix: str, content: bytes, count: int) -> None:
             path.write_bytes(content)
 
 
-def start(root: Path) -> tuple[str, bytes]:
+def start(root: Path, rank: int) -> tuple[str, bytes]:
     """What a rank does before its first step, and what it would send to a loader worker."""
     before, peak_before, began = _private_memory(), _peak_memory(), time.perf_counter()
     config = load_config("small_r18", [f"data.root={root}"])
     train, _ = open_training(config.data)
-    samples = TrainingSamples(train, fit_to_data(config, train).data, seed=0)
+    samples = TrainingSamples(train, (config if rank else fit_to_data(config, train)).data, seed=0)
     samples.draw(0)
     seconds, peak, kept = time.perf_counter() - began, _peak_memory() - peak_before, _private_memory() - before
     return f"{seconds:.1f} s, peak memory +{peak / MB:.0f} MB, +{kept / MB:.0f} MB kept", pickle.dumps(samples)
@@ -129,9 +136,10 @@ def bench_index(images: int, layout: str) -> None:
         _in_new_process(generate, root, images, layout)
         size = next(root.glob("annotations/*.json")).stat().st_size
         print(f"{images:,} images, {images * SEGMENTS:,} segments, {size / MB:.0f} MB of {layout} JSON", flush=True)
-        print("first start: ", _in_new_process(start, root)[0], flush=True)
-        figures, pickled = _in_new_process(start, root)
+        print("first start: ", _in_new_process(start, root, 0)[0], flush=True)
+        figures, pickled = _in_new_process(start, root, 0)
         print("later starts:", figures)
+        print("another rank:", _in_new_process(start, root, 1)[0])
         print("a worker:    ", _in_new_process(work, pickled))
         print(f"index file:   {sum(file.stat().st_size for file in Path(folder).glob('cache/*/*')) / MB:.0f} MB")
 

@@ -79,10 +79,10 @@ def make_case(root: str, foreground: int) -> dict[str, Any]:
 
 
 def upsnet_side(case: dict[str, Any]) -> Side:
+    from upsnet.allocator import keep_freed_memory
     from upsnet.config import load_config
     from upsnet.model import UPSNet
     from upsnet.structures import Batch, Categories, Category, Sample, Target
-    from upsnet.training.host import keep_freed_memory
     from upsnet.training.solver import Solver, trainable
     from upsnet.weights.initial import initialise
 
@@ -156,7 +156,8 @@ def detectron2_side(case: dict[str, Any]) -> Side:
 
     def train_pass() -> None:
         with EventStorage():
-            sum(model([{"image": case["image"], "instances": instances, "sem_seg": semantic}]).values()).backward()
+            losses = model([{"image": case["image"], "instances": instances, "sem_seg": semantic}])
+        torch.stack([*losses.values()]).sum().backward()
 
     def update() -> None:
         optimizer.step()

@@ -60,7 +60,8 @@ def clustered_rpn(device: torch.device) -> RpnOutput:
     objects[:, 2:] *= 0.6 + 0.8 * torch.rand(40, 2)
     ratios = torch.tensor([0.5, 1, 2]).sqrt()
     shapes = torch.stack([8 * stride * torch.stack([1 / ratios, ratios], 1) for stride in STRIDES])
-    logits, deltas = [], []
+    logits: list[Tensor] = []
+    deltas: list[Tensor] = []
     for level_shapes, stride in zip(shapes, STRIDES, strict=True):
         grid = anchors_of(level_shapes, stride)
         anchors = grid.flatten(0, 2)

@@ -57,7 +57,7 @@ def reference_losses(model, batch):
         anchors = sampled_anchors(model, pyramid, target)
         instances = choose_instances(target, 0.7, model.config.inclusive_boxes).objects
         own = [level[i : i + 1].contiguous() for level in pyramid]
-        drawn = anchors.index[anchors.used], rois.boxes[i][rois.used[i]], instances
+        drawn = anchors.chosen[anchors.used], rois.boxes[i][rois.used[i]], instances
         images.append(reference.losses(model, own, target, *drawn))
     return {name: sum(losses[name] for losses in images) for name in LOSSES}
 
@@ -117,7 +117,7 @@ def test_anchors_are_sampled_by_the_rules(sample, slots):
     pyramid = model(Images.stack([sample.image]))
     labels, _ = reference.anchor_labels(torch.cat(reference.all_anchors(model.config.rpn, pyramid)), sample.target)
     picks = sampled_anchors(model, pyramid, sample.target)
-    index, positives = picks.index[picks.used], min(int((labels == 1).sum()), slots // 2)
+    index, positives = picks.chosen[picks.used], min(int((labels == 1).sum()), slots // 2)
     assert len(index.unique()) == len(index) == min(slots, positives + int((labels == 0).sum()))
     assert picks.positive.sum() == positives
     assert torch.equal(labels[index], picks.positive[picks.used].long())

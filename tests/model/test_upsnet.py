@@ -82,7 +82,7 @@ def test_random_keys_are_distinct_and_favour_no_index():
 def test_pick_fills_its_slots_without_repeats(positives, negatives, expected):
     kind = torch.tensor([1] * positives + [-1] * negatives + [0] * 3)
     picks = pick(kind == 1, kind == -1, random_keys(len(kind), 0, "test", CPU), 16, 0.25)
-    chosen = picks.index[picks.used]
+    chosen = picks.chosen[picks.used]
     assert kind[chosen].tolist() == [1] * expected[0] + [-1] * expected[1]
     assert len(chosen.unique()) == len(chosen)
     assert picks.positive.sum() == expected[0]

@@ -46,7 +46,8 @@ def read_cityscapes(source: Source) -> Listing:
     standard = [ListedCategory(c.id, c.name, c.isthing, c.color) for c in CITYSCAPES]
     listing = Listing("cityscapes", own_categories or standard, source.image_folders[0])
     listing.watched.update(map(str, [table, source.labels, listing.image_folder]))
-    images, labels = {}, {}
+    images: dict[str, str] = {}
+    labels: dict[str, str] = {}
     for folder, names in walk(listing.image_folder):
         listing.watched.add(folder)
         for name in names:

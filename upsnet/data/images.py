@@ -145,7 +145,7 @@ def _orientation(image: Image.Image) -> int:
     """The EXIF orientation, 1 to 8, that is left to apply. Pillow itself applies a TIFF's."""
     if image.format == "TIFF" or "exif" not in image.info:
         return 1
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(orientation) if orientation in range(1, 9) else 1
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import cv2
 import torch
 
+from upsnet.allocator import keep_freed_memory
 from upsnet.config import TrainConfig
 from upsnet.data.samples import TrainingSamples
 from upsnet.errors import UpsnetError
@@ -125,6 +126,7 @@ def _serve(samples: TrainingSamples, rank: socket.socket) -> None:
         signal.signal(number, signal.SIG_IGN)  # the whole job gets these, and the rank needs data until it has stopped
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
+    keep_freed_memory()
     with suppress(EOFError, ConnectionError), rank.makefile("rwb") as stream:  # the rank has ended
         while True:
             _TensorPickler(stream, protocol=5).dump(_load_or_explain(samples, pickle.load(stream)))

@@ -138,7 +138,7 @@ class _Scene:
         """[W]: a gently waving line, in shares of the image's height."""
         x = np.linspace(0, 2 * np.pi, self.size)
         waves = sum(np.sin(k * self.rng.uniform(0.6, 1.2) * x + self.rng.uniform(0, 7)) / k for k in (1, 2))
-        return height + swing * (waves / 1.5 + self.rng.uniform(-0.5, 0.5))
+        return height + swing * (np.asarray(waves) / 1.5 + self.rng.uniform(-0.5, 0.5))
 
     def _add(self, category: int, x: float, y: float, extent: float) -> None:
         self.kinds.append((category, False))

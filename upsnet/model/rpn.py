@@ -74,7 +74,7 @@ class RPN(nn.Module):
         negative = (matches.iou < NEGATIVE_IOU) & inside & ~positive
         keys = random_keys(len(anchors), target.seed, "anchors", anchors.device)
         picks = pick(positive, negative, keys, self.config.sampled_anchors, positive_share=0.5)
-        return picks, encode(rows(target.boxes, matches.object[picks.index]), anchors[picks.index])
+        return picks, encode(rows(target.boxes, matches.object[picks.chosen]), anchors[picks.chosen])
 
     def _at_anchors(self, levels: list[Tensor], index: Tensor) -> tuple[Tensor, Tensor]:
         """The head's logits [B, S] and deltas [B, S, 4] at [B, S] anchors.

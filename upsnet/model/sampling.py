@@ -24,7 +24,7 @@ class Matches(NamedTuple):
 class Picks(NamedTuple):
     """A fixed number of slots: positives, then negatives, then unused ones."""
 
-    index: Tensor  # int64 [slots]
+    chosen: Tensor  # int64 [slots]
     positive: Tensor  # bool [slots]
     used: Tensor  # bool [slots]
 

@@ -46,7 +46,7 @@ class UPSNet(nn.Module):
         self.box_head = BoxHead(config.box_head, channels, things, inclusive)
         self.mask_head = MaskHead(config.mask_head, channels, things, norm, inclusive)
         self.semantic_head = SemanticHead(config.semantic_head, channels, len(categories), norm, inclusive)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Images) -> list[Tensor]:
         """The pyramid, P2 to P5."""

@@ -27,7 +27,8 @@ class Gradients:
         self.flat = torch.zeros(sum(p.numel() for p in parameters.values()), device=cluster.device)
         self.views: dict[str, Tensor] = {}  # laid out like their parameters, as fused optimisers need
         self._buckets: list[_Bucket] = []
-        start, end, names = 0, 0, []
+        start = end = 0
+        names: list[str] = []
         for name, parameter in reversed(parameters.items()):  # about the order of the backward pass
             self.views[name] = self.flat.as_strided(parameter.shape, parameter.stride(), end)
             parameter.register_post_accumulate_grad_hook(partial(self._collect, name))

@@ -1,15 +1,11 @@
-"""Fitting a rank to its machine: device, cores and memory allocator."""
+"""Fitting a rank to its machine: its device and its cores."""
 
-import ctypes
 import os
-import platform
 from pathlib import Path
 
 import torch
 
 from upsnet.errors import InputError
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def take_device(local_rank: int, local_size: int) -> torch.device:
@@ -52,11 +48,3 @@ def make_cpu_repeatable() -> None:
     """Otherwise threads add up the gradient of an indexing in any order, and no resume would be exact."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, so each CPU step would fault its activations in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)

@@ -139,7 +139,9 @@ class Loop:
                 f"`upsnet check-data` lists them all; mend them and run again to resume. The latest: {[*met][-1]}"
             )
         progress.unreadable += new
-        for problem in new if self.folder else []:
+        if self.folder is None:
+            return
+        for problem in new:
             log.warning("Skipping an unreadable image (%d so far): %s", count, problem)
             self.folder.record(progress.step + 1, "unreadable_image", problem)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from upsnet.allocator import keep_freed_memory
 from upsnet.config import Config, load_config
 from upsnet.data.fitting import fit_to_data
 from upsnet.data.loader import Loader
@@ -55,7 +56,7 @@ class _Run:
         self.folder: RunFolder | None = None
         if cluster.device.type == "cpu":
             host.make_cpu_repeatable()
-            host.keep_freed_memory()
+            keep_freed_memory()
 
     def work(self) -> None:
         cluster = self.cluster
