@@ -131,7 +131,7 @@ def test_anchor_overlaps_agree_with_a_search_over_all_anchors():
 
 def test_fitting_to_400_small_objects(tmp_path):
     write_scenes(tmp_path, 2, 0, 352, small_objects=400)
-    config = load_config("small_r18", [f"data.root={tmp_path}", "data.sizes=352"])
+    config = load_config("small_r18", [f"data.root={tmp_path}", "data.sizes=352", "data.crop=null"])
     split = open_train(tmp_path)
     fitted, rpn = fit_to_data(config, split), config.model.rpn
     assert len(TrainingSamples(split, config.data, 0).draw(0)[0].target.boxes) == 400

@@ -86,7 +86,8 @@ def test_the_weights_give_the_network_and_what_was_fitted_and_overrides_win(weig
     assert "test.max_instances" in experiment.auto
     config = configure(stored, experiment, [])
     assert config.model == stored.config.model
-    assert (config.test.size, config.test.max_instances) == (experiment.test.size, 7)
+    assert config.test.stuff_area_limit == experiment.test.stuff_area_limit != stored.config.test.stuff_area_limit
+    assert (config.test.size, config.test.max_instances) == (stored.config.test.size, 7)
     config = configure(stored, experiment, ["test.max_instances=9", "model.rpn.test_proposals=50"])
     assert (config.test.max_instances, config.model.rpn.test_proposals) == (9, 50)
     assert configure(stored, load_config(TINY), []).test.max_instances == 10
