@@ -47,7 +47,8 @@ def test_kill_9_changes_nothing(place, new_workplace, unbroken, ranks):
     # Before any checkpoint; after a line of metrics that the checkpoint lacks; halfway through writing one.
     faults = [signal_at(7, "SIGKILL"), signal_at(14, "SIGKILL"), signal_at(15, "SIGKILL", at="checkpoint")]
     for saved in ([], [3], [3]):
-        assert -signal.SIGKILL in place.train(*RECIPE, ranks=ranks, faults=faults).codes
+        # With no launcher to end them, two survivors can be left waiting for each other inside Gloo until the timeout.
+        assert -signal.SIGKILL in place.train(*RECIPE, "train.timeout=10", ranks=ranks, faults=faults).codes
         assert place.saved_steps() == saved
     with (place.run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 8, "lo')
