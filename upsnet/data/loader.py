@@ -14,7 +14,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import cv2
 import torch
 
 from upsnet.allocator import keep_freed_memory
@@ -125,7 +124,6 @@ def _serve(samples: TrainingSamples, rank: socket.socket) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # the whole job gets these, and the rank needs data until it has stopped
     torch.set_num_threads(1)
-    cv2.setNumThreads(1)
     keep_freed_memory()
     with suppress(EOFError, ConnectionError), rank.makefile("rwb") as stream:  # the rank has ended
         while True:
