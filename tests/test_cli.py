@@ -30,17 +30,17 @@ def test_settings_may_come_anywhere():
     args = cli.parse(["train", "a.b=1", "--cfg", "small_r18", "c=[x, y]"])
     assert (args.cfg, args.settings) == ("small_r18", ["a.b=1", "c=[x, y]"])
     args = cli.parse(["predict", "a=1", "x.jpg", "--weight_path", "w", "b=2", "photos", "--output", "out", "c=3"])
-    assert (args.weights, args.inputs) == (Path("w"), [Path("x.jpg"), Path("photos")])
+    assert (args.weights, args.paths) == (Path("w"), [Path("x.jpg"), Path("photos")])
     assert args.settings == ["a=1", "b=2", "c=3"]
     args = cli.parse(["check-data", "data.stuff=sky", "--json", "root"])
-    assert (args.root, args.json, args.settings) == (Path("root"), True, ["data.stuff=sky"])
+    assert (args.paths, args.json, args.settings) == ([Path("root")], True, ["data.stuff=sky"])
 
 
 def test_a_path_with_an_equals_sign_is_an_input(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("id=7.jpg").touch()
     args = cli.parse(["predict", "--weights", "w", "--output", "o", "id=7.jpg", "gone/day=1.jpg", "test.size=7"])
-    assert (args.inputs, args.settings) == ([Path("id=7.jpg"), Path("gone/day=1.jpg")], ["test.size=7"])
+    assert (args.paths, args.settings) == ([Path("id=7.jpg"), Path("gone/day=1.jpg")], ["test.size=7"])
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_failures_become_exit_codes(monkeypatch, capsys, error, code, traced):
     def fail(args):
         raise error
 
-    monkeypatch.setattr(cli, "_doctor", fail)
+    monkeypatch.setattr("upsnet.commands.doctor.run", fail)
     assert cli.main(["doctor"]) == code
     out, err = capsys.readouterr()
     assert out == ""

@@ -28,13 +28,16 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 EXPERIMENTS = next((p for p in [_PACKAGE / "experiments"] if p.is_dir()), _PACKAGE.parent / "experiments")
 
 
+Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` words, or values by their dotted keys
+
+
 @dataclass(frozen=True)
 class Layer:
     source: str  # for messages
     values: Mapping[str, Any]
 
 
-def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:
     """Read an experiment, given as a file or by the name of a shipped one, and apply `key=value` overrides."""
     path = find_experiment(experiment)
     layers = [Layer(str(path), {"output": Path("runs") / path.stem}), *_file_layers(path), command_line(overrides)]
@@ -45,7 +48,7 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
     return config
 
 
-def override(config: Config, overrides: Sequence[str]) -> Config:
+def override(config: Config, overrides: Overrides) -> Config:
     """Apply `key=value` overrides to a stored config."""
     return _apply(config, command_line(overrides), set(fields()))
 
@@ -113,9 +116,11 @@ def find_experiment(name: str | Path, folder: Path = Path()) -> Path:
     raise InputError(f"{folder / given}: no such experiment file. Give a YAML file, or one of: {shipped}.")
 
 
-def command_line(overrides: Sequence[str]) -> Layer:
+def command_line(overrides: Overrides) -> Layer:
+    if isinstance(overrides, Mapping):
+        return _layer(overrides, "the overrides")
     values = {}
-    for word in overrides:
+    for word in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = word.partition("=")
         if not equals:
             raise InputError(f"the command line: `{word}` is not a setting. Write `key=value`, like `train.lr=0.01`.")

@@ -19,8 +19,8 @@ from upsnet.data.split import Split
 from upsnet.data.survey import FATAL, Survey
 from upsnet.data.transforms import resize_image
 from upsnet.errors import InputError
-from upsnet.files import replacing
 from upsnet.inference.drawing import draw
+from upsnet.storage.atomic import replacing
 
 FORMAT_VERSION = 1
 RECIPE = "small_r18"  # whose training size and anchors the objects are held against, unless overridden

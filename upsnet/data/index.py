@@ -16,7 +16,7 @@ import numpy as np
 from upsnet.data.filenames import path_parts, result_names
 from upsnet.data.records import Entry, Layout, ListedCategory, Listing, Problem, Segment
 from upsnet.errors import InputError
-from upsnet.files import replacing
+from upsnet.storage.atomic import replacing
 
 FORMAT_VERSION = 1  # raise it too when a reader's results change
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from upsnet.data.images import encode_ids
 from upsnet.data.regions import Regions
-from upsnet.files import write_text
+from upsnet.storage.atomic import write_text
 
 SKY, MEADOW, WATER, BALLOON, HOUSE, BOAT = range(1, 7)
 _THINGS = (BALLOON, HOUSE, BOAT)

@@ -11,9 +11,9 @@ from PIL import Image
 
 from upsnet.data.images import read_ids
 from upsnet.data.splits import Split, UnreadableImage
-from upsnet.files import write_text
 from upsnet.inference.drawing import draw
 from upsnet.inference.prediction import Segment
+from upsnet.storage.atomic import write_text
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from upsnet.data.splits import Split
 from upsnet.evaluation.examples import EXAMPLE_FILES, EXAMPLES_FOLDER, Examples
 from upsnet.evaluation.metrics import Metrics
-from upsnet.files import write_text
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, Record, json_list, panoptic_json
-from upsnet.inference.output_folder import OutputFolder, open_output
 from upsnet.inference.prediction import Segment
+from upsnet.storage.atomic import write_text
+from upsnet.storage.ownership import OutputFolder, open_output
 
 METRICS_JSON = "metrics.json"
 INSTANCES_JSON = "instances.json"

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from upsnet import __version__
-from upsnet.files import replacing
 from upsnet.inference.drawing import class_color
 from upsnet.inference.prediction import Segment
+from upsnet.storage.atomic import replacing
 from upsnet.structures import Categories
 
 FORMAT_VERSION = 1

@@ -13,10 +13,10 @@ from upsnet.errors import InputError
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, Record, panoptic_json
 from upsnet.inference.drawing import draw
 from upsnet.inference.inputs import Input, find_inputs
-from upsnet.inference.output_folder import OutputFolder, open_output
 from upsnet.inference.prediction import Prediction, Segment
 from upsnet.inference.predictor import Device, Predictor, load
 from upsnet.inference.video import read_video, write_video
+from upsnet.storage.ownership import OutputFolder, open_output
 
 log = logging.getLogger(__name__)
 

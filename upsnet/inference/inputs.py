@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from upsnet.data.images import IMAGE_SUFFIXES
-from upsnet.inference.output_folder import written_files
 from upsnet.inference.video import VIDEO_SUFFIXES
+from upsnet.storage.ownership import written_files
 
 LONGEST_STEM = 200  # bytes; file systems allow 255 for a whole name
 

@@ -13,8 +13,8 @@ import jinja2
 
 from upsnet import __version__
 from upsnet.evaluation import table
-from upsnet.files import write_text
 from upsnet.report.charts import Chart, line_chart
+from upsnet.storage.atomic import write_text
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from upsnet.config.loading import flatten, updated
-from upsnet.files import write_text
+from upsnet.storage.atomic import write_text
 from upsnet.training.cluster import Cluster
 from upsnet.training.folder import RunFolder
 from upsnet.training.guard import Verdict

@@ -13,7 +13,7 @@ from torch import Tensor
 from upsnet.config import Config
 from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
-from upsnet.files import replacing
+from upsnet.storage.atomic import replacing
 from upsnet.training.guard import Health
 from upsnet.training.state import Progress, TrainingState, all_finite, checksum
 

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from upsnet.config import Config
 from upsnet.errors import InputError
-from upsnet.files import write_text
+from upsnet.storage.atomic import write_text
 from upsnet.training.checkpoint import Checkpoints
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ from upsnet.compat.resnet import is_resnet
 from upsnet.config import Config
 from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
-from upsnet.files import replacing
 from upsnet.model import UPSNet
+from upsnet.storage.atomic import replacing
 from upsnet.structures import Categories, Category
 from upsnet.weights.tensor_file import read_tensors
 

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from upsnet.inference.output_folder import LEDGER, open_output, written_files
+from upsnet.storage.ownership import LEDGER, open_output, written_files
 
 
 def write(root, name):

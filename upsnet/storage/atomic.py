@@ -1,7 +1,8 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,4 +23,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def remove_partial_files(folder: Path, is_ours: Callable[[str], object]) -> None:
+    """Remove what `replacing` left in a folder when it was killed, for the file names that `is_ours` accepts."""
+    for path in folder.glob(".*.partial"):
+        if (match := re.fullmatch(r"\.(.+)\.\d+\.partial", path.name)) and is_ours(match[1]):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,29 @@
+"""The arguments that several commands share."""
+
+import os
+import re
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+
+SETTINGS_HELP = "settings, such as data.root=my_export or test.size=512; they may come anywhere"
+
+
+def add_settings(parser: ArgumentParser) -> None:
+    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help=SETTINGS_HELP)
+
+
+def add_paths_and_settings(parser: ArgumentParser, metavar: str, meaning: str) -> None:
+    """Take paths and settings in any order. They arrive as `args.paths` and `args.settings`."""
+    parser.add_argument("words", nargs="+", metavar=metavar, help=f"{meaning}; and {SETTINGS_HELP}")
+
+
+def add_model(parser: ArgumentParser) -> None:
+    weights_help = "a model.safetensors, or a published .pth checkpoint"
+    parser.add_argument("--weights", "--weight_path", required=True, type=Path, metavar="W", help=weights_help)
+    parser.add_argument("--device", help="such as cpu or cuda:1; unless given, a GPU where there is one")
+
+
+def paths_and_settings(words: Sequence[str]) -> tuple[list[Path], list[str]]:
+    settings = [word for word in words if re.match(r"[A-Za-z_][\w.]*=", word) and not os.path.exists(word)]
+    return [Path(word) for word in words if word not in settings], settings

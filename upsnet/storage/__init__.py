@@ -1,0 +1,1 @@
+"""How every command treats files: atomic writes, ownership, checksums and format versions."""

@@ -1,0 +1,46 @@
+"""The one table of format changes. Whatever was stored is brought up to today's version as it is read."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from upsnet.errors import InputError
+
+Kind = Literal["model", "checkpoint", "config", "bad step", "results"]
+Record = dict[str, Any]
+
+
+def _gained_a_checksum(record: Record) -> Record:
+    return record
+
+
+# Entry i of a list turns version i + 1 into version i + 2. A released entry never changes.
+MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
+    "model": [],
+    "checkpoint": [],
+    "config": [],
+    "bad step": [_gained_a_checksum],
+    "results": [],
+}
+
+
+def current_version(kind: Kind) -> int:
+    return len(MIGRATIONS[kind]) + 1
+
+
+def check_version(kind: Kind, version: object, source: object) -> int:
+    """Refuse a version that this release cannot know."""
+    if type(version) is not int or version < 1:
+        raise InputError(f"{source}: `format_version` cannot be {version!r:.40}. It counts from 1.")
+    if version > current_version(kind):
+        raise InputError(
+            f"{source}: `format_version` is {version}, and this upsnet reads {current_version(kind)}. Upgrade it."
+        )
+    return version
+
+
+def migrate(kind: Kind, record: Mapping[str, Any], source: object) -> Record:
+    """The record as today's version has it. One that states no `format_version` is of version 1."""
+    migrated = dict(record)
+    for migration in MIGRATIONS[kind][check_version(kind, record.get("format_version", 1), source) - 1 :]:
+        migrated = migration(migrated)
+    return migrated | {"format_version": current_version(kind)}
