@@ -19,7 +19,7 @@ MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
     "checkpoint": [],
     "config": [],
     "bad step": [_gained_a_checksum],
-    "results": [],
+    "results": [_gained_a_checksum],
 }
 
 
