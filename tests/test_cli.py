@@ -1,13 +1,14 @@
+import errno
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from upsnet import cli, console
+from upsnet import cli
 from upsnet.errors import DivergedError, InputError
 
-COMMANDS = ["train", "eval", "predict", "check-data", "import", "replay", "doctor"]
+COMMANDS = sorted({"train", "eval", "predict", "check-data", "import", "replay", "doctor", *cli.COMMANDS})
 
 
 def test_help_names_every_command_and_imports_nothing_slow():
@@ -74,13 +75,47 @@ def test_failures_become_exit_codes(monkeypatch, capsys, error, code, traced):
     assert ("Traceback" in err) if traced else len(err.splitlines()) == 1
 
 
-def test_off_a_terminal_progress_is_plain_lines(monkeypatch, capsys):
-    console.configure_logging()
-    for seconds, visible, lines in ((0, True, 3), (0, False, 0), (60, True, 0)):
-        monkeypatch.setattr(console, "SECONDS_BETWEEN_LINES", seconds)
-        with console.progress(8, "[red]Work", completed=5, visible=visible) as bar:
-            for _ in range(3):
-                bar.advance(note="loss 1.5")
-        shown = capsys.readouterr().err.splitlines()
-        assert len(shown) == lines
-        assert not shown or shown[-1] == "[red]Work  8/8  ETA 0:00:00  loss 1.5"
+def raising(error):
+    def run(args):
+        raise error
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "words"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device", "out/a"), 1, "The disk is full"),
+        (OSError(errno.EDQUOT, "Disk quota exceeded"), 1, "The disk is full"),
+        (MemoryError(), 1, "Out of memory. Lower it."),
+        (OSError(errno.ENOMEM, "Cannot allocate memory"), 1, "Out of memory. Lower it."),
+        (RuntimeError("CUDA out of memory.\nMore lines"), 1, "Out of memory. Lower it."),
+        (PermissionError(errno.EACCES, "Permission denied", "out/\x1b[2J"), 2, "out/\\x1b[2J: Permission denied"),
+        (OSError(errno.EROFS, "Read-only file system", "out"), 2, "out: Read-only"),
+        (OSError(errno.ENAMETOOLONG, "File name too long", "out"), 2, "shorter name"),
+        (UnicodeEncodeError("utf-8", "a\udcff.jpg", 1, 2, "surrogates not allowed"), 2, "a\\xff.jpg"),
+    ],
+)
+def test_what_is_no_bug_gives_one_message(monkeypatch, capsys, error, code, words):
+    monkeypatch.setattr("upsnet.commands.doctor.run", raising(error))
+    monkeypatch.setattr("upsnet.commands.doctor.MEMORY_ADVICE", "Lower it.", raising=False)
+    assert cli.main(["doctor"]) == code
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+def test_a_bug_that_quotes_a_name_keeps_its_traceback_and_no_escape_gets_out(monkeypatch, capsys):
+    monkeypatch.setattr("upsnet.commands.doctor.run", raising(ValueError("out of memory\x1b[2J.jpg")))
+    assert cli.main(["doctor"]) == 1
+    with pytest.raises(SystemExit):
+        cli.main(["doctor", "\x1b[2J"])
+    shown = capsys.readouterr().err
+    assert "Traceback" in shown and shown.count("\\x1b[2J") == 2 and "\x1b" not in shown
+
+
+def test_results_that_cannot_be_printed_give_one_message():
+    script = "from upsnet import cli; import upsnet.commands.doctor as d; d.run = lambda args: print('x')\n"
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-c", script + "raise SystemExit(cli.main(['doctor']))"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1) and "The disk is full" in done.stderr

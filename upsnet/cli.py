@@ -3,16 +3,19 @@
 import argparse
 import importlib
 import logging
+import os
 import sys
 import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from typing import NoReturn
 
 from upsnet import __version__
 from upsnet.commands.arguments import paths_and_settings
-from upsnet.errors import UpsnetError
+from upsnet.errors import UpsnetError, with_remedy
 
 INTERRUPTED = 130  # as a shell reports Ctrl-C
+ADVICE = "Close other programs, or use a machine with more."  # for a command that states no `MEMORY_ADVICE`
 COMMANDS = {  # and their modules
     "train": "train",
     "eval": "evaluate",
@@ -30,23 +33,43 @@ examples:
 exit codes: 0 done, 2 bad input or config, 3 diverged, others for other failures"""
 
 
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        from upsnet.console import printable
+
+        super().error(printable(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     args = parse(sys.argv[1:] if argv is None else argv)
-    from upsnet.console import configure_logging
+    from upsnet.console import configure_logging, show
 
     configure_logging()
     try:
-        return args.run(args) or 0
-    except UpsnetError as error:
-        logging.getLogger(__name__).error("%s", error)
-        return error.exit_code
+        code = args.run(args) or 0
+        sys.stdout.flush()  # results that cannot be written are a failure too
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        show("Interrupted.")
         return INTERRUPTED
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        _drop_unwritable_output()
+        explained = with_remedy(error, args.memory_advice)
+        if isinstance(explained, UpsnetError):
+            logging.getLogger(__name__).error("%s", explained)
+            return explained.exit_code
+        show(traceback.format_exc().rstrip())
         return 1
+    return code
+
+
+def _drop_unwritable_output() -> None:
+    """Discard what standard output cannot take, or Python would fail on it once more as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def parse(argv: Sequence[str]) -> Namespace:
@@ -62,7 +85,7 @@ def parse(argv: Sequence[str]) -> Namespace:
 
 
 def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
-    top = ArgumentParser(
+    top = _Parser(
         prog="upsnet",
         description="UPSNet panoptic segmentation: train on your own data, on one GPU or many.",
         epilog=EXAMPLES,
@@ -74,6 +97,6 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         command = importlib.import_module(f"upsnet.commands.{module}")
         summary = command.SUMMARY
         parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        parser.set_defaults(run=command.run, parser=parser)
+        parser.set_defaults(run=command.run, parser=parser, memory_advice=getattr(command, "MEMORY_ADVICE", ADVICE))
         command.add_arguments(parser)
-    return top, dict(commands.choices)
+    return top, dict[str, ArgumentParser](commands.choices)

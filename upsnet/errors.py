@@ -2,6 +2,23 @@
 
 import errno
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ACCESS = "Change its permissions, or choose another place."
+_PATH_REMEDIES = {
+    errno.EACCES: _NO_ACCESS,
+    errno.EPERM: _NO_ACCESS,
+    errno.EROFS: "Choose a folder that can be written to.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+    errno.EILSEQ: "This file system does not take the name. Choose another.",
+    errno.ELOOP: "Mend the link, or choose another path.",
+    errno.EISDIR: "Name a file, or move the folder.",
+    errno.ENOTDIR: "A file stands where a folder is needed. Move it, or choose another path.",
+    errno.EEXIST: "Move it, or choose another path.",
+}
+# Torch, OpenCV and safetensors are recognised by their words, as this module is imported before them.
+_NO_MEMORY_WORDS = ("can't allocate memory", "out of memory", "Insufficient memory", "std::bad_alloc", "(os error 12)")
+_DISK_FULL_WORDS = tuple(f"(os error {number})" for number in DISK_FULL)
+
 
 class UpsnetError(Exception):
     """A failure whose message says all that the user needs."""
@@ -22,13 +39,30 @@ class DivergedError(UpsnetError):
 
 
 def with_remedy(error: BaseException, memory_advice: str) -> BaseException:
-    """An `UpsnetError` with advice if memory or disk space ran out, which is no bug; otherwise the error itself."""
-    # Torch and OpenCV are recognised by their words, as this module is imported before either.
-    exhausted = ("can't allocate memory", "out of memory", "Insufficient memory", "std::bad_alloc")
+    """An `UpsnetError` with advice if the cause is no bug, such as a full disk or a bad path; else the error itself."""
     if isinstance(error, UpsnetError):
         return error
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if is_out_of_memory(error):
+        detail = str(error).strip().partition("\n")[0]
+        return UpsnetError(" ".join(filter(None, ["Out of memory.", memory_advice, detail and f"({detail})"])))
+    if (isinstance(error, OSError) and error.errno in DISK_FULL) or _says(error, _DISK_FULL_WORDS):
         return UpsnetError(f"The disk is full ({error}). Free some space, or choose another output; then run again.")
-    if isinstance(error, MemoryError) or any(words in str(error) for words in exhausted):
-        return UpsnetError(f"Out of memory. {memory_advice} {error}".rstrip())
+    if isinstance(error, OSError) and error.errno in _PATH_REMEDIES and error.filename is not None:
+        return InputError(f"{error.filename}: {error.strerror}. {_PATH_REMEDIES[error.errno]}")
+    if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
+        around = error.object[max(error.start - 60, 0) : error.end + 30]
+        return InputError(f"`{around}` has bytes that are not UTF-8, which cannot be used here. Rename it.")
     return error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python, the system, torch or OpenCV failed to allocate memory."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or _says(error, _NO_MEMORY_WORDS)
+
+
+def _says(error: BaseException, phrases: tuple[str, ...]) -> bool:
+    # Python's other errors often quote a user's text, which may hold any words.
+    is_native = isinstance(error, RuntimeError) or type(error).__name__ in ("error", "SafetensorError")
+    return is_native and any(phrase in str(error) for phrase in phrases)

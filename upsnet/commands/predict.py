@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from upsnet.commands.arguments import add_model, add_paths_and_settings
+from upsnet.commands.arguments import add_model, add_paths_and_settings, check_settings
 
 SUMMARY = "segment images, folders or videos"
 
@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if not args.paths:
         args.parser.error("give at least one image, folder or video")
+    check_settings(args.settings)
     from upsnet.inference.command import predict
 
     predict(args.weights, args.paths, args.output, args.settings, args.device)

@@ -24,6 +24,7 @@ class ChecksumError(ValueError):
 
 
 def file_checksum(path: Path) -> int:
+    """The CRC-32 of a file's bytes."""
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -33,10 +34,15 @@ def file_checksum(path: Path) -> int:
 
 def tensor_checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
     """Eight hex digits that cover the tensors' names, shapes and values, and a text that is stored with them."""
-    crc = zlib.crc32(text.encode())
+    import torch  # slow to import, and whoever has tensors has done so
+
+    crc = zlib.crc32(text.encode(errors="backslashreplace"))
     for name in sorted(tensors):
-        values = tensors[name].detach().cpu().contiguous().numpy()
-        crc = zlib.crc32(values.reshape(-1).data, zlib.crc32(f"{name}{values.shape}".encode(), crc))
+        tensor = tensors[name].detach().cpu()
+        crc = zlib.crc32(f"{name}{tuple(tensor.shape)}".encode(), crc)
+        if tensor.numel():  # read as bytes, because NumPy has no bfloat16
+            flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+            crc = zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
 
 
@@ -48,7 +54,10 @@ def with_checksum(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def parse_record(text: str | bytes) -> dict[str, Any]:
     """The JSON record without its checksum, which only version 1 may lack. Raises `ValueError` if it is damaged."""
-    record = json.loads(text)
+    try:
+        record = json.loads(text)
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
     if not isinstance(record, dict):
         raise ValueError("it holds no JSON object")
     stated = record.pop(CHECKSUM_KEY, None)
@@ -60,10 +69,11 @@ def parse_record(text: str | bytes) -> dict[str, Any]:
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
     """The sound records of a .jsonl file, if it exists. Each damaged line is named in the log and skipped."""
     records = []
-    *lines, _torn_by_a_crash = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
     for number, line in enumerate(lines, start=1):
         try:
             records.append(parse_record(line))
         except ValueError as error:
-            log.warning("%s, line %d is damaged (%s), and is skipped.", path, number, error)
+            if line.strip() and number < len(lines):  # a last line with no end was torn by a crash, or is still growing
+                log.warning("%s, line %d is damaged (%s), and is skipped.", path, number, error)
     return records

@@ -9,24 +9,29 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from upsnet.errors import InputError
-from upsnet.storage.atomic import replacing, write_text
+from upsnet.errors import DISK_FULL, InputError
+from upsnet.storage.atomic import partial_path, replacing, shortened, write_text
 from upsnet.storage.integrity import file_checksum
 
 log = logging.getLogger(__name__)
 
-LEDGER = ".upsnet-files"  # a header, then a line of JSON a file: "name" while it is written, then ["name", checksum]
-HEADER = '{"format_version": 2}'
+# The ledger is a header and then lines of JSON, of which the last for each name counts: "name" while the file is being
+# written, ["name", checksum] once it is complete, and ["name", null] when it is gone. Version 1 has the first alone.
+LEDGER = ".upsnet-files"
+FORMAT_VERSION = 2
+HEADER = json.dumps({"format_version": FORMAT_VERSION})
+PREDICTIONS_MARK = "upsnet-predictions.json"  # a folder that holds this file is a data set written by `predict`
 RUN_FILES = (
     *("config.yaml", "train.log", "metrics.jsonl", "events.jsonl"),
     *("model.safetensors", "best.safetensors", "report.html"),
 )
+_HANDED_OVER = -1  # a checksum that no file has
 _RUN_EVENT = re.compile(rb'\{"step": \d+, "kind": "(started|resumed)", "message": "Training from step')
 
 
@@ -43,30 +48,45 @@ def written_files(folder: Path) -> set[str]:
 
 def _read_ledger(folder: Path) -> dict[str, int | None]:
     ledger, checksums = folder / LEDGER, dict[str, int | None]()
-    for line in ledger.read_bytes().splitlines() if ledger.is_file() else ():
-        with suppress(ValueError):  # a torn or damaged line only makes a file count as the user's
-            match json.loads(line):
-                case str(name):
-                    checksums[name] = None
-                case [str(name), int(checksum)]:
-                    checksums[name] = checksum
-    return {
-        name: crc for name, crc in checksums.items() if not Path(name).is_absolute() and ".." not in Path(name).parts
-    }
+    for line in ledger.read_bytes().splitlines() if os.path.isfile(ledger) else ():
+        try:
+            entry = json.loads(line)
+        except (ValueError, RecursionError):  # a torn or damaged line only makes a file count as the user's
+            continue
+        match entry:
+            case str(name):
+                checksums[name] = None
+            case [str(name), int(checksum)]:
+                checksums[name] = checksum
+            case [str(name), None]:
+                checksums.pop(name, None)
+            case {"format_version": int(version)} if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{ledger}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
+                )
+    return {name: checksum for name, checksum in checksums.items() if _stays_inside(name)}
+
+
+def _stays_inside(name: str) -> bool:
+    return bool(name) and not name.startswith("/") and ".." not in name.split("/") and "\0" not in name
 
 
 class OutputFolder:
     """A folder to write in. Names are relative to `root`; `keep` lists files to treat as the user's in any case."""
 
-    def __init__(self, root: Path, keep: Iterable[Path] = ()) -> None:
-        self.root, self._checksums = root, _read_ledger(root)
+    def __init__(self, root: Path, keep: Iterable[Path] = (), *, locked: bool = False) -> None:
+        self.root, self._checksums, self._locked = root, _read_ledger(root), locked
+        self._unlisted: list[str] = []  # files of a run that has no ledger yet
         if not self._checksums.keys() & set(RUN_FILES) and is_run_folder(root):
-            self._checksums |= {name: None for name in RUN_FILES if (root / name).exists()}
-            self._unlisted = [name for name in RUN_FILES if name in self._checksums]
-        else:
-            self._unlisted = []
+            self._unlisted = [name for name in RUN_FILES if (root / name).exists()]
+            self._checksums |= dict.fromkeys(self._unlisted)
         self._keep = {os.path.realpath(path) for path in keep}
         self._claimed: set[str] = set()
+
+    @property
+    def names(self) -> list[str]:
+        """The files that we wrote and that are still there, changed or not."""
+        return [name for name in self._checksums if os.path.isfile(self.root / name)]
 
     def is_free(self, name: str) -> bool:
         """Whether nothing is there, or only what we wrote, unchanged."""
@@ -75,31 +95,34 @@ class OutputFolder:
     def is_foreign(self, name: str) -> bool:
         """Whether something is there that we did not write."""
         path = self.root / name
-        ours = name in self._checksums and path.is_file() and not path.is_symlink()
-        return os.path.lexists(path) and (not ours or os.path.realpath(path) in self._keep)
+        if not os.path.lexists(path):
+            return False
+        ours = name in self._checksums and os.path.isfile(path) and not os.path.islink(path)
+        return not ours or os.path.realpath(path) in self._keep
 
     def has_changed(self, name: str) -> bool:
         """Whether a file that we wrote was edited or damaged since."""
         path, checksum = self.root / name, self._checksums.get(name)
-        return checksum is not None and path.is_file() and file_checksum(path) != checksum
+        return checksum is not None and os.path.isfile(path) and file_checksum(path) != checksum
 
     def check(self, names: Iterable[str], subfolders: Iterable[str] = ()) -> None:
         """Refuse, before any work, if a file of the user's stands where these files or subfolders belong."""
-        taken = [name for name in names if self.is_foreign(name)]
-        if taken := taken + [name for name in subfolders if (self.root / name).is_file()]:
+        names, subfolders = list(names), list(subfolders)
+        if outside := [name for name in names + subfolders if not _stays_inside(name)]:
+            raise InputError(f"`{outside[0]}` cannot be the name of a file inside {self.root}. Choose another name.")
+        folders = {*map(Path, subfolders), *(parent for name in names + subfolders for parent in Path(name).parents)}
+        taken = [self.root / name for name in names if self.is_foreign(name)]
+        taken += [path for name in sorted(folders) if os.path.lexists(path := self.root / name) and not path.is_dir()]
+        if taken:
             raise InputError(
-                f"{self.root / taken[0]}: the results would replace this file, which upsnet did not write. "
+                f"{taken[0]}: the results would replace this file, which upsnet did not write. "
                 "Move it, or choose another output folder."
             )
 
     def claim(self, name: str) -> Path:
-        """The path to write `name` to, now on record as ours. `seal` adds its checksum."""
-        self.check([name])
-        path = self.root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if self.has_changed(name):
-            log.warning("%s has changed since upsnet wrote it, so it is kept as %s", path, set_aside(path).name)
-        if self._checksums.get(name, 0) is not None:
+        """The path to write `name` to, now on record as ours. Until `seal` adds its checksum, edits go unnoticed."""
+        path = self._make_room(name)
+        if self._checksums.get(name, 0) is not None or name in self._unlisted:
             self._record({name: None})
         self._claimed.add(name)
         return path
@@ -107,57 +130,88 @@ class OutputFolder:
     def seal(self, names: Iterable[str] | None = None) -> None:
         """Record the checksums of complete files: those named, or else all that were claimed."""
         sealed = sorted(self._claimed if names is None else names)
+        present = {name: file_checksum(self.root / name) for name in sealed if os.path.isfile(self.root / name)}
+        self._record(present, gone=[name for name in sealed if name not in present])
         self._claimed.difference_update(sealed)
-        # A name that was never written gets a checksum all the same, so that a later file there is not taken for ours.
-        self._record({name: file_checksum(p) if (p := self.root / name).is_file() else 0 for name in sealed})
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Yield a temporary path, which becomes `name` if the block succeeds."""
         self.check([name])
+        # The next holder of the lock removes what a kill leaves. Without the lock, it could not tell that we are dead.
+        temporary = [partial_path(Path(name)).as_posix()] if self._locked else []
+        self._record(dict.fromkeys(temporary))
         with replacing(self.root / name) as partial:
             yield partial
-            self.claim(name)
-        self.seal([name])
+            self._make_room(name)
+            # The checksum comes first, so that no kill leaves a complete file whose later edits would go unnoticed.
+            self._record({name: file_checksum(partial)}, gone=temporary)
+        self._claimed.discard(name)
+
+    def write_bytes(self, name: str, content: bytes) -> None:
+        with self.writing(name) as partial:
+            partial.write_bytes(content)
 
     def write_text(self, name: str, text: str) -> None:
-        with self.writing(name) as partial:
-            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        self.write_bytes(name, text.encode(errors="backslashreplace"))
+
+    def hand_over(self, names: Iterable[str]) -> None:
+        """Treat these files as edited from now on, because a file that the user edited depends on them."""
+        self._record(dict.fromkeys(names, _HANDED_OVER))
 
     def remove(self, name: str) -> None:
         """Remove a file if it is ours and unchanged."""
-        if self.is_free(name):
-            (self.root / name).unlink(missing_ok=True)
+        if name in self._checksums and self.is_free(name):
+            if os.path.isfile(self.root / name):
+                (self.root / name).unlink()
+            with suppress(OSError):  # removing must work on a full disk, and a line too many does no harm
+                self._record({}, gone=[name])
 
     def clear(self) -> None:
-        """Remove the earlier results, but no file of a run."""
+        """Remove the earlier results, but no weights and no file of a run."""
         for name in self._checksums.keys() - set(RUN_FILES):
-            self.remove(name)
-        self._checksums = {name: crc for name, crc in self._checksums.items() if (self.root / name).exists()}
-        write_text(self.root / LEDGER, HEADER + _lines(self._checksums))
+            if not name.endswith(".safetensors"):
+                self.remove(name)
+        present = {name: crc for name, crc in _read_ledger(self.root).items() if os.path.lexists(self.root / name)}
+        write_text(self.root / LEDGER, HEADER + _lines(present))
 
-    def _record(self, checksums: dict[str, int | None]) -> None:
-        if not checksums:
+    def _make_room(self, name: str) -> Path:
+        self.check([name])
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if self.has_changed(name):
+            log.warning("%s has changed since upsnet wrote it, so it is kept as %s", path, set_aside(path).name)
+        return path
+
+    def _record(self, checksums: Mapping[str, int | None], gone: Sequence[str] = ()) -> None:
+        if not checksums and not gone:
             return
+        lines = _lines({**dict.fromkeys(self._unlisted), **checksums})
+        lines += "".join(f"\n{json.dumps([name, None])}" for name in gone)
+        self.root.mkdir(parents=True, exist_ok=True)
         with (self.root / LEDGER).open("a", encoding="utf-8") as ledger:
-            ledger.write(("" if ledger.tell() else HEADER) + _lines(dict.fromkeys(self._unlisted) | checksums))
-        self._checksums |= checksums
+            ledger.write(("" if ledger.tell() else HEADER) + lines)
+        self._checksums.update(checksums)
+        for name in gone:
+            self._checksums.pop(name, None)
         self._unlisted = []
 
 
-def _lines(checksums: dict[str, int | None]) -> str:
+def _lines(checksums: Mapping[str, int | None]) -> str:
+    # Each line starts with its break, so that one torn by a crash cannot spoil the next.
     return "".join(f"\n{json.dumps(name if crc is None else [name, crc])}" for name, crc in checksums.items())
 
 
 def set_aside(path: Path, label: str = "kept") -> Path:
     """Rename a file to a free name like `NAME.kept-1.SUFFIX`, and return that."""
-    names = (path.with_name(f"{path.stem}.{label}-{number}{path.suffix}") for number in itertools.count(1))
+    stem, suffix = (path.stem, path.suffix) if len(os.fsencode(path.suffix)) < 20 else (path.name, "")
+    names = (path.with_name(f"{shortened(stem)}.{label}-{number}{suffix}") for number in itertools.count(1))
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 @contextmanager
 def open_output(root: Path, keep: Iterable[Path] = ()) -> Iterator[OutputFolder]:
-    """Have a folder alone, and seal what was claimed in it at the end."""
+    """Lock a folder against other commands, and seal what was claimed in it at the end."""
     lock = FileLock(root / ".upsnet-lock")
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -166,12 +220,20 @@ def open_output(root: Path, keep: Iterable[Path] = ()) -> Iterator[OutputFolder]
         log.info("Waiting for another upsnet command to finish writing to %s", root)
         lock.acquire()
     except OSError as error:
+        if error.errno in DISK_FULL:
+            raise
         raise InputError(f"{root}: cannot write there ({error.strerror}). Choose another output folder.") from error
     try:
-        folder = OutputFolder(root, keep)
+        folder = OutputFolder(root, keep, locked=True)
+        for name in written_files(root):
+            if name.endswith(".partial"):
+                folder.remove(name)
         try:
             yield folder
-        finally:
-            folder.seal()
+        except BaseException:
+            with suppress(OSError):  # on a full disk this fails too, and the first error is the one to report
+                folder.seal()
+            raise
+        folder.seal()
     finally:
         lock.release()
