@@ -11,18 +11,13 @@ from PIL import Image
 
 from upsnet.config import DataConfig, load_config
 from upsnet.data.splits import UnreadableImage, open_validation
-from upsnet.evaluation.evaluate import evaluate
+from upsnet.evaluation.evaluate import evaluate_split
+from upsnet.evaluation.identity import Data, Identity, Weights
+from upsnet.evaluation.ranks import Alone
 from upsnet.model import Detections, Segmentation, UPSNet
 from upsnet.weights.model_file import save_model
 
 TINY = Path(__file__).parents[1] / "tiny.yaml"
-
-
-class Alone:
-    rank, size = 0, 1
-
-    def allgather(self, item):
-        return [item]
 
 
 class Copyist:
@@ -81,8 +76,13 @@ def validation(root, categories=None, **settings):
     return open_validation(DataConfig(root=root, **settings), categories)
 
 
-def copy_labels(split, folder, sloppy=False):
-    return evaluate(Copyist(split, sloppy), split, folder, Alone())
+def evaluate(predictor, split, folder, cluster=None, checksum="00000000"):
+    identity = Identity(Weights("model.safetensors", checksum), Data(split.name, "data", split.fingerprint), {})
+    return evaluate_split(predictor, split, identity, folder, cluster or Alone())
+
+
+def copy_labels(split, folder, sloppy=False, **options):
+    return evaluate(Copyist(split, sloppy), split, folder, **options)
 
 
 def reference_pq(assets, truth, prediction):
@@ -124,9 +124,9 @@ def segments(*category_ids):
     return [{"id": number, "category_id": id, "iscrowd": 0} for number, id in enumerate(category_ids, 1)]
 
 
-def save_untrained_model(path, categories, *overrides):
+def save_untrained_model(path, categories, *overrides, seed=0):
     """A real model with random weights, and a threshold low enough for it to find things."""
     config = load_config(TINY, ["test.score_threshold=0.01", *overrides])
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     save_model(path, UPSNet(config.model, categories).state_dict(), config, categories)
     return path

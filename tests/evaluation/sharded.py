@@ -4,8 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.evaluation.helpers import Copyist, validation
-from upsnet.evaluation.evaluate import evaluate
+from tests.evaluation.helpers import Copyist, evaluate, validation
 from upsnet.training.cluster import join
 
 if __name__ == "__main__":

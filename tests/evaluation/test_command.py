@@ -75,10 +75,9 @@ def test_the_script_shards_under_horovodrun(assets, scenes, weights, tmp_path):
 
 
 def test_without_an_experiment_the_stored_config_applies_and_the_report_follows(weights, tmp_path):
-    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1}\n')
     assert main(["eval", f"output={tmp_path}", "--weights", str(weights)]) == 0
     assert len(read_json(tmp_path / "eval/instances.json")) == 5 * 7
-    assert "Scored on 5 images" in (tmp_path / "report.html").read_text()
+    assert "Scored on 5 images" in (tmp_path / "eval/report.html").read_text()
 
 
 def test_the_weights_give_the_network_and_what_was_fitted_and_overrides_win(weights):

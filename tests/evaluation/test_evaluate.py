@@ -5,18 +5,20 @@ import numpy as np
 import pytest
 
 from tests.evaluation.helpers import (
-    Alone,
     Copyist,
     category,
     copy_labels,
+    evaluate,
     read_json,
     read_png,
     segments,
     validation,
     write_split,
 )
+from upsnet.commands.evaluate import print_scores
 from upsnet.errors import InputError
-from upsnet.evaluation.evaluate import evaluate
+from upsnet.evaluation.evaluate import validation_pq
+from upsnet.evaluation.ranks import Alone
 
 CATEGORIES = [category(5, "car", 1), category(0, "road", 0), category(9, "dog", 1)]
 STRIPES = np.kron([[1, 2, 3, 3]], np.ones((16, 8), int))
@@ -38,11 +40,17 @@ def test_the_labels_themselves_score_100(tmp_path):
     assert [metrics["per_class"]["car"][key] for key in ("id", "tp", "fp", "fn")] == [5, 3, 0, 0]
 
 
-def test_without_a_folder_it_gives_the_same_pq_and_no_more(tmp_path):
-    split = simple_split(tmp_path / "data")
-    quick, full = copy_labels(split, None, sloppy=True), copy_labels(split, tmp_path / "eval", sloppy=True)
-    assert quick["pq"] == full["pq"] < 100
-    assert quick["box_ap"] is quick["miou"] is None
+def test_validation_gives_the_same_pq_in_silence_and_keeps_to_its_subset(tmp_path, caplog, capsys):
+    split = simple_split(tmp_path / "data", 7)
+    full = copy_labels(split, tmp_path / "eval", sloppy=True)
+    before, _ = contents(tmp_path), (caplog.clear(), capsys.readouterr())
+    with caplog.at_level("INFO", "upsnet"):
+        quick = validation_pq(Copyist(split, sloppy=True), split, Alone())
+    assert quick == (full["pq"], full["pq_things"], full["pq_stuff"])
+    assert (caplog.text, *capsys.readouterr(), contents(tmp_path)) == ("", "", "", before)
+    predictor = Copyist(split, sloppy=True)
+    assert validation_pq(predictor, split, Alone(), 3) == validation_pq(predictor, split, Alone(), 3) != quick
+    assert predictor.calls == 6
 
 
 def test_pixels_decide_when_the_json_disagrees_with_them(tmp_path):
@@ -76,6 +84,7 @@ def test_an_empty_group_reads_not_applicable(tmp_path, capsys):
     assert (metrics["images"], metrics["pq"], metrics["pq_stuff"]) == (2, 100, 100)
     written = json.loads((tmp_path / "eval/metrics.json").read_text(), parse_constant=pytest.fail)
     assert written["pq_things"] is written["box_ap"] is written["mask_ap"] is None
+    print_scores(metrics)
     assert ["things", *["n/a"] * 6] in [line.split() for line in capsys.readouterr().out.splitlines()]
 
 
@@ -86,7 +95,7 @@ def test_with_things_only_a_whole_image_mask_scores_nothing(tmp_path):
 
     write_split(tmp_path / "data", "val", [category(1, "cell", 1)], [((STRIPES == 1).astype(int), segments(1))])
     split = validation(tmp_path / "data", val_split="val")
-    assert evaluate(Greedy(split, sloppy=True), split, None, Alone())["pq"] == 0
+    assert validation_pq(Greedy(split, sloppy=True), split, Alone()).pq == 0
 
 
 def test_results_stay_in_their_folder_whatever_the_file_names(tmp_path):
@@ -143,7 +152,7 @@ def test_a_file_of_the_users_in_the_way_is_refused_before_any_work(tmp_path, nam
     path.write_text("mine")
     predictor = Copyist(split)
     with pytest.raises(InputError, match=f"{name}: .* did not write"):
-        evaluate(predictor, split, tmp_path / "eval", Alone())
+        evaluate(predictor, split, tmp_path / "eval")
     assert (predictor.calls, path.read_text()) == (0, "mine")
 
 

@@ -8,9 +8,11 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from tests.evaluation.helpers import category, copy_labels, segments, validation, write_split
+from tests.evaluation.helpers import category, copy_labels, save_untrained_model, segments, validation, write_split
 from upsnet.report import write_report
 from upsnet.report.charts import line_chart
+from upsnet.storage.integrity import tensor_checksum
+from upsnet.weights.model_file import read_model
 
 MARKUP = "<u>a & b</u>"
 
@@ -45,13 +47,14 @@ def run(tmp_path_factory):
     image = (np.kron([[1, 2]], np.ones((32, 24), int)), segments(1, 2))
     categories = [category(1, MARKUP, 1), category(2, "road", 0), category(3, "unicorn", 1)]
     write_split(folder / "data", "val", categories, [image, image, (*image, {"file_name": '"><u>.png'})])
-    metrics = copy_labels(validation(folder / "data", val_split="val"), folder / "eval", sloppy=True)
+    split = validation(folder / "data", val_split="val")
+    checksum = tensor_checksum(read_model(save_untrained_model(folder / "model.safetensors", split.categories)).state)
+    metrics = copy_labels(split, folder / "eval", sloppy=True, checksum=checksum)
     steps = [{"step": n, "loss": 9 / n, "lr": 1e-4 * n, "mask_loss": 1 / n} for n in range(1, 100)]
     write_lines(folder / "metrics.jsonl", steps)
     events = [{"step": 5, "kind": kind, "message": f"{kind} {MARKUP}"} for kind in ("skipped_step", "data_repair")]
     write_lines(folder / "events.jsonl", [*events, {"step": 50, "kind": "validation", "message": "", "pq": 12.5}])
     (folder / "config.yaml").write_text(f"output: {MARKUP}")
-    (folder / "model.safetensors").touch()
     return folder, metrics
 
 
@@ -60,7 +63,7 @@ def test_the_page_shows_the_whole_run(run):
     page = report(folder)
     titles = ["Loss", "Learning rate", "Validation PQ", "mask_loss"]
     assert page.values("aria-label") == [f"{title} by step" for title in titles]
-    assert page.values("id") == ["scores", "training", "classes", "events", "best", "worst", "config"]
+    assert page.values("id") == ["scores", "training", "classes", "events", "best", "worst", "origin", "config"]
     for figure in (metrics["pq"], metrics["mask_ap"], metrics["per_class"]["road"]["pq"]):
         assert f"{figure:.2f}" in page.text
     assert all(text in page.text for text in ("Trained to step 99", "Skipped steps 1", "Data repairs 1", "unicorn"))
@@ -101,11 +104,11 @@ def test_a_run_that_died_in_mid_line_has_a_page(tmp_path, caplog):
     losses = [1, None, math.nan, math.inf, 1e38]
     write_lines(tmp_path / "metrics.jsonl", [{"step": n, "loss": loss, "lr": 0} for n, loss in enumerate(losses)])
     with (tmp_path / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 5, "lo')
+        file.write('{"step": 5, "loss": 1, "crc32": 1}\n{"step": 6, "lo')
     page = report(tmp_path)
-    assert "At step 4, with no final model" in page.text
+    assert "Trained to step 4" in page.text and "unfinished" in page.text
     assert [len(points.split()) for points in page.values("points")] == [2, 5]
-    assert "metrics.jsonl:6" in caplog.text
+    assert "metrics.jsonl, line 6" in caplog.text
 
 
 def test_the_page_of_a_long_run_stays_small(tmp_path):

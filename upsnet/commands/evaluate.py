@@ -1,6 +1,7 @@
 """`upsnet eval`."""
 
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from upsnet.commands.arguments import add_model, add_settings
 
@@ -14,8 +15,34 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from upsnet.evaluation.command import evaluate_weights
+    from upsnet.report.evaluate import Evaluation, Request
+
+    request = Request.checked(args.weights, args.settings, args.cfg)  # before the seconds that torch takes to import
     from upsnet.training.cluster import join
 
     with join() as cluster:
-        evaluate_weights(args.weights, args.cfg, args.settings, cluster, args.device or cluster.device)
+        metrics = Evaluation.open(request).run(cluster, args.device or cluster.device)
+        if cluster.rank == 0:
+            print_scores(metrics)
+
+
+def print_scores(metrics: dict[str, Any]) -> None:
+    """Print the table of each class's scores, if any class was scored."""
+    from rich import box
+    from rich.table import Table
+
+    from upsnet.console import console
+    from upsnet.evaluation.table import COLUMNS, class_rows, group_rows, percent
+
+    if not metrics or not class_rows(metrics):
+        return
+    table = Table(box=box.HORIZONTALS)
+    table.add_column("class", overflow="fold")
+    for heading in COLUMNS.values():
+        table.add_column(heading, justify="right", no_wrap=True)
+    for name, row in class_rows(metrics).items():
+        table.add_row(name, *(percent(row[key]) for key in COLUMNS))
+    table.add_section()
+    for name, row in group_rows(metrics).items():
+        table.add_row(name, *(percent(row[key]) for key in COLUMNS), style="bold" if row["leads"] else None)
+    console.print(table)

@@ -1,6 +1,5 @@
 """The best and the worst images of an evaluation, drawn beside their labels for the report."""
 
-import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +10,17 @@ from PIL import Image
 
 from upsnet.data.images import read_ids
 from upsnet.data.splits import Split, UnreadableImage
+from upsnet.evaluation.records import EXAMPLES_JSON, as_stored, as_text
 from upsnet.inference.drawing import draw
 from upsnet.inference.prediction import Segment
-from upsnet.storage.atomic import write_text
+from upsnet.storage.integrity import file_checksum
+from upsnet.storage.ownership import OutputFolder
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 COUNT = 4  # at each end
 SIDE = 560  # the pictures' longer side, in pixels
 PANELS = ("image", "labels", "prediction")
-EXAMPLES_JSON = "examples.json"
 EXAMPLES_FOLDER = "examples"
 
 
@@ -35,6 +34,13 @@ EXAMPLE_FILES = [
 ]
 
 
+def save_picture(folder: OutputFolder, name: str, picture: np.ndarray) -> int:
+    """Write a uint8 [H, W, 3] RGB picture as a JPEG, and return the file's checksum."""
+    path = folder.claim(name)
+    Image.fromarray(picture).save(path, quality=85, subsampling=0)
+    return file_checksum(path)
+
+
 @dataclass(frozen=True)
 class _Candidate:
     index: int
@@ -44,7 +50,7 @@ class _Candidate:
 
 
 class Examples:
-    """Holds no pixels: the few images that are chosen in the end are read again."""
+    """Keeps the images of the highest and lowest PQ. It holds no pixels: the few that are chosen are read again."""
 
     def __init__(self, split: Split) -> None:
         self._split = split
@@ -56,11 +62,12 @@ class Examples:
         if len(self._ranked) > 2 * COUNT:
             del self._ranked[COUNT]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: OutputFolder) -> None:
         if not self._ranked:
             return
         half = (len(self._ranked) + 1) // 2
         listing: dict[str, list[dict[str, object]]] = {"best": [], "worst": []}
+        checksums = {}
         for group, chosen in (("best", self._ranked[:half]), ("worst", self._ranked[half:][::-1])):
             for place, candidate in enumerate(chosen, 1):
                 try:
@@ -70,11 +77,10 @@ class Examples:
                     continue
                 files = _panel_files(group, place)
                 for name, picture in zip(files.values(), pictures, strict=True):
-                    (folder / name).parent.mkdir(exist_ok=True)
-                    Image.fromarray(picture).save(folder / name, quality=85, subsampling=0)
+                    checksums[name] = save_picture(folder, name, picture)
                 file_name = self._split.info(candidate.index).file_name
                 listing[group].append({"file_name": file_name, "pq": candidate.pq, "pictures": files})
-        write_text(folder / EXAMPLES_JSON, json.dumps({"format_version": FORMAT_VERSION, **listing}, indent=2) + "\n")
+        folder.write_text(EXAMPLES_JSON, as_text(as_stored({**listing, "checksums": checksums})))
 
     def _draw(self, candidate: _Candidate) -> list[np.ndarray]:
         truth, categories = self._split.read(candidate.index), self._split.categories

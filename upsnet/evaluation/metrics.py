@@ -13,8 +13,6 @@ from upsnet.inference.coco_format import Record
 from upsnet.inference.drawing import class_color
 from upsnet.structures import Categories
 
-FORMAT_VERSION = 1
-
 Metrics = dict[str, Any]
 
 
@@ -35,9 +33,9 @@ def semantic_overlap(truth: Labelled, semantic: np.ndarray, num_classes: int) ->
     return np.stack([confusion.diagonal(), confusion.sum(0) + confusion.sum(1) - confusion.diagonal()])
 
 
-def mean_percent(shares: np.ndarray) -> float | None:
+def mean_percent(fractions: np.ndarray) -> float | None:
     """The mean of what is not NaN, in percent; None if that is nothing."""
-    known = shares[~np.isnan(shares)]
+    known = fractions[~np.isnan(fractions)]
     return round(100 * float(known.mean()), 4) if known.size else None
 
 

@@ -29,7 +29,7 @@ class Tally:
         return type(self)(self.iou + other.iou, self.tp + other.tp, self.fp + other.fp, self.fn + other.fn)
 
     def qualities(self) -> dict[str, np.ndarray]:
-        """PQ, SQ and RQ per class, as shares; NaN for a class that is neither labelled nor predicted."""
+        """PQ, SQ and RQ per class, as fractions; NaN for a class that is neither labelled nor predicted."""
         weight = self.tp + (self.fp + self.fn) / 2
         weight[weight == 0] = np.nan
         sq = np.where(np.isnan(weight), np.nan, self.iou / np.maximum(self.tp, 1))

@@ -1,25 +1,23 @@
-"""The files of an evaluation. They replace the last one's only when all are there."""
+"""Writing the files of an evaluation. They replace the last one's only when all are there."""
 
-import json
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from upsnet.data.splits import Split
 from upsnet.evaluation.examples import EXAMPLE_FILES, EXAMPLES_FOLDER, Examples
-from upsnet.evaluation.metrics import Metrics
-from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, Record, json_list, panoptic_json
+from upsnet.evaluation.folders import make_way
+from upsnet.evaluation.identity import Identity
+from upsnet.evaluation.records import INSTANCES_JSON, METRICS_JSON, REPORT, SUBMISSION, Record, as_text
+from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, json_list, panoptic_json
 from upsnet.inference.prediction import Segment
-from upsnet.storage.atomic import write_text
-from upsnet.storage.ownership import OutputFolder, open_output
+from upsnet.storage.atomic import remove_partial_files
+from upsnet.storage.ownership import LEDGER, OutputFolder, open_output, written_files
 
-METRICS_JSON = "metrics.json"
-INSTANCES_JSON = "instances.json"
-SUBMISSION = "submission.zip"
-STAGING = ".upsnet-partial"
+STAGING = ".upsnet-staging"
 
 
 @dataclass(frozen=True)
@@ -33,17 +31,17 @@ class Output:
 
 
 class Results:
-    def __init__(self, folder: OutputFolder, split: Split, lists: ExitStack) -> None:
-        self._folder, self._split, self._lists = folder, split, lists
-        self._staging = folder.root / STAGING
-        (self._staging / PANOPTIC_FOLDER).mkdir(parents=True)
-        self._add_panoptic = lists.enter_context(panoptic_json(self._staging / PANOPTIC_JSON, split.categories))
-        self._add_instance = lists.enter_context(json_list(self._staging / INSTANCES_JSON))
+    """Takes the images' outputs as they come, and holds them in a staging folder until `publish`."""
+
+    def __init__(self, folder: OutputFolder, staging: OutputFolder, split: Split, lists: ExitStack) -> None:
+        self._folder, self._staging, self._split, self._lists = folder, staging, split, lists
+        self._add_panoptic = lists.enter_context(panoptic_json(staging.claim(PANOPTIC_JSON), split.categories))
+        self._add_instance = lists.enter_context(json_list(staging.claim(INSTANCES_JSON)))
         self._examples = Examples(split)
 
     def add(self, index: int, output: Output, pq: float | None) -> None:
         info = self._split.info(index)
-        png = self._staging / PANOPTIC_FOLDER / info.label_name
+        png = self._staging.claim(f"{PANOPTIC_FOLDER}/{info.label_name}")
         png.write_bytes(output.png)
         image = {"id": info.id, "file_name": info.file_name, "height": output.shape[0], "width": output.shape[1]}
         self._add_panoptic(image, info.label_name, output.segments)
@@ -53,35 +51,51 @@ class Results:
         if pq is not None:
             self._examples.consider(index, pq, png, output.segments)
 
-    def publish(self, metrics: Metrics) -> None:
+    def publish(self, metrics: Record, identity: Identity) -> None:
+        """Finish the files, and put them in place of the last evaluation's."""
         self._lists.close()
         self._examples.write(self._staging)
         if not self._split.labelled:
             self._pack_submission()
-        write_text(self._staging / METRICS_JSON, json.dumps(metrics, indent=2) + "\n")
-        names = [path.relative_to(self._staging).as_posix() for path in self._staging.rglob("*") if path.is_file()]
+        self._staging.write_text(METRICS_JSON, as_text(metrics))
+        make_way(self._folder, identity)
         # `metrics.json` goes first and comes last, so whatever stands beside it belongs to it.
+        self._folder.remove(REPORT)
         self._folder.claim(METRICS_JSON).unlink(missing_ok=True)
         self._folder.clear()
-        for name in sorted(names, key=lambda name: name == METRICS_JSON):
-            shutil.move(self._staging / name, self._folder.claim(name))
+        for name in sorted(written_files(self._staging.root), key=lambda name: (name == METRICS_JSON, name)):
+            shutil.move(self._staging.root / name, self._folder.claim(name))
 
     def _pack_submission(self) -> None:
-        """COCO's and Cityscapes' servers take one archive of the JSON file and its PNGs."""
-        with zipfile.ZipFile(self._staging / SUBMISSION, "w", zipfile.ZIP_DEFLATED) as archive:
-            for path in [self._staging / PANOPTIC_JSON, *sorted((self._staging / PANOPTIC_FOLDER).iterdir())]:
-                archive.write(path, path.relative_to(self._staging))
+        """Pack the JSON file and its PNGs into the one archive that COCO's and Cityscapes' servers take."""
+        pngs = sorted(name for name in written_files(self._staging.root) if name.startswith(f"{PANOPTIC_FOLDER}/"))
+        with zipfile.ZipFile(self._staging.claim(SUBMISSION), "w", zipfile.ZIP_DEFLATED) as archive:
+            for name in [PANOPTIC_JSON, *pngs]:
+                archive.write(self._staging.root / name, name)
 
 
 @contextmanager
 def open_results(root: Path, split: Split) -> Iterator[Results]:
+    """Take the folder, refusing at once if a file of the user's stands where a result belongs."""
     pngs = [f"{PANOPTIC_FOLDER}/{split.info(index).label_name}" for index in range(len(split))]
     others = [METRICS_JSON, PANOPTIC_JSON, INSTANCES_JSON, *(EXAMPLE_FILES if split.labelled else [SUBMISSION])]
     with open_output(root) as folder:
-        folder.check(others + pngs, subfolders=[PANOPTIC_FOLDER, EXAMPLES_FOLDER])
-        shutil.rmtree(root / STAGING, ignore_errors=True)  # left by an evaluation that was killed
+        folder.check(others + pngs, subfolders=[PANOPTIC_FOLDER, EXAMPLES_FOLDER, STAGING])
+        _discard(root / STAGING)  # left by an evaluation that was killed
         try:
             with ExitStack() as lists:
-                yield Results(folder, split, lists)
+                yield Results(folder, OutputFolder(root / STAGING), split, lists)
         finally:
-            shutil.rmtree(root / STAGING, ignore_errors=True)
+            _discard(root / STAGING)
+
+
+def _discard(root: Path) -> None:
+    """Remove a staging folder, but for any file that its ledger does not list."""
+    staging, names = OutputFolder(root), written_files(root)
+    for name in names:
+        staging.remove(name)
+    remove_partial_files(root, lambda name: name in names or name.endswith(".json"))
+    (root / LEDGER).unlink(missing_ok=True)
+    for folder in (*root.glob("*/"), root):
+        with suppress(OSError):  # it is absent, or not empty
+            folder.rmdir()

@@ -1,9 +1,6 @@
-"""Metrics as rows of text, for the terminal and the report."""
+"""Metrics as rows and lines of text, for the log, the terminal and the report."""
 
 from typing import Any
-
-from rich import box
-from rich.table import Table
 
 COLUMNS = {"pq": "PQ", "sq": "SQ", "rq": "RQ", "iou": "IoU", "box_ap": "box AP", "mask_ap": "mask AP"}
 
@@ -12,18 +9,31 @@ def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.2f}"
 
 
+def headline_key(metrics: dict[str, Any]) -> str:
+    """The figure to lead with: `pq`, or `pq_things` where the only stuff is the background.
+
+    The background is most of each image and easy, so it lifts the mean of a model that finds nothing.
+    """
+    stuff = [name for name, row in metrics["per_class"].items() if not row["isthing"]]
+    return "pq_things" if stuff == ["background"] and metrics["pq_things"] is not None else "pq"
+
+
 def summary(metrics: dict[str, Any]) -> str:
     pq, things, stuff = (percent(metrics[key]) for key in ("pq", "pq_things", "pq_stuff"))
-    return f"PQ {pq} (things {things}, stuff {stuff}) on {metrics['images']} images of {metrics['split']}"
+    where = f"on {metrics['images']} images of {metrics['split']}"
+    if headline_key(metrics) == "pq_things":
+        return f"Things PQ {things} {where} (PQ {pq} with the background)"
+    return f"PQ {pq} (things {things}, stuff {stuff}) {where}"
 
 
 def group_rows(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The means over things, stuff and all classes, with the keys of a class's row."""
+    """The means over things, stuff and all classes, with the keys of a class's row. One of them `leads`."""
     return {
         name: {
             **{key: metrics[key + suffix] for key in ("pq", "sq", "rq")},
             "iou": metrics[f"miou{suffix}"],
             **{key: None if name == "stuff" else metrics[key] for key in ("box_ap", "mask_ap")},
+            "leads": f"pq{suffix}" == headline_key(metrics),
         }
         for name, suffix in (("things", "_things"), ("stuff", "_stuff"), ("all", ""))
     }
@@ -33,15 +43,3 @@ def class_rows(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The classes that were labelled or predicted, things first."""
     seen = [item for item in metrics["per_class"].items() if item[1]["pq"] is not None]
     return dict(sorted(seen, key=lambda item: not item[1]["isthing"]))
-
-
-def metrics_table(metrics: dict[str, Any]) -> Table:
-    table = Table(box=box.HORIZONTALS)
-    table.add_column("class", overflow="fold")
-    for heading in COLUMNS.values():
-        table.add_column(heading, justify="right", no_wrap=True)
-    for rows, style in ((class_rows(metrics), None), (group_rows(metrics), "bold")):
-        for name, row in rows.items():
-            table.add_row(name, *(percent(row[key]) for key in COLUMNS), style=style)
-        table.add_section()
-    return table

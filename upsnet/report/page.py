@@ -1,7 +1,5 @@
-"""Gathers whatever a run's folder holds, and fills the page's template."""
+"""`report.html`: gathers what a run's or an evaluation's folder holds, and fills the page's template."""
 
-import base64
-import json
 import logging
 import math
 from collections import defaultdict
@@ -9,18 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from upsnet import __version__
+from upsnet.errors import InputError
 from upsnet.evaluation import table
+from upsnet.evaluation.records import EXAMPLES_JSON, METRICS_JSON, REPORT, read_if_sound, read_record
 from upsnet.report.charts import Chart, line_chart
-from upsnet.storage.atomic import write_text
+from upsnet.report.run_state import read_run_model, results_of
+from upsnet.report.templates import fill_template, picture_url
+from upsnet.storage.integrity import read_json_lines
+from upsnet.storage.ownership import is_run_folder, open_output
 
 log = logging.getLogger(__name__)
 
 WIDE, NARROW = 540, 265  # charts' widths
 MOST_EVENTS = 50  # listed of each kind
-TROUBLE = ("skipped_step", "rollback")  # marked on the loss curve
+MARKED_EVENTS = ("skipped_step", "rollback")  # on the loss curve
 EVENT_TITLES = {
     "skipped_step": "Skipped steps",
     "rollback": "Rollbacks",
@@ -40,50 +40,69 @@ class EventGroup:
     is_problem: bool
 
 
-def write_report(run_folder: Path) -> Path:
-    """Write `report.html` in a run's folder. Any of the run's files may be missing or cut short."""
-    steps, events = _read_lines(run_folder / "metrics.jsonl"), _read_lines(run_folder / "events.jsonl")
-    metrics, config = _read_object(run_folder / "eval/metrics.json"), run_folder / "config.yaml"
-    unreadable = [{"kind": "unreadable_image", "message": message} for message in metrics.get("problems", [])]
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("upsnet.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+def write_report(run: Path) -> Path:
+    """Write `report.html` in a run's folder. Any of the run's files may be missing or damaged."""
+    return _write(run, render_report(run))
+
+
+def render_report(run: Path) -> str:
+    """The page of a run. It shows scores only if they are those of the run's present model."""
+    return _run_page(run)[0]
+
+
+def update_reports(results: Path) -> Path:
+    """Report on a new evaluation: on its run's page if that shows it, and else on a page in its own folder."""
+    run = results.parent
+    if is_run_folder(run):
+        page, shown = _run_page(run)
+        try:
+            written = _write(run, page)
+        except InputError as error:
+            log.warning("%s", error)
+        else:
+            if shown == results:
+                return written
+    metrics = read_record(results / METRICS_JSON) or {}
+    return _write(results, _render(Path(metrics["weights"]["file"]).name, results, metrics, [], [], is_run=False))
+
+
+def _write(folder: Path, page: str) -> Path:
+    with open_output(folder) as output:
+        output.write_text(REPORT, page)
+    return folder / REPORT
+
+
+def _run_page(run: Path) -> tuple[str, Path | None]:
+    """The page, and the folder of the results that it shows."""
+    steps, events = read_json_lines(run / "metrics.jsonl"), read_json_lines(run / "events.jsonl")
+    model, config = read_run_model(run), run / "config.yaml"
+    results, metrics = (model and results_of(run, model, events)) or (None, {})
+    page = _render(
+        *(run.resolve().name, results, metrics, steps, events),
+        is_run=True,
+        model=model,
+        config=config.read_text(encoding="utf-8", errors="replace") if config.is_file() else None,
     )
-    templates.filters["percent"] = table.percent
-    page = templates.get_template("report.html").render(
-        name=run_folder.resolve().name,
-        version=__version__,
-        last_step=steps[-1].get("step") if steps else None,
-        has_model=(run_folder / "model.safetensors").is_file(),
+    return page, results
+
+
+def _render(name: str, results: Path | None, metrics: Row, steps: list[Row], events: list[Row], **facts: Any) -> str:
+    unreadable = [{"kind": "unreadable_image", "message": message} for message in metrics.get("problems", [])]
+    return fill_template(
+        "report.html",
+        name=name,
+        last_step=max((row["step"] for row in steps + events if type(row.get("step")) is int), default=0),
         metrics=metrics,
+        headline=table.headline_key(metrics) if metrics else None,
         columns=table.COLUMNS,
         class_rows=table.class_rows(metrics) if metrics else {},
         group_rows=table.group_rows(metrics) if metrics else {},
         main_charts=_main_charts(steps, events),
         small_charts=_small_charts(steps),
         events=_group_events(events + unreadable),
-        examples=_examples(run_folder / "eval"),
-        config=config.read_text(encoding="utf-8", errors="replace") if config.is_file() else None,
+        examples=_examples(results) if results else {},
+        **facts,
     )
-    # A file name that is not UTF-8 reaches here with lone surrogates.
-    write_text(run_folder / "report.html", page.encode(errors="replace").decode())
-    return run_folder / "report.html"
-
-
-def _read_lines(path: Path) -> list[Row]:
-    lines = path.read_bytes().splitlines() if path.is_file() else []
-    return [row for number, line in enumerate(lines, 1) if line.strip() and (row := _parse(line, f"{path}:{number}"))]
-
-
-def _read_object(path: Path) -> Row:
-    return _parse(path.read_bytes(), str(path)) if path.is_file() else {}
-
-
-def _parse(text: bytes, source: str) -> Row:
-    try:
-        return dict(json.loads(text))
-    except (ValueError, TypeError):
-        log.warning("%s is not a JSON object, so the report leaves it out.", source)
-        return {}
 
 
 def _series(rows: list[Row], key: str) -> list[tuple[float, float]]:
@@ -96,11 +115,14 @@ def _is_finite(value: Any) -> bool:
 
 
 def _main_charts(steps: list[Row], events: list[Row]) -> list[Chart]:
-    trouble = [step for step, _ in _series([event for event in events if event.get("kind") in TROUBLE], "step")]
+    marks_on_loss = [
+        step for step, _ in _series([event for event in events if event.get("kind") in MARKED_EVENTS], "step")
+    ]
     wanted = [
-        ("Loss", _series(steps, "loss"), True, trouble),
+        ("Loss", _series(steps, "loss"), True, marks_on_loss),
         ("Learning rate", _series(steps, "lr"), False, None),
         ("Validation PQ", _series(events, "pq"), False, None),
+        ("Validation PQ on things", _series(events, "pq_things"), False, None),
     ]
     return [line_chart(title, series, WIDE, smooth, marks) for title, series, smooth, marks in wanted if series]
 
@@ -129,11 +151,11 @@ def _group_events(events: list[Row]) -> list[EventGroup]:
 
 def _examples(folder: Path) -> dict[str, list[Row]]:
     """The best and the worst images, with their pictures as data URLs."""
-    listing = _read_object(folder / "examples.json")
+    listing = read_if_sound(folder / EXAMPLES_JSON) or {}
     for example in listing.get("best", []) + listing.get("worst", []):
-        example["pictures"] = {
-            panel: "data:image/jpeg;base64," + base64.b64encode((folder / name).read_bytes()).decode()
+        urls = {
+            panel: picture_url(folder / name, listing.get("checksums", {}).get(name))
             for panel, name in example["pictures"].items()
-            if (folder / name).is_file()
         }
+        example["pictures"] = {panel: url for panel, url in urls.items() if url}
     return {group: listing[group] for group in ("best", "worst") if listing.get(group)}

@@ -1,0 +1,201 @@
+"""`upsnet.evaluate`: where results go, what they name, and what the report shows."""
+
+import json
+import logging
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from tests.evaluation.helpers import TINY, read_json, save_untrained_model, validation
+from upsnet.cli import main
+from upsnet.data.scenes import write_scenes
+from upsnet.errors import InputError
+from upsnet.evaluation.results import STAGING
+from upsnet.report import write_report
+from upsnet.report.evaluate import evaluate
+from upsnet.storage.integrity import tensor_checksum
+from upsnet.storage.ownership import OutputFolder
+from upsnet.weights.model_file import read_model
+
+STARTED = {"step": 0, "kind": "started", "message": "Training from step 0"}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    write_scenes(root / "own", train=1, val=1, size=64)
+    write_scenes(root / "other", train=1, val=2, size=64)
+    return root
+
+
+@pytest.fixture
+def run(data, tmp_path):
+    folder = tmp_path / "run"
+    train(data, folder / "model.safetensors", seed=0)
+    (folder / "events.jsonl").write_text(json.dumps(STARTED) + "\n")
+    return folder
+
+
+def train(data, path, seed):
+    path.unlink(missing_ok=True)
+    settings = [f"data.root={data / 'own'}", f"output={path.parent}"]
+    return save_untrained_model(path, validation(data / "own").categories, *settings, seed=seed)
+
+
+def checksum(weights):
+    return tensor_checksum(read_model(weights).state)
+
+
+def shown(page):
+    return next(iter(re.findall(r'name="upsnet-weights" content="(\w+)"', page.read_text())), None)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def stored_results(parent):
+    return {path.parent.name: read_json(path) for path in parent.glob("eval*/metrics.json")}
+
+
+def test_it_returns_what_it_writes_which_names_weights_data_and_settings(data, run):
+    metrics = evaluate(str(run / "model.safetensors"))
+    assert stored_results(run) == {"eval": metrics}
+    assert metrics["weights"] == {"file": "model.safetensors", "checksum": checksum(run / "model.safetensors")}
+    assert (metrics["data"]["source"], metrics["data"]["split"]) == (str(data / "own"), "val")
+    assert metrics["settings"]["test.score_threshold"] == 0.01
+    assert shown(run / "report.html") == metrics["weights"]["checksum"]
+    assert evaluate(run / "model.safetensors") == metrics
+    assert stored_results(run) == {"eval": metrics}
+
+
+def test_other_weights_data_or_settings_replace_nothing(data, run):
+    own = evaluate(run / "model.safetensors")
+    before, page = contents(run / "eval"), (run / "report.html").read_bytes()
+    requests = [
+        (train(data, run / "best.safetensors", seed=1), ()),
+        (run / "model.safetensors", {"data.root": data / "other"}),
+        (run / "model.safetensors", ["test.score_threshold=0.5"]),
+    ]
+    others = [evaluate(*request) for request in requests]
+    evaluate(*requests[0])
+    results = stored_results(run)
+    assert len(results) == 4 and all(metrics in results.values() for metrics in [own, *others])
+    assert (contents(run / "eval"), (run / "report.html").read_bytes()) == (before, page)
+    assert shown(next(run.glob("eval-best-val-*")) / "report.html") == checksum(run / "best.safetensors")
+
+
+def test_results_follow_a_copied_model_and_a_moved_run(run, tmp_path):
+    evaluate(run / "model.safetensors")
+    before = contents(run)
+    (tmp_path / "copy").mkdir()
+    metrics = evaluate(shutil.copy(run / "model.safetensors", tmp_path / "copy/mine.safetensors"))
+    assert (stored_results(tmp_path / "copy"), contents(run)) == ({"eval": metrics}, before)
+    assert shown(tmp_path / "copy/eval/report.html") == metrics["weights"]["checksum"]
+    moved = run.rename(tmp_path / "moved")
+    (moved / "config.yaml").write_text(read_model(moved / "model.safetensors").config.to_yaml())
+    for experiment in (moved / "config.yaml", TINY):
+        data = f"data.root={metrics['data']['source']}"
+        assert main(["eval", "--cfg", str(experiment), "--weights", str(moved / "model.safetensors"), data]) == 0
+    assert len(stored_results(moved)) == 2 and not run.exists()
+
+
+def test_a_named_output_takes_the_results_and_the_earlier_ones_move_aside(data, run, tmp_path):
+    first = evaluate(run / "model.safetensors", {"output": tmp_path / "scores"})
+    files = {name: content for name, content in contents(tmp_path / "scores/eval").items() if name.name[0] != "."}
+    second = evaluate(run / "model.safetensors", {"output": tmp_path / "scores", "data.root": data / "other"})
+    assert read_json(tmp_path / "scores/eval/metrics.json") == second != first
+    (aside,) = (tmp_path / "scores").glob("eval-*")
+    assert files.items() <= contents(aside).items()
+    assert not stored_results(run)
+
+
+@pytest.mark.parametrize("still_in_use", [False, True])
+def test_a_newer_model_never_shows_the_older_scores(data, run, still_in_use):
+    older = evaluate(run / "model.safetensors")
+    if still_in_use:
+        shutil.copy(run / "model.safetensors", run / "best.safetensors")
+    train(data, run / "model.safetensors", seed=1)
+    assert shown(write_report(run)) is None
+    assert "no evaluation yet" in (run / "report.html").read_text()
+    newer = evaluate(run / "model.safetensors")
+    assert shown(run / "report.html") == checksum(run / "model.safetensors")
+    results = stored_results(run)
+    assert (results.pop("eval"), list(results.values())) == (newer, [older] * still_in_use)
+
+
+def test_results_of_version_1_are_shown_until_the_run_trains_on_and_are_never_lost(run):
+    metrics = evaluate(run / "model.safetensors")
+    old = {key: value for key, value in metrics.items() if key not in ("weights", "data", "settings", "crc32")}
+    OutputFolder(run / "eval").write_text("metrics.json", json.dumps(old | {"format_version": 1}))
+    events = [STARTED, {"step": 5, "kind": "evaluation"}, {"step": 5, "kind": "resumed"}]
+    for count, mark in ((2, "unknown"), (3, None)):
+        (run / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events[:count]))
+        assert shown(write_report(run)) == mark
+    evaluate(run / "model.safetensors")
+    assert stored_results(run) == {"eval": metrics, "eval-earlier": old | {"format_version": 1}}
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "examples.json", "examples/best-1-labels.jpg"])
+def test_a_damaged_result_is_named_once_left_out_and_written_again(run, caplog, name):
+    evaluate(run / "model.safetensors")
+    path, page = run / "eval" / name, (run / "report.html").read_text()
+    sound = path.read_bytes()
+    path.write_bytes(sound.replace(b'"pq": ', b'"pq": -1, "was": ', 1) if name.endswith("json") else sound[:-9])
+    assert len(write_report(run).read_text()) < len(page)
+    assert caplog.text.count(f"{path} is damaged") == 1
+    evaluate(run / "model.safetensors")
+    assert (path.read_bytes(), (run / "report.html").read_text()) == (sound, page)
+
+
+def test_the_users_report_and_files_among_the_leftovers_of_a_kill_survive(run, caplog):
+    evaluate(run / "model.safetensors")
+    OutputFolder(run / "eval" / STAGING).claim("panoptic/left.png").write_bytes(b"half")
+    (run / "eval" / STAGING / "mine.txt").write_text("mine")
+    (run / "report.html").write_text("my notes")
+    evaluate(run / "model.safetensors")
+    assert [path.name for path in (run / "eval" / STAGING).iterdir()] == ["mine.txt"]
+    assert "my notes" in [path.read_text() for path in run.glob("report*.html")]
+
+
+def test_it_leaves_the_process_as_found_and_prints_no_results(run, capsys):
+    def state():
+        logger = logging.getLogger("upsnet")
+        return (
+            (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
+            [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)],
+            (torch.get_num_threads(), cv2.getNumThreads(), threading.active_count()),
+            (torch.are_deterministic_algorithms_enabled(), torch.is_grad_enabled()),
+            (logger.level, list(logger.handlers), list(logging.root.handlers), logging.root.manager.disable),
+        )
+
+    before = state()
+    evaluate(run / "model.safetensors")
+    with pytest.raises(InputError, match="nowhere"):
+        evaluate(run / "model.safetensors", ["data.val_split=nowhere"])
+    assert state() == before
+    assert capsys.readouterr().out == ""
+
+
+def test_a_mistyped_key_is_refused_before_torch_is_imported():
+    script = """
+import sys
+from upsnet.cli import main
+from upsnet.report.evaluate import evaluate
+try:
+    evaluate("model.safetensors", {"test.sise": 3})
+except ValueError as error:
+    print(error)
+print(main(["eval", "--weights", "model.safetensors", "test.sise=3"]), "torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.endswith("Did you mean `test.size`?\n2 False\n"), done.stderr

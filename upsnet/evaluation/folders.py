@@ -1,0 +1,78 @@
+"""Which folder an evaluation's results go to, so that none replaces the results of another.
+
+The first takes `eval/`. Others go beside it, to a folder named after their identity. Results are only ever replaced
+by those of the same data and settings, and only if their weights are the same or no longer exist.
+"""
+
+import hashlib
+import itertools
+import json
+import logging
+import re
+import shutil
+from pathlib import Path
+
+from upsnet.evaluation.identity import MODEL_FILE, Identity, holds_weights
+from upsnet.evaluation.records import METRICS_JSON, read_if_sound
+from upsnet.storage.ownership import OutputFolder, is_run_folder, open_output, written_files
+
+log = logging.getLogger(__name__)
+
+MAIN_FOLDER = "eval"
+
+
+def result_folders(parent: Path) -> list[Path]:
+    """The folders of results in `parent`: `eval/` first, and then the others from the newest to the oldest."""
+    others = sorted(parent.glob(f"{MAIN_FOLDER}-*/{METRICS_JSON}"), key=lambda path: -path.stat().st_mtime)
+    return [path.parent for path in [parent / MAIN_FOLDER / METRICS_JSON, *others] if path.is_file()]
+
+
+def choose_folder(parent: Path, identity: Identity, *, as_trained: bool) -> Path:
+    """The folder for these results. `as_trained` says that data and settings are those stored with the weights."""
+    main, is_run_model = parent / MAIN_FOLDER, identity.weights.file == MODEL_FILE
+    if is_run_folder(parent) and is_run_model and as_trained:
+        return main
+    for folder in result_folders(parent):
+        if (earlier := stated_identity(folder)) and earlier.is_same(identity):
+            return folder
+    if is_run_model or not is_run_folder(parent):
+        earlier = stated_identity(main)
+        if not (main / METRICS_JSON).exists() or (earlier and _is_superseded(earlier, identity, parent)):
+            return main
+    return parent / _folder_name(identity)
+
+
+def make_way(folder: OutputFolder, identity: Identity) -> None:
+    """Move the results in `folder` to one of their own, unless those of `identity` may replace them."""
+    parent, metrics = folder.root.parent, read_if_sound(folder.root / METRICS_JSON, warn=False)
+    if metrics is None:
+        return
+    earlier = Identity.stated_in(metrics)
+    if earlier and _is_superseded(earlier, identity, parent):
+        return
+    stem = _folder_name(earlier) if earlier else f"{MAIN_FOLDER}-earlier"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    with open_output(next(parent / name for name in names if not (parent / name).exists())) as target:
+        # A kill must not leave `metrics.json` beside a part of its files, so it is copied last and removed first.
+        for name in sorted(written_files(folder.root), key=lambda name: name == METRICS_JSON):
+            if folder.is_free(name) and (folder.root / name).is_file():
+                shutil.copyfile(folder.root / name, target.claim(name))
+    log.info("%s held the results of other weights, data or settings. They are now in %s", folder.root, target.root)
+
+
+def stated_identity(folder: Path) -> Identity | None:
+    """The identity of the results in a folder, if they are there, sound, and state one."""
+    return Identity.stated_in(read_if_sound(folder / METRICS_JSON, warn=False) or {})
+
+
+def _is_superseded(earlier: Identity, later: Identity, parent: Path) -> bool:
+    if not earlier.is_same_test(later):
+        return False
+    files = dict.fromkeys([parent / earlier.weights.file, *parent.glob("*.safetensors")])  # they may have been renamed
+    return earlier.is_same(later) or not any(holds_weights(file, earlier.weights.checksum) for file in files)
+
+
+def _folder_name(identity: Identity) -> str:
+    facts = json.dumps([identity.weights.checksum, identity.data.fingerprint, identity.settings], sort_keys=True)
+    words = [re.sub(r"\W+", "_", word)[:24] for word in (Path(identity.weights.file).stem, identity.data.split)]
+    return "-".join([MAIN_FOLDER, *words, hashlib.sha256(facts.encode()).hexdigest()[:8]])

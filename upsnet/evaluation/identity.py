@@ -1,0 +1,79 @@
+"""What a result names as its origin: the weights, the data and the settings."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from upsnet.config import Config
+from upsnet.config.changes import settings
+from upsnet.errors import InputError
+from upsnet.storage.integrity import tensor_checksum
+
+if TYPE_CHECKING:
+    from upsnet.data.splits import Split
+
+log = logging.getLogger(__name__)
+
+MODEL_FILE = "model.safetensors"  # a run's own model
+_INFERENCE_KEYS = ("test.", "model.rpn.test_proposals", "model.rpn.nms_threshold")
+
+
+@dataclass(frozen=True)
+class Weights:
+    file: str  # a bare name if it lies beside the results' folder, so that the two can move together
+    checksum: str  # of the tensors alone, so that a copy or another format of them is the same weights
+
+
+@dataclass(frozen=True)
+class Data:
+    split: str
+    source: str  # where it was found; only the fingerprint tells data apart
+    fingerprint: str
+
+    @classmethod
+    def of(cls, split: Split, config: Config) -> Self:
+        source = config.data.val_labels or config.data.root or config.data.train_labels
+        return cls(split.name, str(source), split.fingerprint)
+
+
+@dataclass(frozen=True)
+class Identity:
+    weights: Weights
+    data: Data
+    settings: dict[str, Any]  # from `inference_settings`
+
+    @classmethod
+    def stated_in(cls, metrics: dict[str, Any]) -> Self | None:
+        """The identity in a `metrics.json`, or None for version 1, which stated none."""
+        if "weights" not in metrics:
+            return None
+        return cls(Weights(**metrics["weights"]), Data(**metrics["data"]), metrics["settings"])
+
+    def as_record(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def is_same_test(self, other: Identity) -> bool:
+        """Whether the data and the settings agree, whatever the weights."""
+        return (self.data.fingerprint, self.settings) == (other.data.fingerprint, other.settings)
+
+    def is_same(self, other: Identity) -> bool:
+        return self.is_same_test(other) and self.weights.checksum == other.weights.checksum
+
+
+def inference_settings(config: Config) -> dict[str, Any]:
+    """The dotted keys that change what given weights predict, with their values."""
+    return {key: value for key, value in settings(config).items() if key.startswith(_INFERENCE_KEYS)}
+
+
+def holds_weights(path: Path, checksum: str) -> bool:
+    """Whether `path` is a sound model file with these tensors."""
+    from upsnet.weights.model_file import read_model  # imports torch
+
+    try:
+        return path.is_file() and tensor_checksum(read_model(path).state) == checksum
+    except InputError as error:
+        log.debug("%s", error)
+        return False

@@ -1,0 +1,34 @@
+"""Filling the pages' templates, so that a page needs no other file and users' text stays text."""
+
+import base64
+import logging
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from upsnet import __version__
+from upsnet.evaluation.table import percent
+
+log = logging.getLogger(__name__)
+
+
+def fill_template(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("upsnet.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["percent"] = percent
+    page = environment.get_template(template).render(version=__version__, **values)
+    return page.encode(errors="replace").decode()  # a file name that is not UTF-8 reaches here with lone surrogates
+
+
+def picture_url(path: Path, checksum: int | None) -> str | None:
+    """A JPEG file as a data URL, or None if it is absent or damaged. Version 1 gave pictures no checksum."""
+    if not path.is_file():
+        return None
+    content = path.read_bytes()
+    if checksum not in (None, zlib.crc32(content)):
+        log.warning("%s is damaged, so the report leaves it out. `upsnet eval` writes it again.", path)
+        return None
+    return "data:image/jpeg;base64," + base64.b64encode(content).decode()
