@@ -6,6 +6,7 @@ from typing import Any
 from upsnet.commands.arguments import add_model, add_settings
 
 SUMMARY = "score a model on a validation split"
+MEMORY_ADVICE = "Lower `test.size` or `test.max_instances`, or leave out `test.extra_sizes`."
 
 
 def add_arguments(parser: ArgumentParser) -> None:

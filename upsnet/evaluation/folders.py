@@ -14,7 +14,7 @@ from pathlib import Path
 
 from upsnet.evaluation.identity import MODEL_FILE, Identity, holds_weights
 from upsnet.evaluation.records import METRICS_JSON, read_if_sound
-from upsnet.storage.ownership import OutputFolder, is_run_folder, open_output, written_files
+from upsnet.storage.ownership import OutputFolder, is_run_folder, open_output
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def make_way(folder: OutputFolder, identity: Identity) -> None:
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     with open_output(next(parent / name for name in names if not (parent / name).exists())) as target:
         # A kill must not leave `metrics.json` beside a part of its files, so it is copied last and removed first.
-        for name in sorted(written_files(folder.root), key=lambda name: name == METRICS_JSON):
+        for name in sorted(folder.names, key=lambda name: name == METRICS_JSON):
             if folder.is_free(name) and (folder.root / name).is_file():
                 shutil.copyfile(folder.root / name, target.claim(name))
     log.info("%s held the results of other weights, data or settings. They are now in %s", folder.root, target.root)

@@ -15,7 +15,7 @@ from upsnet.evaluation.records import INSTANCES_JSON, METRICS_JSON, REPORT, SUBM
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, json_list, panoptic_json
 from upsnet.inference.prediction import Segment
 from upsnet.storage.atomic import remove_partial_files
-from upsnet.storage.ownership import LEDGER, OutputFolder, open_output, written_files
+from upsnet.storage.ownership import LEDGER, OutputFolder, open_output
 
 STAGING = ".upsnet-staging"
 
@@ -63,12 +63,12 @@ class Results:
         self._folder.remove(REPORT)
         self._folder.claim(METRICS_JSON).unlink(missing_ok=True)
         self._folder.clear()
-        for name in sorted(written_files(self._staging.root), key=lambda name: (name == METRICS_JSON, name)):
+        for name in sorted(self._staging.names, key=lambda name: (name == METRICS_JSON, name)):
             shutil.move(self._staging.root / name, self._folder.claim(name))
 
     def _pack_submission(self) -> None:
         """Pack the JSON file and its PNGs into the one archive that COCO's and Cityscapes' servers take."""
-        pngs = sorted(name for name in written_files(self._staging.root) if name.startswith(f"{PANOPTIC_FOLDER}/"))
+        pngs = sorted(name for name in self._staging.names if name.startswith(f"{PANOPTIC_FOLDER}/"))
         with zipfile.ZipFile(self._staging.claim(SUBMISSION), "w", zipfile.ZIP_DEFLATED) as archive:
             for name in [PANOPTIC_JSON, *pngs]:
                 archive.write(self._staging.root / name, name)
@@ -91,10 +91,10 @@ def open_results(root: Path, split: Split) -> Iterator[Results]:
 
 def _discard(root: Path) -> None:
     """Remove a staging folder, but for any file that its ledger does not list."""
-    staging, names = OutputFolder(root), written_files(root)
-    for name in names:
+    staging = OutputFolder(root)
+    for name in staging.names:
         staging.remove(name)
-    remove_partial_files(root, lambda name: name in names or name.endswith(".json"))
+    remove_partial_files(root, lambda name: name.endswith(".json"))
     (root / LEDGER).unlink(missing_ok=True)
     for folder in (*root.glob("*/"), root):
         with suppress(OSError):  # it is absent, or not empty

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from upsnet.config import Config, load_config
 from upsnet.config.loading import Overrides, command_line, find_experiment
+from upsnet.console import reporting
 from upsnet.errors import InputError, with_remedy
 from upsnet.evaluation.folders import MAIN_FOLDER, choose_folder
 from upsnet.evaluation.identity import Data, Identity, Weights, inference_settings
@@ -39,7 +40,8 @@ def evaluate(weights: str | os.PathLike[str], overrides: Overrides = (), *, devi
     `device`, or else on a GPU where there is one. Bad weights, data or settings raise a `ValueError`.
     """
     try:
-        return Evaluation.open(Request.checked(Path(weights), overrides)).run(Alone(), device)
+        with reporting():
+            return Evaluation.open(Request.checked(Path(weights), overrides)).run(Alone(), device)
     except Exception as error:
         if (explained := with_remedy(error, MEMORY_ADVICE)) is error:
             raise
@@ -58,7 +60,9 @@ class Request:
     @classmethod
     def checked(cls, weights: Path, overrides: Overrides = (), experiment: str | None = None) -> Request:
         """Refuse unknown keys and a bad experiment file, without reading the weights."""
-        config, names_output = None, "output" in command_line(overrides).values
+        keys = command_line(overrides).values
+        command_line([f"{key}=" for key in keys])
+        config, names_output = None, "output" in keys
         if experiment is not None:
             config, file = load_config(experiment), find_experiment(experiment)
             # A run's own config.yaml names the place where it was trained, which it may have left.
@@ -102,10 +106,13 @@ class Evaluation:
 
     def run(self, cluster: Ranks, device: Device) -> dict[str, Any]:
         """Score the split, write the results and their report, and return the metrics. Every rank must call it."""
+        import torch
+
         from upsnet.evaluation.evaluate import evaluate_split
         from upsnet.inference.predictor import build_predictor
 
-        predictor = build_predictor(self.stored, self.config, device)
+        with torch.random.fork_rng(devices=[]):
+            predictor = build_predictor(self.stored, self.config, device)
         identity, folder = cluster.allgather(self.place() if cluster.rank == 0 else None)[0]
         metrics = evaluate_split(predictor, self.split, identity, folder, cluster)
         if not metrics["images"]:

@@ -115,11 +115,9 @@ def _is_finite(value: Any) -> bool:
 
 
 def _main_charts(steps: list[Row], events: list[Row]) -> list[Chart]:
-    marks_on_loss = [
-        step for step, _ in _series([event for event in events if event.get("kind") in MARKED_EVENTS], "step")
-    ]
+    marks = [step for step, _ in _series([event for event in events if event.get("kind") in MARKED_EVENTS], "step")]
     wanted = [
-        ("Loss", _series(steps, "loss"), True, marks_on_loss),
+        ("Loss", _series(steps, "loss"), True, marks),
         ("Learning rate", _series(steps, "lr"), False, None),
         ("Validation PQ", _series(events, "pq"), False, None),
         ("Validation PQ on things", _series(events, "pq_things"), False, None),
