@@ -1,4 +1,4 @@
-"""Compiles the two Cython extensions, for setup.py and for the tests. `python lib/compile.py` builds them in place.
+"""Compiles the two Cython extensions, for setup.py and for the tests. `make kernels` builds them in place.
 
 Every product is kept in build/kernels/ under a hash of what it was made from, so only what changed is compiled again.
 That holds under pip too, which hands setuptools a fresh build folder each time.
@@ -7,10 +7,8 @@ That holds under pip too, which hands setuptools a fresh build folder each time.
 import hashlib
 import os
 import platform
-import re
 import shlex
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -21,20 +19,17 @@ from pathlib import Path
 
 import Cython
 
+from lib.toolkit import BuildError, architectures, find_nvcc, output_of
+
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "kernels"
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
-OLDEST_ARCHITECTURE = 75
 
 # Fused multiply-add is written out where it is wanted. Left to the compiler, it would round overlaps differently on
 # each instruction set.
 CXX_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 LANES = {"portable": 4} | ({"avx2": 8, "avx512": 16} if platform.machine() == "x86_64" else {})
-
-
-class BuildError(Exception):
-    """A compiler is missing or failed. The message holds its output."""
 
 
 def cpu_extension(flags: Sequence[str] = ("-O3",)) -> Path:
@@ -67,34 +62,11 @@ def cuda_extension(nvcc: str) -> Path:
         ) from error
 
 
-def find_nvcc() -> str | None:
-    if os.environ.get("UPSNET_CUDA") == "0":
-        return None
-    home = os.environ.get("CUDA_HOME")
-    candidates = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    return next(filter(None, map(shutil.which, candidates)), None)
-
-
 def architecture_flags(nvcc: str) -> list[str]:
     """Machine code for each architecture, and PTX of the newest, which the driver compiles for later cards."""
-    offered = {int(number) for number in re.findall(r"sm_(\d+)\b", _run([nvcc, "--list-gpu-code"]))}
-    chosen = choose_architectures(offered, os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    chosen = architectures(nvcc)
     ptx = f"-gencode=arch=compute_{chosen[-1]},code=compute_{chosen[-1]}"
     return [*(f"-gencode=arch=compute_{number},code=sm_{number}" for number in chosen), ptx]
-
-
-def choose_architectures(offered: set[int], wanted: str) -> list[int]:
-    """`wanted` is as torch reads it, like `8.0;9.0+PTX` or `Ampere`. Containers list more than a toolkit may offer."""
-    names = {"Turing": "7.5", "Ampere": "8.0 8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0 12.0"}
-    numbers = re.sub("|".join(names), lambda name: names[name[0]], wanted)
-    if wanted.strip():
-        chosen = offered & {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", numbers)}
-    else:
-        chosen = {number for number in offered if number >= OLDEST_ARCHITECTURE}
-    if not chosen:
-        choices = " ".join(f"{number / 10}" for number in sorted(offered))
-        raise BuildError(f"TORCH_CUDA_ARCH_LIST is `{wanted}`, and this nvcc builds for: {choices}. Name one of those.")
-    return sorted(chosen)
 
 
 def sources(*patterns: str) -> list[Path]:
@@ -134,7 +106,7 @@ def install(built: Path, target: Path) -> None:
 
 def _make(name: str, command: list[str], inputs: Iterable[Path], version: str = "") -> Path:
     """The file that `command -o FILE` writes, from the cache if the tool, arguments and inputs are the same."""
-    recipe = [version or _run([command[0], "--version"]), sys.version, command[1:]]
+    recipe = [version or output_of([command[0], "--version"]), sys.version, command[1:]]
     digest = hashlib.sha256(repr(recipe).encode())
     for path in inputs:
         digest.update((ROOT / path).read_bytes())
@@ -142,19 +114,9 @@ def _make(name: str, command: list[str], inputs: Iterable[Path], version: str = 
     if not product.exists():
         product.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=product.parent) as folder:
-            _run([*command, "-o", f"{folder}/{name}"])
+            output_of([*command, "-o", f"{folder}/{name}"], cwd=ROOT)
             os.replace(f"{folder}/{name}", product)
     return product
-
-
-def _run(command: list[str]) -> str:
-    try:
-        result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    except FileNotFoundError as error:
-        raise BuildError(f"`{command[0]}` was not found. Install a C++17 compiler, or name one in CXX.") from error
-    if result.returncode != 0:
-        raise BuildError(f"{shlex.join(command)}\n{result.stdout}")
-    return result.stdout
 
 
 def cxx() -> list[str]:
@@ -164,7 +126,7 @@ def cxx() -> list[str]:
 @cache
 def _openmp_flags() -> list[str]:
     """Only GCC on Linux has the OpenMP library that torch's wheels use. A second one would compete for the cores."""
-    if sys.platform == "linux" and "clang" not in _run([*cxx(), "--version"]):
+    if sys.platform == "linux" and "clang" not in output_of([*cxx(), "--version"]):
         return ["-fopenmp"]
     print("upsnet: this compiler is not GCC on Linux, so the CPU kernels will use one thread.", file=sys.stderr)
     return []

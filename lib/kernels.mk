@@ -8,7 +8,7 @@ MODEL ?= runs/demo/model.safetensors
 .PHONY: kernels bench sanitize gpu-check
 
 kernels:  ## rebuild what changed of the extensions, in place and without pip
-	$(KERNEL_PYTHON) lib/compile.py
+	$(KERNEL_PYTHON) -m lib.compile
 
 bench: all  ## time the operators against torchvision; MODEL gives the trained RPN
 	$(PYTHON) tools/bench_operators.py --model $(MODEL)
