@@ -1,7 +1,30 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
+
+# What `.ci/run` provides, as the reason of a skip names it.
+PROVIDED = re.compile(r"UPSNET_TEST_ASSETS|\bMPI\b|mpirun|mpi4py|horovod|chrom|browser|cmake", re.IGNORECASE)
+
+
+def fail_if_provided(report):
+    """In CI, a skip for something that should be there is a failure: a green run must mean that the test ran."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if PROVIDED.search(reason) and "GPU" not in reason:
+            report.outcome, report.longrepr = "failed", f"This must run in CI. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_if_provided((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_provided((yield))
 
 
 @pytest.fixture(scope="session")
