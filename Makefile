@@ -3,7 +3,7 @@ ENV := $(or $(VIRTUAL_ENV),$(filter-out $(CONDA_PREFIX_1) $(CONDA_EXE:/bin/conda
 PYTHON := $(ENV)/bin/python
 export PATH := $(ENV)/bin:$(PATH)
 
-.PHONY: all horovod demo test test-training test-rest test-slow lint clean
+.PHONY: all horovod demo test test-slow lint clean
 
 all: $(PYTHON)  ## build the kernels and install the package
 	$(PYTHON) -m pip install --quiet --editable '.[dev]'
@@ -17,14 +17,9 @@ horovod: all  ## the same, plus Horovod
 demo: horovod  ## train on two ranks on generated scenes, score unseen ones and draw them
 	$(PYTHON) tools/demo.py
 
-test: horovod  ## in two halves side by side, as the training tests spend much of their time waiting
-	$(MAKE) --jobs=2 --output-sync --no-print-directory test-training test-rest
-
-test-training:
-	$(PYTHON) -m pytest tests/training
-
-test-rest:
-	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --ignore=tests/training
+# A worker that runs out of tests takes over some of another's, so every core is busy to the end.
+test: horovod  ## all but the slow tests
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
 test-slow: horovod  ## the soak and overfitting tests
 	$(PYTHON) -m pytest -m slow
@@ -32,6 +27,7 @@ test-slow: horovod  ## the soak and overfitting tests
 lint: all
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
+	$(ENV)/bin/lint-imports --no-cache
 	$(PYTHON) -m mypy
 
 clean:
