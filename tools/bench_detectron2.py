@@ -82,7 +82,7 @@ def upsnet_side(case: dict[str, Any]) -> Side:
     from upsnet.allocator import keep_freed_memory
     from upsnet.config import load_config
     from upsnet.model import UPSNet
-    from upsnet.structures import Batch, Categories, Category, Sample, Target
+    from upsnet.structures import Batch, Categories, Category, Images, Sample, Target
     from upsnet.training.solver import Solver, trainable
     from upsnet.weights.initial import initialise
 
@@ -110,12 +110,16 @@ def upsnet_side(case: dict[str, Any]) -> Side:
         solver.update({name: parameter.grad for name, parameter in parameters.items()}, RATE)  # type: ignore[misc]
         model.zero_grad()
 
+    @torch.no_grad()
+    def predict() -> Any:
+        return model.fuse(model.eval()(*Images.stack([image.to(DEVICE)]), config.test), config.test, [SIZE])
+
     model.box_head.sample = sample_fixed
     model.mask_head.register_forward_pre_hook(count_masks)
     return Side(
         lambda: torch.stack([*model.losses(batch.to(DEVICE)).terms.values()]).sum().backward(),
         update,
-        lambda: model.eval().predict(image.to(DEVICE), SIZE, config.test),
+        predict,
         seen,
     )
 

@@ -8,6 +8,7 @@ take their semantic class if that is stuff.
 
 import argparse
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,11 @@ import torch
 from pycocotools import mask as coco_mask
 
 from upsnet.data.splits import open_validation
-from upsnet.data.transforms import resize_image
 from upsnet.evaluation.masks import detected_instances
 from upsnet.evaluation.metrics import mean_percent
 from upsnet.evaluation.panoptic_quality import Tally, tally
 from upsnet.inference.predictor import Predictor, as_prediction, build_predictor, configure
 from upsnet.model import Detections, Segmentation
-from upsnet.model.panoptic_head import fuse
-from upsnet.structures import Images
 from upsnet.weights.model_file import read_model
 
 
@@ -43,21 +41,19 @@ def overlay(semantic: torch.Tensor, found: Detections, num_stuff: int, stuff_are
     return Segmentation(torch.from_numpy(ids), torch.tensor(classes).long(), torch.ones(len(classes)), semantic)
 
 
-@torch.no_grad()
-def both_ways(predictor: Predictor, rgb: np.ndarray, thresholds: list[float]) -> dict[tuple[float, str], Segmentation]:
-    model, test, num_stuff = predictor.model, predictor.test, predictor.model.categories.num_stuff
-    image = torch.tensor(resize_image(rgb, test.size, test.max_size), device=predictor.device)
-    size, original = (image.shape[0], image.shape[1]), (rgb.shape[0], rgb.shape[1])
-    pyramid = model(Images.stack([image]))
-    semantic = model.semantic_head(pyramid)[0]
-    lowest = test.model_copy(update={"score_threshold": min(thresholds)})
-    every = model.detect(pyramid, model.candidates(pyramid, size), lowest, for_ap=False)
-    scale = every.boxes.new_tensor([original[1] / size[1], original[0] / size[0]] * 2)
+def both_ways(
+    predictor: Predictor, pixels: np.ndarray, thresholds: list[float]
+) -> dict[tuple[float, str], Segmentation]:
+    raw, num_stuff = predictor.raw(pixels, min(thresholds)), predictor.model.categories.num_stuff
+    size = pixels.shape[0], pixels.shape[1]
+    scale = (raw.sizes.new_tensor(size) / raw.sizes[0]).flip(0).repeat(2)
     results = {}
     for threshold in thresholds:
-        found = Detections(*(column[every.scores > threshold] for column in vars(every).values()))
-        fused = fuse(semantic, found, size, original, num_stuff, test, model.config.inclusive_boxes)
-        enlarged = Detections(found.boxes * scale, found.scores, found.classes, found.mask_logits)
+        test, found = (
+            predictor.test.model_copy(update={"score_threshold": threshold}),
+            raw.instances.detections(0, threshold),
+        )
+        fused, enlarged = predictor.fuse(raw, size, test), replace(found, boxes=found.boxes * scale)
         results[threshold, "panoptic head"] = fused
         results[threshold, "overlay"] = overlay(fused.semantic, enlarged, num_stuff, test.stuff_area_limit)
     return results

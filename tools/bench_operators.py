@@ -94,8 +94,8 @@ def trained_rpn(path: Path, picture: Path | None, device: torch.device) -> RpnOu
             scenes = torch.stack([torch.tensor(read_image(file)) for file in sorted(Path(folder, "val").iterdir())])
         pixels = scenes.unflatten(0, (rows, columns)).transpose(1, 2).flatten(2, 3).flatten(0, 1)[:HEIGHT, :WIDTH]
     model = stored.build().to(device)
-    pyramid = model(Images.stack([pixels.to(device)]))
-    logits, deltas = zip(*map(model.rpn, [*pyramid, pyramid[-1][:, :, ::2, ::2]]), strict=True)
+    pyramid = model.features(*Images.stack([pixels.to(device)]))
+    logits, deltas = zip(*map(model.rpn, pyramid.with_p6()), strict=True)
     return RpnOutput("trained RPN", list(logits), list(deltas), model.rpn.shapes)
 
 

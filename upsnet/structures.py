@@ -1,19 +1,18 @@
 """What the data pipeline hands to the model.
 
-Shapes: B images, H x W pixels, N objects, K crowds, S segments. Boxes are continuous `x1 y1 x2 y2` in
+Shapes: B images, H x W pixels with C channels, N objects, K crowds, S segments. Boxes are continuous `x1 y1 x2 y2` in
 pixels: a box over pixels 3..5 has `x1=3, x2=6`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-VOID = -1  # the class of unlabelled pixels
-SIZE_MULTIPLE = 32  # the backbone's coarsest stride
+VOID = -1  # the class of pixels that have none
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,8 @@ class Categories:
 class Target:
     """The labels of one image after augmentation.
 
-    In `ids`, 0 is void, 1..N are the objects in the order of `boxes`, and crowds and stuff follow.
+    In `ids`, 0 is void, 1..N are the objects in the order of `boxes`, and crowds and stuff follow. For a model
+    that learns unlabelled pixels, those are a last segment, whose class is one past the categories.
     """
 
     ids: Tensor  # int32 [H, W], not padded
@@ -77,25 +77,23 @@ class Target:
 
 @dataclass(frozen=True)
 class Sample:
-    image: Tensor  # uint8 [H, W, 3], RGB
+    image: Tensor  # [H, W, C]: uint8 RGB, or float32 for a model with `pixel_ranges`
     target: Target
     name: str  # the image's file, for messages
 
 
-@dataclass(frozen=True)
-class Images:
-    pixels: Tensor  # uint8 [B, H, W, 3], RGB, padded at the bottom and right
-    sizes: list[tuple[int, int]]  # (height, width) before padding
+class Images(NamedTuple):
+    pixels: Tensor  # [B, H, W, C], padded at the bottom and right
+    sizes: Tensor  # int64 [B, 2]: height and width before padding
 
     @classmethod
     def stack(cls, images: Sequence[Tensor]) -> Self:
-        """Pad [h, w, 3] images to one size, a multiple of 32."""
-        sizes = [(image.shape[0], image.shape[1]) for image in images]
-        height, width = (-(-max(sides) // SIZE_MULTIPLE) * SIZE_MULTIPLE for sides in zip(*sizes, strict=True))
-        pixels = images[0].new_zeros(len(images), height, width, 3)
+        """Pad [h, w, C] images to the largest."""
+        sizes = [image.shape[:2] for image in images]
+        pixels = images[0].new_zeros(len(images), *map(max, zip(*sizes, strict=True)), images[0].shape[2])
         for padded, image in zip(pixels, images, strict=True):
             padded[: image.shape[0], : image.shape[1]] = image
-        return cls(pixels, sizes)
+        return cls(pixels, torch.tensor(sizes).to(pixels.device, non_blocking=True))
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ class Batch:
         return len(self.names)
 
     def map(self, move: Callable[[Tensor], Tensor]) -> Self:
-        images = replace(self.images, pixels=move(self.images.pixels))
+        images = Images(*map(move, self.images))
         return replace(self, images=images, targets=[target.map(move) for target in self.targets])
 
     def pin_memory(self) -> Self:
@@ -128,5 +126,8 @@ class Batch:
 class Losses:
     """Scalars of one pass, each a sum over its images, so that dividing by the global batch size gives the mean."""
 
-    terms: dict[str, Tensor]  # the weighted losses; their sum is what training minimises
-    stats: dict[str, Tensor]  # accuracies and dropped proposals, for the log
+    terms: dict[str, Tensor] = field(default_factory=dict)  # weighted losses; training minimises their sum
+    stats: dict[str, Tensor] = field(default_factory=dict)  # accuracies and dropped proposals, for the log
+
+    def __or__(self, other: "Losses") -> "Losses":
+        return Losses(self.terms | other.terms, self.stats | other.stats)

@@ -15,8 +15,8 @@ from upsnet.compat.mask_rcnn import convert_mask_rcnn
 from upsnet.config import load_config
 from upsnet.errors import InputError
 from upsnet.model import UPSNet
-from upsnet.model.fpn import STRIDES
-from upsnet.model.mask_head import Regions
+from upsnet.model.geometry import ANCHOR_STRIDES
+from upsnet.model.mask_head import MaskRois
 from upsnet.operators.anchors import grid_anchors
 from upsnet.operators.boxes import centres, decode, sides
 from upsnet.structures import Images
@@ -48,7 +48,7 @@ def pair(tmp_path_factory):
     image = noise(*SIZE)
     pixels = theirs.transform.normalize(image.permute(2, 0, 1) / 255)[None]
     with torch.no_grad():
-        features, pyramid = theirs.backbone(pixels), ours(Images.stack([image]))
+        features, pyramid = theirs.backbone(pixels), ours.features(*Images.stack([image]))
     return SimpleNamespace(theirs=theirs, ours=ours, pixels=pixels, features=features, pyramid=pyramid)
 
 
@@ -58,7 +58,7 @@ def assert_close(ours, theirs):
 
 
 def test_features(pair):
-    for level, ours in enumerate(pair.pyramid):
+    for level, ours in enumerate(pair.pyramid.levels):
         assert_close(ours, pair.features[str(level)])
 
 
@@ -69,7 +69,7 @@ def test_rpn_scores_and_boxes(pair):
     wanted = rpn.box_coder.decode(deltas, anchors)[:, 0]
 
     our_logits, our_deltas = concat_box_prediction_layers(*zip(*map(pair.ours.rpn, levels), strict=True))
-    our_anchors = grid_anchors(pair.ours.rpn.shapes, [level.shape[2:] for level in levels], STRIDES)
+    our_anchors = grid_anchors(pair.ours.rpn.shapes, [level.shape[2:] for level in levels], ANCHOR_STRIDES)
     boxes = decode(our_deltas, our_anchors)
     assert_close(our_logits, logits)
     # torchvision rounds its anchors' corners, which changes a side by up to 3%. Half a cell would be 4 to 9%.
@@ -88,7 +88,7 @@ def test_box_head(pair):
 def test_mask_head(pair):
     heads = pair.theirs.roi_heads
     logits = heads.mask_predictor(heads.mask_head(heads.mask_roi_pool(pair.features, [THEIR_BOXES], [SIZE])))
-    (ours,) = pair.ours.mask_head(pair.pyramid, [Regions(0, OUR_BOXES, torch.tensor(KNOWN))])
+    (ours,) = pair.ours.mask_head(pair.pyramid, [MaskRois(0, OUR_BOXES, torch.tensor(KNOWN))])
     assert_close(ours, logits[range(3), SLOTS])
 
 

@@ -33,14 +33,16 @@ def case(request, assets, tmp_path_factory):
     image = torch.from_numpy(np.array(Image.open(stem.with_suffix(".png")).convert("RGB")))
     size = tuple(image.shape[:2])
     with torch.no_grad():
-        pyramid = model(Images.stack([image]))
-        proposals = model.rpn.propose(pyramid, [size], model.config.rpn.test_proposals)
+        images = Images.stack([image])
+        pyramid = model.features(*images)
+        proposals = model.rpn.propose(pyramid, images.sizes, model.config.rpn.test_proposals)
+        raw = model.heads(pyramid, images.sizes, test, for_ap=True)
         return SimpleNamespace(
             wanted=np.load(stem.with_suffix(".npz")),
-            logits=model.semantic_head(pyramid)[0].numpy(),
+            logits=raw.semantic[0].numpy(),
             proposals=proposals.boxes[0, : proposals.counts[0]].numpy(),
-            found=model.detect(pyramid, model.candidates(pyramid, size), test, for_ap=True),
-            result=model.predict(image, size, test),
+            found=raw.for_ap.detections(0),
+            result=model.fuse(raw, test, [size])[0],
             num_stuff=stored.categories.num_stuff,
         )
 

@@ -107,7 +107,7 @@ def test_overrides_keep_text_as_text():
 def test_a_value_replaces_auto_and_auto_a_value():
     assert "test.max_instances" in load_config("small_r18").auto
     assert "test.max_instances" not in load_config("small_r18", ["test.max_instances=7"]).auto
-    assert load_config("r50_coco", ["test.max_instances=auto"]).auto == ("test.max_instances",)
+    assert load_config("r50_coco", ["test.max_instances=auto"]).auto == ("model.pixel_ranges", "test.max_instances")
 
 
 def test_the_recipe_scales_with_its_batch_and_says_so(caplog):

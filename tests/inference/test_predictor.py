@@ -55,15 +55,14 @@ def test_what_is_no_image_is_refused(predictor, image):
         predictor(image)
 
 
-def test_augmentation_covers_each_size_and_flip_once(weights, photo, monkeypatch):
+def test_augmentation_covers_each_size_and_flip_once(weights, photo):
     predictor = upsnet.load(weights, "cpu", ["test.extra_sizes=[30, 64, 150]", "test.flip=true"])
-    monkeypatch.setattr(predictor.model, "predict", lambda image, original, test, views, detections: (image, views))
-    image, views = predictor.segment(photo)
-    plain = {len(image): image} | {len(view.image): view.image for view in views if not view.flipped}
-    assert len(views) == 5
-    assert [tuple(image.shape[:2]) for image in plain.values()] == [(64, 90), (30, 42), (150, 210)]
-    mirrored = [view.image for view in views if view.flipped]
-    assert [torch.equal(image.flip(1), plain[len(image)]) for image in mirrored] == [True] * 3
+    seen = []
+    predictor.model.normalise.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    predictor.segment(photo)
+    views = [pixels[0, :height, :width] for pixels, ((height, width),) in seen]
+    assert [tuple(view.shape[:2]) for view in views] == [(64, 90), (30, 42), (150, 210)] * 2
+    assert all(torch.equal(plain.flip(1), mirrored) for plain, mirrored in zip(views[:3], views[3:], strict=True))
 
 
 def test_averaging_over_flips_makes_the_semantic_map_symmetric(weights, predictor):

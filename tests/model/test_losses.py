@@ -8,6 +8,7 @@ from torchvision.ops import box_area, box_iou
 
 from tests.model import reference
 from tests.model.examples import PUBLISHED, lively_model, scene
+from upsnet.model.geometry import Geometry
 from upsnet.model.panoptic_loss import choose_instances
 from upsnet.operators import Proposals
 from upsnet.operators.anchors import grid_anchors
@@ -44,19 +45,19 @@ LOSSES = "rpn_cls_loss rpn_bbox_loss cls_loss bbox_loss mask_loss fcn_loss fcn_r
 
 
 def sampled_anchors(model, pyramid, target):
-    grids = [level.shape[2:] for level in reference.with_p6(pyramid)]
+    grids = [level.shape[2:] for level in pyramid.with_p6()]
     return model.rpn.sample(grid_anchors(model.rpn.shapes, grids, reference.STRIDES), target)[0]
 
 
 def reference_losses(model, batch):
-    pyramid = model(batch.images)
+    pyramid = model.features(*batch.images)
     proposals = model.rpn.propose(pyramid, batch.images.sizes, model.config.rpn.train_proposals)
     rois = model.box_head.sample(proposals, batch.targets, model.categories.num_stuff)
     images = []
     for i, target in enumerate(batch.targets):
         anchors = sampled_anchors(model, pyramid, target)
-        instances = choose_instances(target, 0.7, model.config.inclusive_boxes).objects
-        own = [level[i : i + 1].contiguous() for level in pyramid]
+        instances = choose_instances(target, 0.7, model.geometry).objects
+        own = [level[i : i + 1].contiguous() for level in pyramid.levels]
         drawn = anchors.chosen[anchors.used], rois.boxes[i][rois.used[i]], instances
         images.append(reference.losses(model, own, target, *drawn))
     return {name: sum(losses[name] for losses in images) for name in LOSSES}
@@ -79,9 +80,9 @@ def compare(model, samples):
     assert sorted(ours) == sorted(LOSSES)
     for name in LOSSES:
         assert ours[name].item() == pytest.approx(wanted[name].item(), rel=2e-5, abs=1e-7), name
-        slopes = gradients(ours[name], model)
-        for parameter, slope in gradients(wanted[name], model).items():
-            assert (slopes[parameter] - slope).norm() <= 1e-3 * slope.norm() + 1e-7, f"{name} by {parameter}"
+        found = gradients(ours[name], model)
+        for parameter, gradient in gradients(wanted[name], model).items():
+            assert (found[parameter] - gradient).norm() <= 1e-3 * gradient.norm() + 1e-7, f"{name} by {parameter}"
     return wanted
 
 
@@ -103,10 +104,10 @@ def test_losses_and_gradients_with_rois_on_every_level():
 def test_padding_is_zero_after_normalisation():
     model, seen = lively_model(), []
     model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    model(Images.stack([STREET.image, PORTRAIT.image]))
+    model.features(*Images.stack([STREET.image, PORTRAIT.image]))
     wanted = torch.zeros(2, 96, 96, 3)
-    mean, deviation = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-    wanted[0, :61, :90], wanted[1, :94, :51] = ((s.image / 255 - mean) / deviation for s in (STREET, PORTRAIT))
+    mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+    wanted[0, :61, :90], wanted[1, :94, :51] = ((s.image / 255 - mean) / std for s in (STREET, PORTRAIT))
     torch.testing.assert_close(seen[0].permute(0, 2, 3, 1), wanted)
 
 
@@ -114,8 +115,10 @@ def test_padding_is_zero_after_normalisation():
 @pytest.mark.parametrize("sample", [STREET, PORTRAIT, ALL_VOID], ids=["street", "portrait", "void"])
 def test_anchors_are_sampled_by_the_rules(sample, slots):
     model = lively_model(f"model.rpn.sampled_anchors={slots}")
-    pyramid = model(Images.stack([sample.image]))
-    labels, _ = reference.anchor_labels(torch.cat(reference.all_anchors(model.config.rpn, pyramid)), sample.target)
+    pyramid = model.features(*Images.stack([sample.image]))
+    labels, _ = reference.anchor_labels(
+        torch.cat(reference.all_anchors(model.config.rpn, pyramid.levels)), sample.target
+    )
     picks = sampled_anchors(model, pyramid, sample.target)
     index, positives = picks.chosen[picks.used], min(int((labels == 1).sum()), slots // 2)
     assert len(index.unique()) == len(index) == min(slots, positives + int((labels == 0).sum()))
@@ -153,11 +156,11 @@ def test_rois_are_sampled_by_the_rules(slots):
 @pytest.mark.parametrize(("objects", "kept"), [(0, 0), (1, 1), (2, 1), (3, 2), (10, 7), (90, 63)])
 def test_seven_tenths_of_the_instances_get_a_channel(objects, kept):
     target = scene(4, 200, objects=[(2, 2 * i, 0, 2 * i + 2, 4) for i in range(objects)]).target
-    chosen = choose_instances(target, 0.7, False).objects
+    chosen = choose_instances(target, 0.7, Geometry()).objects
     assert len(chosen) == len(chosen.unique()) == kept
 
 
 def test_every_instance_is_chosen_equally_often():
-    chosen = [choose_instances(replace(STREET.target, seed=seed), 0.7, False).objects for seed in range(500)]
-    shares = torch.cat(chosen).bincount() / 500
-    torch.testing.assert_close(shares, torch.full((5,), 3 / 5), atol=0.08, rtol=0)
+    chosen = [choose_instances(replace(STREET.target, seed=seed), 0.7, Geometry()).objects for seed in range(500)]
+    fractions = torch.cat(chosen).bincount() / 500
+    torch.testing.assert_close(fractions, torch.full((5,), 3 / 5), atol=0.08, rtol=0)

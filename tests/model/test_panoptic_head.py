@@ -6,9 +6,11 @@ from torch.nn import functional as F
 
 from tests.model import reference
 from tests.model.examples import PUBLISHED, lively_model, noise
+from upsnet.compat.classes import numbered
 from upsnet.config import TestConfig
 from upsnet.model import Detections
-from upsnet.model.panoptic_head import fuse
+from upsnet.model.geometry import Geometry
+from upsnet.model.panoptic_head import fuse as fuse_image
 from upsnet.structures import VOID, Images
 
 conventions = pytest.mark.parametrize("inclusive", [False, True], ids=["continuous", "published"])
@@ -18,6 +20,16 @@ conventions = pytest.mark.parametrize("inclusive", [False, True], ids=["continuo
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+def fuse(semantic, found, size, original, num_stuff, test, inclusive):
+    """Ours, with the reference's arguments."""
+    categories = numbered(num_stuff, len(semantic) - num_stuff)
+    return fuse_image(semantic, found, size, original, categories, test, Geometry(inclusive_boxes=inclusive))
+
+
+def predict(model, image, original, test):
+    return model.fuse(model(*Images.stack([image]), test, for_ap=True), test, [original])[0]
 
 
 def assert_same(result, wanted, scores, num_stuff):
@@ -103,7 +115,7 @@ def test_prediction(size, original, inclusive):
     model.mask_head.logits.bias += 0.2
     model.semantic_head.logits.bias[2:] += 2
     image, test = noise(*size), TestConfig(stuff_area_limit=20, max_instances=12)
-    result, pyramid = model.predict(image, original, test, detections=True), model(Images.stack([image]))
+    result, pyramid = predict(model, image, original, test), model.features(*Images.stack([image])).levels
 
     boxes, scores, classes = reference.detections(model, pyramid, size, 0.6, 12, per_class=False)
     masks = [reference.mask_head(model, pyramid, *pair) for pair in zip(boxes, classes, strict=True)]
@@ -128,5 +140,5 @@ def test_a_box_grows_at_most_62_and_a_half_times(head, delta):
         layer.weight.zero_()
         layer.bias.zero_()
     getattr(model, head).deltas.bias.view(-1, 4)[:, 2:] = delta  # a factor of 148, once divided by the head's weight
-    boxes = model.predict(noise(160, 160), (160, 160), TestConfig(), detections=True).detections.boxes
+    boxes = predict(model, noise(160, 160), (160, 160), TestConfig()).detections.boxes
     assert (boxes[:, 2:] - boxes[:, :2]).amax(0).tolist() == pytest.approx([62.5, 62.5])

@@ -5,10 +5,9 @@ import torchvision
 from tests.model.scenes import batch_of, rectangles, tiny_model
 from upsnet.config import TestConfig
 from upsnet.config.model import BackboneConfig
-from upsnet.model import View
-from upsnet.model.backbone import ResNet
+from upsnet.model import ResNet, merge
 from upsnet.model.sampling import pick, random_keys
-from upsnet.structures import Batch
+from upsnet.structures import Batch, Images
 
 CPU = torch.device("cpu")
 
@@ -62,10 +61,11 @@ def test_a_bad_box_in_the_labels_gives_finite_gradients(box):
 
 def test_views_are_brought_back_onto_the_image():
     model, image = tiny_model().eval(), rectangles(0, (64, 96)).image
-    semantic = model.semantic_head(model(Batch.collate([rectangles(0, (64, 96))]).images))[0]
-    torch.testing.assert_close(model._semantic_of(View(image, False), (64, 96), semantic), semantic)
-    torch.testing.assert_close(model._semantic_of(View(image, True), (64, 96), semantic), semantic.flip(2))
-    result = model.predict(image, (31, 50), TestConfig(), [View(image[::2, ::2], False)])
+    raw = model(*Images.stack([image]), TestConfig())
+    torch.testing.assert_close(merge([raw, raw], [False, False]).semantic, raw.semantic)
+    torch.testing.assert_close(merge([raw, raw], [False, True]).semantic, (raw.semantic + raw.semantic.flip(3)) / 2)
+    merged = merge([raw, model.semantic_only(*Images.stack([image[::2, ::2]]))], [False, False])
+    (result,) = model.fuse(merged, TestConfig(), [(31, 50)])
     assert result.ids.shape == result.semantic.shape == (31, 50)
 
 

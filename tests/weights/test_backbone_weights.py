@@ -34,7 +34,7 @@ def started(weights, *overrides):
 @torch.no_grad()
 def assert_same_features(model, resnet, pixels):
     wanted = torch.nn.Sequential(*list(resnet.children())[:-2])(pixels.permute(2, 0, 1)[None])
-    ours = model.backbone(model.normalise(Images.stack([IMAGE])))[-1]
+    ours = model.backbone(model.normalise(*Images.stack([IMAGE])))[-1]
     assert (ours - wanted).abs().max() <= 1e-4 * wanted.max()
 
 

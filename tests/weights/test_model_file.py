@@ -1,18 +1,19 @@
 import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 from tests.model.examples import TINY
 from upsnet.config import load_config, override
 from upsnet.errors import InputError
 from upsnet.model import UPSNet
+from upsnet.storage.integrity import with_checksum
 from upsnet.structures import Categories, Category
-from upsnet.weights.model_file import read_model, save_model
+from upsnet.weights.model_file import DamagedModelError, import_checkpoint, read_model, save_model
 from upsnet.weights.tensor_file import read_tensors
 
 CATEGORIES = Categories((Category(9, "ciel étoilé", False, (1, 2, 3)), Category(0, "cat", True)))
@@ -37,22 +38,86 @@ def test_round_trip_under_any_name(model, file):
     assert not built.training
 
 
+def rewrite(file, change):
+    """Change the record in a model file, as another release might have written it."""
+    state, metadata = read_tensors(file)
+    change(record := json.loads(metadata["upsnet"]))
+    file.write_bytes(save(state, {"upsnet": json.dumps(with_checksum(record))}))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "`format_version` is 2.*Upgrade"),
-        ({"format_version": None}, "metadata is damaged"),
-        ({"categories": [{"id": 1}]}, "metadata is damaged"),
-        ({"config": 7}, "metadata is damaged"),
-        ({"config": {"model": {"novelty": 1}}}, "unknown key `model.novelty`"),
+        (lambda record: record.update(format_version=99), "`format_version` is 99.*Upgrade"),
+        (lambda record: record.update(format_version=None), "`format_version` cannot be None"),
+        (lambda record: record.update(config=7), "is damaged"),
+        (lambda record: record["spec"].update(categories=[{"id": 1}]), "is damaged"),
+        (lambda record: record["spec"]["network"].update({"model.novelty": 1}), "`model.novelty`.*Upgrade"),
+        (lambda record: record["spec"]["network"].update({"model.fpn.channels": 0}), "`model.fpn.channels` cannot"),
     ],
 )
-def test_bad_metadata(model, file, change, message):
-    with safe_open(file, "pt") as opened:
-        description = json.loads(opened.metadata()["upsnet"])
-    save_file({"w": torch.ones(1)}, file, {"upsnet": json.dumps(description | change)})
+def test_the_spec_is_read_strictly(file, change, message):
+    rewrite(file, change)
     with pytest.raises(InputError, match=f"model.safetensors: .*{message}"):
         read_model(file)
+
+
+def test_the_training_config_is_read_leniently(file, caplog):
+    def change(record):
+        config = record["config"]
+        config |= {"gone": {"section": 1}, "auto": [*config["auto"], "train.gone"], "format_version": 99}
+        config["train"] |= {"dropped": 3, "precision": "int4"}
+        config["model"] |= {"novelty": 1, "fpn": {"channels": 99}}  # the spec decides
+        del config["data"]["flip"]
+
+    rewrite(file, change)
+    stored = read_model(file)
+    assert stored.config == load_config(TINY)
+    assert all(key in caplog.text for key in ("gone.section", "train.dropped", "train.precision", "model.novelty"))
+    stored.build()
+
+
+def test_damage_anywhere_in_a_model_is_noticed(file):
+    whole, draw = file.read_bytes(), random.Random(0)
+    header = 8 + int.from_bytes(whole[:8], "little")
+    record = range(whole.index(b"format_version"), whole.index(b"tensors_crc32"))
+    for place in [*draw.sample(record, 8), *draw.sample(range(header), 4), *draw.sample(range(header, len(whole)), 8)]:
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(InputError, match=r"model\.safetensors: "):
+            read_model(file)
+    file.write_bytes(whole[:-9000] + bytes(8000) + whole[-1000:])
+    with pytest.raises(DamagedModelError, match="checksum does not match"):
+        read_model(file)
+
+
+def test_a_model_of_the_first_release_keeps_its_identity_in_today_s_format(file):
+    old = read_model(Path(__file__).parents[1] / "release/0.1.0/finished/model.safetensors")
+    assert (old.step, old.unfinished, old.config.model.pixel_ranges) == (None, False, None)
+    assert old.checksum != read_model(file).checksum
+    save_model(file, old.state, old.config, old.categories)
+    new = read_model(file)
+    assert (new.checksum, new.spec, new.config) == (old.checksum, old.spec, old.config)
+
+
+@pytest.mark.parametrize("unfinished", [False, True])
+def test_an_unfinished_model_says_so(model, file, caplog, unfinished):
+    save_model(file, model.state_dict(), load_config(TINY), CATEGORIES, step=5, unfinished=unfinished)
+    stored = read_model(file)
+    stored.build()
+    assert (stored.step, stored.unfinished) == (5, unfinished)
+    assert ("is unfinished: its run was stopped after step 5" in caplog.text) == unfinished
+
+
+def test_import_replaces_no_other_file(file):
+    output = file.with_name("imported.safetensors")
+    import_checkpoint(file, output)
+    import_checkpoint(file, output)
+    whole = output.read_bytes()
+    for content in (b"", b"my notes", whole[:-1] + bytes([whole[-1] ^ 1])):
+        output.write_bytes(content)
+        with pytest.raises(InputError, match="exists, and is not this model"):
+            import_checkpoint(file, output)
+        assert output.read_bytes() == content
 
 
 def test_tensors_that_do_not_fit_are_listed(file):

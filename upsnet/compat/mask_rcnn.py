@@ -17,7 +17,7 @@ from upsnet.compat.classes import COCO, numbered
 from upsnet.compat.names import THING_LAYERS, Rules, State, class_rows, layer_of, model_shapes, translate
 from upsnet.config import Config
 from upsnet.config.loading import updated
-from upsnet.model.fpn import STRIDES
+from upsnet.model.geometry import ANCHOR_STRIDES
 from upsnet.operators.anchors import anchor_shapes
 from upsnet.structures import Categories
 
@@ -84,7 +84,7 @@ def _anchor_shift(config: Config) -> Tensor:
     """[4A] deltas that move our anchors onto torchvision's. Anchors grow with the stride, so all levels agree."""
     rpn = config.model.rpn
     sides = anchor_shapes(rpn.anchor_sizes, rpn.anchor_ratios)[0]
-    return torch.cat([-STRIDES[0] / 2 / sides, torch.zeros_like(sides)], dim=1).flatten()
+    return torch.cat([-ANCHOR_STRIDES[0] / 2 / sides, torch.zeros_like(sides)], dim=1).flatten()
 
 
 def _scales_without_epsilon(state: State) -> State:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from upsnet.compat.names import Rules, Shapes, State, translate
-from upsnet.model.backbone import BLOCKS
+from upsnet.model.resnet import BLOCKS
 
 # Inside a residual block, where every project follows torchvision.
 BLOCK_RULES: Rules = [
@@ -44,7 +44,9 @@ def pixel_format_of(state: Mapping[str, Tensor]) -> str | None:
 
 
 def convert_resnet(state: Mapping[str, Tensor], backbone: Shapes, source: str) -> State:
-    """The tensors for our backbone. It has no classifier, and a ResNet has no deformable offsets."""
+    """The tensors for our backbone, for RGB images. It has no classifier, and a ResNet has no deformable offsets."""
+    width, _, *kernel = backbone["stem.weight"]
+    backbone = backbone | {"stem.weight": (width, 3, *kernel)}
     return translate(
         {name: tensor for name, tensor in state.items() if not name.startswith("fc.")},
         {name: shape for name, shape in backbone.items() if ".offset." not in name},

@@ -6,6 +6,7 @@ Each source is a layer of dotted keys, laid over the ones before it.
 import difflib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,11 +16,12 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from upsnet.config.published import is_published, translate
-from upsnet.config.root import FITTED_KEYS, FORMAT_VERSION, Config
+from upsnet.config.root import FITTED_KEYS, Config
 from upsnet.config.scaling import dependent_changes
 from upsnet.config.section import Section
 from upsnet.config.yaml_reader import parse_yaml, read_yaml
 from upsnet.errors import InputError
+from upsnet.storage.migrations import current_version, migrate
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +81,33 @@ def updated(config: Config, values: Mapping[str, Any], source: str = "the config
 
 
 def config_from_tree(tree: Mapping[str, Any], source: str) -> Config:
-    """The config that `Config.model_dump` stored in a model or checkpoint."""
-    return updated(Config(), _layer(tree, source).values, source)
+    """Read the config that a model, checkpoint or bad-step record stores, whichever release wrote it.
+
+    A key that is unknown today is left out, and a value that is no longer allowed gives way to the default, so that no
+    change to the config makes a stored file unreadable.
+    """
+    if tree.get("format_version", 1) in range(1, current_version("config")):
+        tree = migrate("config", tree, source)
+    stored = {key: value for key, value in flatten(tree) if key != "format_version"}
+    values = {key: value for key, value in stored.items() if key in fields()}
+    if isinstance(auto := values.get("auto"), list | tuple):
+        values["auto"] = [key for key in auto if key in FITTED_KEYS]
+    config, rejected = _updated_where_allowed(values)
+    if unused := [key for key in stored if key not in values or key in rejected]:
+        log.warning("%s: this upsnet has no use for the stored value of %s.", source, ", ".join(unused))
+    return config
+
+
+def _updated_where_allowed(values: Mapping[str, Any]) -> tuple[Config, set[str]]:
+    """The defaults under those of the values that are allowed, and the keys of the others."""
+    with suppress(InputError):
+        return updated(Config(), values), set()
+    config, rejected = Config(), set(values)
+    for key in 2 * list(values):  # twice, as a rule between two keys may hold only once both are set
+        with suppress(InputError):
+            config = updated(config, {"auto": config.auto, key: values[key]})
+            rejected.discard(key)
+    return config, rejected
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -118,7 +145,10 @@ def find_experiment(name: str | Path, folder: Path = Path()) -> Path:
 
 def command_line(overrides: Overrides) -> Layer:
     if isinstance(overrides, Mapping):
-        return _layer(overrides, "the overrides")
+        layer = _layer(overrides, "the overrides")
+        for key in layer.values:
+            _check_key(key, layer.source)
+        return layer
     values = {}
     for word in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = word.partition("=")
@@ -138,7 +168,7 @@ def _file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     if is_published(tree):
         recipe, values = translate(tree, str(path))
         return [*_file_layers(EXPERIMENTS / f"{recipe}.yaml"), Layer(str(path), values)]
-    base = tree.pop("base", None)
+    base, tree = tree.pop("base", None), migrate("config", tree, path)
     if base is None:
         return [_layer(tree, str(path))]
     try:
@@ -149,11 +179,6 @@ def _file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
 
 
 def _layer(tree: Mapping[str, Any], source: str) -> Layer:
-    version = tree.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{source}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
-        )
     values = {}
     for key, value in flatten(tree):
         if key in values:

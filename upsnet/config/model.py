@@ -2,93 +2,117 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, JsonValue
 
-from upsnet.config.section import Count, Natural, Positive, Section, Share, Weight
+from upsnet.config.section import Count, Fraction, Natural, Positive, Section, Weight
+
+MAX_CHANNELS = 16
+
+
+def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if not bounds[0] < bounds[1]:
+        raise ValueError("Input should be pairs of a low and a higher value")
+    return bounds
+
+
+Range = Annotated[tuple[float, float], AfterValidator(_rising)]
 
 
 class BackboneConfig(Section):
+    name: str = "resnet"
+    """The backbone: `resnet`, or the name that a class of your own is registered under (see extending.md)."""
+    options: dict[str, JsonValue] = Field(default={})
+    """Settings for a backbone of your own, as one mapping, like `{width: 32}`. The ResNet reads none."""
     depth: Literal[18, 34, 50, 101] = 50
-    """The ResNet's depth."""
+    """The number of layers of the ResNet."""
     width: Count = 64
-    """Channels of the stem; each stage doubles them. ImageNet weights need 64."""
+    """Channels of the ResNet's first convolution; each stage doubles them. ImageNet weights need 64."""
     weights: str | None = "timm/resnet50.a1_in1k"
-    """ImageNet weights: a Hugging Face model name or a file, with torchvision's tensor names. `null` starts afresh."""
+    """Pretrained weights for the backbone: a Hugging Face model name or a file. A ResNet's must have torchvision's
+    tensor names. `null` starts from random weights."""
     norm: Literal["frozen", "group"] = "frozen"
-    """Frozen batch norm, for pretrained weights, or group norm, for a fresh start."""
+    """The ResNet's norm layers: frozen batch norm for pretrained weights, or group norm for random ones."""
     frozen_stages: Literal[0, 1, 2, 3, 4, 5] = 2
-    """Stages that are not trained: 1 is the stem, 2 adds res2."""
+    """How many stages of the ResNet are not trained: 1 is the first convolution, 2 adds res2, and 5 is all of it."""
     deformable_from: Literal[3, 4, 5] | None = None
-    """The first stage whose 3x3 convolutions are deformable."""
+    """The first stage of the ResNet (res3 to res5) whose 3x3 convolutions are deformable. Unless set, none are."""
     stride_in_1x1: bool = False
-    """Put a bottleneck's stride on its first convolution, as published checkpoints do."""
+    """Put the stride of a ResNet bottleneck on its first convolution, as the published UPSNet checkpoints do."""
 
 
 class FpnConfig(Section):
     channels: Count = 256
-    """Channels of every pyramid level."""
+    """Channels of every level of the feature pyramid."""
     global_context: bool = True
-    """Add a linear layer on the mean of res5 to the top level."""
+    """Add a linear layer on the spatial mean of the backbone's last map to the pyramid's top level."""
 
 
 class RpnConfig(Section):
     anchor_sizes: tuple[Positive, Positive, Positive, Positive, Positive] = (32, 64, 128, 256, 512)
-    """Square root of the anchors' area on P2 to P6, in pixels. Accepts `auto`."""
+    """Square root of the anchors' area on each pyramid level, P2 to P6, in pixels. Accepts `auto`."""
     anchor_ratios: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.5, 1, 2)
-    """Height over width of the anchors of a cell."""
+    """Height over width of the anchors. Every position of the pyramid has one anchor of each ratio."""
     round_anchors: bool = False
-    """Round the anchors' sides, as published checkpoints do."""
+    """Round the anchors' sides, as the published UPSNet checkpoints do."""
     ignore_border_anchors: bool = True
-    """Leave anchors that cross the image border out of the loss."""
+    """Leave anchors that cross the image border out of the proposal network's loss."""
     sampled_anchors: Count = 256
-    """Anchors in the loss of one image, at most half of them positive."""
+    """Anchors sampled from each image for the proposal network's loss. At most half are on objects."""
     train_proposals: Count = 2000
-    """Boxes kept per level before NMS, and per image after it, in training. Accepts `auto`."""
+    """Proposals (candidate boxes) kept in training: per level before NMS, and per image after it. Accepts `auto`."""
     test_proposals: Count = 1000
-    """The same at inference. Accepts `auto`."""
-    nms_threshold: Share = 0.7
+    """Proposals kept at inference: per level before NMS, and per image after it. Accepts `auto`."""
+    nms_threshold: Fraction = 0.7
     """IoU above which the weaker of two proposals is dropped."""
 
 
 class BoxHeadConfig(Section):
     width: Count = 1024
-    """Width of the two hidden layers."""
+    """Width of the box head's two hidden layers."""
     sampled_rois: Count = 512
-    """RoIs in the loss of one image."""
-    foreground_share: Annotated[Share, Field(gt=0)] = 0.25
-    """Largest share of foreground among them."""
+    """Regions of interest (RoIs) sampled from each image for the box head's losses."""
+    foreground_share: Annotated[Fraction, Field(gt=0)] = 0.25
+    """Largest fraction of the sampled RoIs that lie on objects; the rest are background."""
 
 
 class MaskHeadConfig(Section):
     channels: Count = 256
-    """Width of the mask head."""
+    """Channels of the mask head's layers."""
     layers: Natural = 4
-    """Its 3x3 convolutions."""
+    """The number of 3x3 convolutions in the mask head."""
     max_rois: Count | None = None
     """Cap on the foreground RoIs of one image in the mask loss. Unless set, all take part."""
 
 
 class SemanticHeadConfig(Section):
     channels: Annotated[tuple[Count, ...], Field(min_length=1)] = (256, 128, 128)
-    """Output channels of each deformable layer."""
+    """Output channels of each deformable convolution of the semantic head."""
     loss_weight: Weight = 0.2
-    """Weight of `fcn_loss`."""
+    """Weight of `fcn_loss`, the semantic head's cross-entropy over all labelled pixels."""
     roi_loss: bool = True
-    """Add `fcn_roi_loss`, at 0.2 times that weight."""
+    """Add `fcn_roi_loss`, the cross-entropy inside each object's box, at 0.2 times the weight of `fcn_loss`."""
 
 
 class PanopticHeadConfig(Section):
     loss_weight: Weight = 0.1
-    """Weight of `panoptic_loss`."""
-    keep_fraction: Share = 0.7
-    """Share of the objects that get a channel in training; the rest teach the unknown class."""
+    """Weight of `panoptic_loss`, the cross-entropy over stuff classes, objects and "unknown"."""
+    keep_fraction: Fraction = 0.7
+    """Fraction of the objects that get a channel of the panoptic head in training; the rest teach it "unknown"."""
 
 
 class ModelConfig(Section):
     pixel_format: Literal["rgb", "caffe"] = "rgb"
-    """`rgb` is ImageNet's normalisation; `caffe` is mean-subtracted BGR in 0-255, as published checkpoints take."""
+    """How pixels are normalised: `rgb` by the backbone's mean and standard deviation, or `caffe` to mean-subtracted BGR
+    in 0-255, as the published UPSNet checkpoints need."""
+    pixel_ranges: Annotated[tuple[Range, ...], Field(min_length=1, max_length=MAX_CHANNELS)] | None = None
+    """For 16-bit, float or multi-band images: the values that count as black and white in each channel, like
+    `[[100, 4000]]`. With `null` the model takes 8-bit RGB, and stretches any deeper image on its own. Unless set it is
+    `auto`, which measures the training images, and gives `null` for ordinary ones."""
+    learn_unlabelled: bool = False
+    """Learn what unlabelled pixels look like, and predict them as void. Otherwise training ignores them, and the model
+    gives them some class. Accepts `auto`, which turns it on where 15% or more of the training pixels have no label."""
     inclusive_boxes: bool = False
-    """Let RoIAlign and the panoptic head end boxes at `x2 - 1`, as published checkpoints do."""
+    """Let RoIAlign and the panoptic head end boxes at `x2 - 1`, as the published UPSNet checkpoints do."""
     head_norm: Literal["none", "group"] = "none"
     """Group norm after the convolutions of the FPN, the mask head and the semantic head."""
     backbone: BackboneConfig = BackboneConfig()
@@ -98,3 +122,7 @@ class ModelConfig(Section):
     mask_head: MaskHeadConfig = MaskHeadConfig()
     semantic_head: SemanticHeadConfig = SemanticHeadConfig()
     panoptic_head: PanopticHeadConfig = PanopticHeadConfig()
+
+    @property
+    def image_channels(self) -> int:
+        return 3 if self.pixel_ranges is None else len(self.pixel_ranges)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from upsnet.config.section import Count, Natural, OneOrMany, Positive, Section, Share, Weight
+from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Positive, Section, Weight
 from upsnet.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _RENAMED: dict[str, tuple[Any, str]] = {
     "train.batch_size": (Count, "train.images_per_pass"),
     "train.lr": (Positive, "train.lr"),
     "train.wd": (Weight, "train.weight_decay"),
-    "train.momentum": (Share, "train.momentum"),
+    "train.momentum": (Fraction, "train.momentum"),
     "train.max_iteration": (Count, "train.steps"),
     "train.decay_iteration": (_Counts, "train.decay_steps"),
     "train.warmup_iteration": (Natural, "train.warmup_steps"),
@@ -46,7 +46,7 @@ _RENAMED: dict[str, tuple[Any, str]] = {
     "train.fcn_loss_weight": (Weight, "model.semantic_head.loss_weight"),
     "train.fcn_with_roi_loss": (bool, "model.semantic_head.roi_loss"),
     "train.panoptic_loss_weight": (Weight, "model.panoptic_head.loss_weight"),
-    "train.panoptic_box_keep_fraction": (Share, "model.panoptic_head.keep_fraction"),
+    "train.panoptic_box_keep_fraction": (Fraction, "model.panoptic_head.keep_fraction"),
     "test.max_size": (Count, "test.max_size"),
     "test.panoptic_stuff_area_limit": (Natural, "test.stuff_area_limit"),
 }

@@ -9,11 +9,13 @@ from upsnet.config.inference import TestConfig
 from upsnet.config.model import ModelConfig
 from upsnet.config.section import Count, Section
 from upsnet.config.train import TrainConfig
+from upsnet.storage.migrations import current_version
 
-FORMAT_VERSION = 1
 # Keys that accept `auto`. The loader lists them in `Config.auto`, so that the fields keep their plain types.
 FITTED_KEYS = (
     "data.sizes",
+    "model.learn_unlabelled",
+    "model.pixel_ranges",
     "model.rpn.anchor_sizes",
     "model.rpn.train_proposals",
     "model.rpn.test_proposals",
@@ -23,12 +25,12 @@ FITTED_KEYS = (
 
 
 class Config(Section):
-    format_version: Count = FORMAT_VERSION
+    format_version: Count = current_version("config")
     """The version of this file format."""
     output: Path = Path("runs/upsnet")
     """The run's folder. Unless set, `runs/` and the experiment file's name."""
-    auto: tuple[str, ...] = ()
-    """The keys given as `auto`, which training derives from the labels."""
+    auto: tuple[str, ...] = ("model.pixel_ranges",)
+    """The keys whose value is `auto`, which training derives from the data. To add one, set that key to `auto`."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()

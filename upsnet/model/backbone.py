@@ -1,65 +1,84 @@
-"""ResNet, laid out as torchvision does, with each norm inside its convolution."""
+"""What a backbone must provide, and the table from which `model.backbone.name` chooses one."""
 
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from upsnet.config.model import BackboneConfig
-from upsnet.model.layers import Conv
+from upsnet.errors import InputError
+from upsnet.plugins import ADVICE, load_plugins
 
-BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
+
+class ParameterGroup(NamedTuple):
+    """How the optimiser is to treat a parameter."""
+
+    pretrained: bool = False  # its rate is multiplied by `train.backbone_lr_factor`
+    lr_scale: float = 1.0  # and by this, for layer-wise rates
+    bias: bool = False  # and by `train.bias_lr_factor`
+    decays: bool = True  # weight decay applies
+    hidden_matrix: bool = False  # Muon may orthogonalise its updates
 
 
-class Block(nn.Module):
-    """A residual block: two 3x3 convolutions up to depth 34, and a bottleneck from depth 50."""
+def default_group(name: str, parameter: Tensor) -> ParameterGroup:
+    """The group of a new layer's parameter: matrices decay, and biases and the scales of norms do not."""
+    return ParameterGroup(bias=name.endswith("bias"), decays=parameter.ndim > 1)
 
-    def __init__(self, config: BackboneConfig, inputs: int, width: int, stride: int, deformable: bool) -> None:
+
+class Backbone(nn.Module):
+    """Turns normalised images into feature maps. A subclass sets `channels` and defines `forward`.
+
+    The maps may have any strides. Four maps become P2 to P5 in their order; of any other number, each level takes the
+    one nearest to it in stride. The pyramid resizes a map whose stride is not its level's.
+    """
+
+    channels: Sequence[int]  # of each map, finest first
+    strides: Sequence[int] = (4, 8, 16, 32)  # of each map, in pixels
+    size_multiple: int = 1  # images are padded to a multiple of this, and of every stride
+    pixel_mean: Sequence[float] = (123.675, 116.28, 103.53)  # of red, green and blue in 0-255; these are ImageNet's
+    pixel_std: Sequence[float] = (58.395, 57.12, 57.375)
+    stem_weight: str | None = None  # names the first convolution's weight, which then adapts to other than 3 channels
+
+    def __init__(self, config: BackboneConfig, image_channels: int) -> None:
+        """Build the layers with fresh weights, for images of `image_channels`. Nothing is downloaded here."""
         super().__init__()
-        conv = partial(Conv, norm=config.norm)
-        if config.depth < 50:
-            convs = [conv(inputs, width, 3, stride), conv(width, width, 3, deformable=deformable)]
-        else:
-            first, second = (stride, 1) if config.stride_in_1x1 else (1, stride)
-            convs = [
-                conv(inputs, width, 1, first),
-                conv(width, width, 3, second, deformable=deformable),
-                conv(width, 4 * width, 1),
-            ]
-        if isinstance(convs[-1].norm, nn.GroupNorm):
-            nn.init.constant_(convs[-1].norm.weight, 0.1)  # a fresh net trains best from near the identity
-        self.convs = nn.ModuleList(convs)
-        self.outputs = convs[-1].out_channels
-        self.shortcut = conv(inputs, self.outputs, 1, stride) if (inputs, stride) != (self.outputs, 1) else None
-
-    def forward(self, features: Tensor) -> Tensor:
-        *hidden, last = self.convs
-        residual = features
-        for conv in hidden:
-            residual = conv(residual).relu_()
-        return last(residual).add_(features if self.shortcut is None else self.shortcut(features)).relu_()
-
-
-class ResNet(nn.Module):
-    def __init__(self, config: BackboneConfig) -> None:
-        super().__init__()
-        self.stem = Conv(3, config.width, 7, 2, norm=config.norm)
-        self.stages = nn.ModuleList()
-        self.channels: list[int] = []
-        inputs = config.width
-        for index, count in enumerate(BLOCKS[config.depth]):
-            deformable = config.deformable_from is not None and index + 2 >= config.deformable_from
-            blocks = []
-            for stride in [2 if index else 1] + [1] * (count - 1):
-                blocks.append(Block(config, inputs, config.width << index, stride, deformable))
-                inputs = blocks[-1].outputs
-            self.stages.append(nn.Sequential(*blocks))
-            self.channels.append(inputs)
-        for stage in [self.stem, *self.stages][: config.frozen_stages]:
-            stage.requires_grad_(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """[B, 3, H, W] -> res2 to res5, at strides 4 to 32."""
-        # ReLU commutes with the maximum, and has a quarter of the pixels after it.
-        features = F.max_pool2d(self.stem(images), 3, stride=2, padding=1).relu_()
-        return [features := stage(features) for stage in self.stages]
+        """[B, image_channels, H, W] -> a map [B, channels, H / stride, W / stride] for each of `strides`."""
+        raise NotImplementedError
+
+    def pretrained_tensors(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Rename the tensors of the file `model.backbone.weights` to this module's names, and drop those it lacks."""
+        return state
+
+    def parameter_group(self, name: str, parameter: Tensor) -> ParameterGroup:
+        """How to train a parameter. None goes to Muon by default: a backbone's matrices are too large to repay it."""
+        return default_group(name, parameter)._replace(pretrained=True)
+
+
+BackboneClass = TypeVar("BackboneClass", bound=type[Backbone])
+_BACKBONES: dict[str, type[Backbone]] = {}
+
+
+def register_backbone(name: str) -> Callable[[BackboneClass], BackboneClass]:
+    """A class decorator that makes a `Backbone` available as `model.backbone.name`."""
+
+    def register(backbone: BackboneClass) -> BackboneClass:
+        if not issubclass(backbone, Backbone):
+            raise InputError(f"The backbone `{name}` must be a subclass of `upsnet.model.Backbone`.")
+        known = _BACKBONES.get(name, backbone)
+        if known.__qualname__ != backbone.__qualname__:  # the same class comes again when a notebook's cell is rerun
+            raise InputError(f"The backbone name `{name}` is taken by {known.__module__}. Choose another.")
+        _BACKBONES[name] = backbone
+        return backbone
+
+    return register
+
+
+def backbone_class(name: str) -> type[Backbone]:
+    """Look a backbone up. The name may come from a model file, so it is never taken for a module to import."""
+    if name not in _BACKBONES:
+        load_plugins()
+    if name not in _BACKBONES:
+        raise InputError(f"`model.backbone.name` is {name!r}, which is none of: {', '.join(_BACKBONES)}. {ADVICE}")
+    return _BACKBONES[name]

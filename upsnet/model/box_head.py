@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import BoxHeadConfig
+from upsnet.model.geometry import Pyramid
 from upsnet.model.layers import initialised, kaiming_uniform, normal
-from upsnet.model.sampling import match, pick, random_keys, rows, sum_of_means
-from upsnet.nms import nms
-from upsnet.operators import Proposals, pyramid_roi_align
+from upsnet.model.sampling import match, pick, random_keys, rows, slots_to_compute, sum_of_means
+from upsnet.nms import padded_nms
+from upsnet.operators import Proposals
 from upsnet.operators.boxes import area, clip, decode, encode, intersection
-from upsnet.structures import Target
+from upsnet.structures import Losses, Target
 
 ROI_SIZE = 7
 DELTA_WEIGHTS = (10, 5)
 FOREGROUND_IOU = 0.5
-CROWD_SHARE = 0.7
+CROWD_FRACTION = 0.7
 
 
 class Rois(NamedTuple):
@@ -34,66 +35,97 @@ class Rois(NamedTuple):
     used: Tensor
 
 
+class Candidates(NamedTuple):
+    """Every (proposal, class) pair. Those of unfilled proposals score 0."""
+
+    boxes: Tensor  # [B, R, T, 4]
+    scores: Tensor  # [B, R, T]
+
+
 class BoxHead(nn.Module):
-    def __init__(self, config: BoxHeadConfig, channels: int, num_things: int, inclusive: bool) -> None:
+    def __init__(self, config: BoxHeadConfig, channels: int, num_things: int) -> None:
         super().__init__()
-        self.config, self.inclusive = config, inclusive
+        self.config = config
         self.fc1 = initialised(nn.Linear(channels * ROI_SIZE**2, config.width), kaiming_uniform)
         self.fc2 = initialised(nn.Linear(config.width, config.width), kaiming_uniform)
         self.scores = initialised(nn.Linear(config.width, 1 + num_things), normal(0.01))
         self.deltas = initialised(nn.Linear(config.width, 4 * num_things), normal(0.001))
 
-    def forward(self, pyramid: list[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pyramid: Pyramid, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """[B, R, 4] boxes -> logits [B, R, 1 + T], background first, and deltas [B, R, T, 4]."""
         images, regions = boxes.shape[:2]
         image = torch.arange(images, device=boxes.device)[:, None].expand(-1, regions).flatten()
-        features = pyramid_roi_align(pyramid, boxes.flatten(0, 1), image, ROI_SIZE, self.inclusive)
+        features = pyramid.crop(boxes.flatten(0, 1), image, ROI_SIZE)
         hidden = self.fc2(self.fc1(features.flatten(1)).relu_()).relu_().unflatten(0, (images, regions))
         return self.scores(hidden).float(), self.deltas(hidden).float().unflatten(2, (-1, 4))
 
+    def outputs(self) -> list[nn.Module]:
+        return [self.scores, self.deltas]
+
     def sample(self, proposals: Proposals, targets: list[Target], num_stuff: int) -> Rois:
+        """Draw each image's regions for the loss from its proposals and its labelled boxes."""
         images = []
         for proposed, count, target in zip(proposals.boxes, proposals.counts, targets, strict=True):
             boxes = torch.cat([target.boxes, proposed])
             usable = torch.arange(len(boxes), device=boxes.device) < len(target.boxes) + count
-            in_crowd = (intersection(target.crowd_boxes, boxes) > CROWD_SHARE * area(boxes)).any(0)
+            in_crowd = (intersection(target.crowd_boxes, boxes) > CROWD_FRACTION * area(boxes)).any(0)
             usable[len(target.boxes) :] &= ~in_crowd[len(target.boxes) :]  # a labelled object stays, even in a crowd
             matches = match(target.boxes, boxes)
             positive = matches.iou >= FOREGROUND_IOU
             keys = random_keys(len(boxes), target.seed, "rois", boxes.device)
-            slots, share = self.config.sampled_rois, self.config.foreground_share
-            index, foreground, used = pick(positive & usable, ~positive & usable, keys, slots, share)
+            slots, fraction = self.config.sampled_rois, self.config.foreground_share
+            index, foreground, used = pick(positive & usable, ~positive & usable, keys, slots, fraction)
             boxes, objects = boxes[index], matches.object[index]
             deltas = encode(rows(target.boxes, objects), boxes, DELTA_WEIGHTS)
             images.append((boxes, deltas, objects, rows(target.object_classes - num_stuff, objects), foreground, used))
         return Rois(*map(torch.stack, zip(*images, strict=True)))
 
-    def losses(self, pyramid: list[Tensor], rois: Rois) -> tuple[dict[str, Tensor], Tensor]:
-        """The losses, and the accuracy."""
+    def losses(self, pyramid: Pyramid, rois: Rois) -> Losses:
+        """Cross-entropy over the sampled regions, and smooth L1 on the foreground's deltas for its own class."""
         logits, deltas = self(pyramid, rois.boxes)
         labels = (rois.things + 1) * rois.foreground
         cross_entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
         own_deltas = deltas.gather(2, rois.things[:, :, None, None].expand(-1, -1, 1, 4))[:, :, 0]
         distance = F.smooth_l1_loss(own_deltas, rois.deltas, beta=1, reduction="none").sum(2)
-        losses = {
+        terms = {
             "cls_loss": sum_of_means(cross_entropy, rois.used, over=rois.used),
             "bbox_loss": sum_of_means(distance, rois.foreground, over=rois.used),
         }
-        return losses, sum_of_means((logits.argmax(2) == labels).float(), rois.used, over=rois.used)
+        accuracy = sum_of_means((logits.argmax(2) == labels).float(), rois.used, over=rois.used)
+        return Losses(terms, {"rcnn_accuracy": accuracy})
 
-    def candidates(self, pyramid: list[Tensor], proposals: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """One image's [R, 4] proposals -> boxes [R, T, 4] and scores [R, T] of every (region, class) pair."""
-        logits, deltas = self(pyramid, proposals[None])
-        return clip(decode(deltas[0], proposals[:, None], DELTA_WEIGHTS), size), logits[0].softmax(1)[:, 1:]
+    def candidates(self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor) -> Candidates:
+        """Score and refine the proposals, in images of [B, 2] (height, width)."""
+        slots = proposals.boxes.shape[1]
+        regions = max(1, *slots_to_compute(proposals.counts, slots))
+        logits, deltas = self(pyramid, proposals.boxes[:, :regions])
+        boxes = clip(decode(deltas, proposals.boxes[:, :regions, None], DELTA_WEIGHTS), sizes[:, None, None])
+        filled = torch.arange(regions, device=sizes.device) < proposals.counts[:, None]
+        scores = torch.where(filled[:, :, None], logits.softmax(2)[:, :, 1:], 0)
+        return Candidates(F.pad(boxes, (0, 0, 0, 0, 0, slots - regions)), F.pad(scores, (0, 0, 0, slots - regions)))
 
 
 def best_candidates(
-    boxes: Tensor, scores: Tensor, min_score: float, iou_threshold: float, limit: int, *, per_class: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Threshold and NMS over `BoxHead.candidates`: the boxes, scores and things that remain, best first."""
-    region, things = ((scores > min_score) & (area(boxes) > 0)).nonzero(as_tuple=True)
-    boxes, scores = boxes[region, things], scores[region, things]
-    # Boxes of different classes cannot overlap once each class has a plane of its own.
-    apart = boxes + things[:, None] * (boxes.max() + 1) if per_class and len(boxes) else boxes
-    kept = nms(apart, scores, iou_threshold)[:limit]
-    return boxes[kept], scores[kept], things[kept]
+    candidates: Candidates, min_score: float, iou_threshold: float, limit: int, per_class: bool
+) -> tuple[Tensor, ...]:
+    """Apply a threshold and NMS, and put what remains into at most `limit` slots D, best first, then zeros.
+
+    Returns boxes [B, D, 4], scores [B, D], things [B, D], and the number of filled slots [B].
+    """
+    # A region's scores sum to 1, so only a few of its classes can pass the threshold.
+    classes = candidates.scores.shape[2]
+    passing = classes if min_score * classes <= 1 else int(1 / min_score + 1e-3)
+    things = candidates.scores.topk(passing, dim=2).indices.sort(2).values
+    boxes = candidates.boxes.gather(2, things[..., None].expand(-1, -1, -1, 4)).flatten(1, 2)
+    scores, things = candidates.scores.gather(2, things).flatten(1), things.flatten(1)
+    usable = (scores > min_score) & (area(boxes) > 0)
+
+    apart = boxes
+    if per_class:  # boxes of different classes cannot overlap once each class has a plane of its own
+        apart = boxes + things[..., None] * (boxes.where(usable[..., None], 0).amax((1, 2), keepdim=True) + 1)
+    slots = min(limit, scores.shape[1])
+    images = zip(apart, scores.where(usable, torch.nan), strict=True)  # NMS never keeps a NaN
+    kept, counts = map(torch.stack, zip(*(padded_nms(*image, iou_threshold, slots) for image in images), strict=True))
+    filled = torch.arange(slots, device=kept.device) < counts[:, None]
+    boxes = boxes.gather(1, kept[..., None].expand(-1, -1, 4)).where(filled[..., None], 0)
+    return boxes, scores.gather(1, kept).where(filled, 0), things.gather(1, kept) * filled, counts

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from upsnet.model.mask_head import MASK_SIZE
+from upsnet.model.outputs import MASK_SIZE
 from upsnet.model.resampling import bilinear
 
 
@@ -36,23 +35,3 @@ class Footprints(NamedTuple):
 
         inside = (x < self.mask_stop[:, 0].take(instance)) & (y < self.mask_stop[:, 1].take(instance))
         return bilinear(read, in_mask(x, 0), in_mask(y, 1), MASK_SIZE, MASK_SIZE) * inside
-
-
-def footprints(boxes: Tensor, size: tuple[int, int], stride: int, inclusive: bool) -> Footprints:
-    """Lay [N, 4] boxes, in image pixels, on a map of (height, width) at `stride`. Each covers at least one pixel.
-
-    A box covers the pixels whose centres it holds. With `inclusive` it is snapped as in published checkpoints.
-    """
-    low, high = boxes[:, :2] / stride, boxes[:, 2:] / stride
-    if inclusive:
-        last = (boxes[:, 2:] - 1) / stride
-        start, stop, mask_stop = low.floor(), last.round() + 1, last.floor() + 1
-    else:
-        start = torch.minimum((low - 0.5).ceil(), ((low + high) / 2).floor())
-        stop = mask_stop = (high - 0.5).ceil()
-    limit = torch.tensor(size[::-1]).to(boxes.device, non_blocking=True)
-    start = start.long().clamp(min=0).minimum(limit - 1)
-    stop, mask_stop = (end.long().maximum(start + 1).minimum(limit) for end in (stop, mask_stop))
-    if inclusive:
-        low, high = start.float(), mask_stop.float()
-    return Footprints(start, stop, mask_stop, low, (high - low).clamp(min=1e-3))

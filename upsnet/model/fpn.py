@@ -1,5 +1,6 @@
-"""The feature pyramid."""
+"""The feature pyramid network, which is the neck between any backbone and the heads."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,28 +8,45 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import FpnConfig
+from upsnet.model.geometry import LEVEL_STRIDES
 from upsnet.model.layers import Conv, Norm, initialised, kaiming_uniform
-
-STRIDES = (4, 8, 16, 32, 64)  # of P2 to P6
 
 
 class FPN(nn.Module):
-    def __init__(self, config: FpnConfig, inputs: Sequence[int], norm: Norm) -> None:
+    def __init__(self, config: FpnConfig, channels: Sequence[int], strides: Sequence[int], norm: Norm) -> None:
+        """`channels` and `strides` are those of the backbone's maps."""
         super().__init__()
+        self.strides, self.sources = tuple(strides), _sources(strides)
         conv = partial(Conv, norm=norm, init=kaiming_uniform)
-        self.laterals = nn.ModuleList(conv(channels, config.channels, 1) for channels in inputs)
-        self.outputs = nn.ModuleList(conv(config.channels, config.channels, 3) for _ in inputs)
+        self.laterals = nn.ModuleList(conv(channels[source], config.channels, 1) for source in self.sources)
+        self.outputs = nn.ModuleList(conv(config.channels, config.channels, 3) for _ in self.sources)
         self.context = None
         if config.global_context:
-            self.context = initialised(nn.Linear(inputs[-1], config.channels), kaiming_uniform)
+            self.context = initialised(nn.Linear(channels[-1], config.channels), kaiming_uniform)
 
-    def forward(self, stages: list[Tensor]) -> list[Tensor]:
-        """res2 to res5 -> P2 to P5, each [B, C, H / stride, W / stride]. Only the RPN needs P6, and derives it."""
-        merged = self.laterals[-1](stages[-1])
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        """The backbone's maps -> P2 to P5, each [B, C, H / stride, W / stride]."""
+        merged = self._lateral(maps, -1)
         if self.context is not None:
-            merged = merged + self.context(stages[-1].mean((2, 3)))[:, :, None, None]
-        pyramid = [self.outputs[-1](merged)]
-        for level in reversed(range(len(stages) - 1)):
-            merged = self.laterals[level](stages[level]).add_(F.interpolate(merged, scale_factor=2.0))
-            pyramid.insert(0, self.outputs[level](merged))
-        return pyramid
+            merged = merged + self.context(maps[-1].mean((2, 3)))[:, :, None, None]
+        levels = [self.outputs[-1](merged)]
+        for level in reversed(range(len(LEVEL_STRIDES) - 1)):
+            merged = self._lateral(maps, level).add_(F.interpolate(merged, scale_factor=2.0))
+            levels.insert(0, self.outputs[level](merged))
+        return levels
+
+    def _lateral(self, maps: list[Tensor], level: int) -> Tensor:
+        source = self.sources[level]
+        features, stride = self.laterals[level](maps[source]), self.strides[source]
+        if stride == LEVEL_STRIDES[level]:
+            return features
+        size = [side * stride // LEVEL_STRIDES[level] for side in features.shape[2:]]
+        return F.interpolate(features, size, mode="bilinear")
+
+
+def _sources(strides: Sequence[int]) -> list[int]:
+    """For each level, the backbone's map that feeds it: its own if there are four, or else the nearest in stride."""
+    if len(strides) == len(LEVEL_STRIDES):
+        return list(range(len(strides)))
+    distances = [[abs(math.log(stride / level)) for stride in strides] for level in LEVEL_STRIDES]
+    return [row.index(min(row)) for row in distances]

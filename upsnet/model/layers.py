@@ -19,8 +19,8 @@ kaiming_normal: Init = partial(nn.init.kaiming_normal_, nonlinearity="relu")
 kaiming_uniform: Init = partial(nn.init.kaiming_uniform_, a=1)
 
 
-def normal(deviation: float) -> Init:
-    return partial(nn.init.normal_, std=deviation)
+def normal(std: float) -> Init:
+    return partial(nn.init.normal_, std=std)
 
 
 def initialised(layer: Layer, init: Init) -> Layer:
@@ -84,6 +84,9 @@ class Conv(nn.Conv2d):
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         stride, padding = self.stride[0], self.kernel_size[0] // 2
+        if self.kernel_size[0] == 1 and stride > 1 and input.device.type == "cpu":
+            # With few channels, oneDNN's weight gradient of a strided 1x1 convolution writes out of bounds.
+            input, stride = input[:, :, ::stride, ::stride].contiguous(memory_format=torch.channels_last), 1
         if self.offset is None:
             return F.conv2d(input, weight, bias, stride, padding)
         return deform_conv2d(input, self.offset(input), weight, bias, stride, padding)

@@ -1,5 +1,6 @@
-"""The mask head. Shapes: R regions, C channels. `things` count from 0 among the thing classes."""
+"""The mask head. Shapes: B images, R regions, D slots, C channels. `things` count from 0 among the thing classes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,16 +8,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import MaskHeadConfig
+from upsnet.model.box_head import Rois
+from upsnet.model.geometry import Pyramid
 from upsnet.model.layers import Conv, Norm, initialised, kaiming_normal
+from upsnet.model.outputs import MASK_SIZE
 from upsnet.model.resampling import bilinear
-from upsnet.operators import pyramid_roi_align
+from upsnet.model.sampling import slots_to_compute
 from upsnet.operators.boxes import bin_centres
+from upsnet.structures import Losses, Target
 
-ROI_SIZE = 14
-MASK_SIZE = 28
+ROI_SIZE = MASK_SIZE // 2
 
 
-class Regions(NamedTuple):
+class MaskRois(NamedTuple):
     """Where masks are wanted in one image."""
 
     image: int  # its place in the batch
@@ -24,43 +28,72 @@ class Regions(NamedTuple):
     things: Tensor  # int64 [R]
 
 
-class MaskHead(nn.Module):
-    def __init__(self, config: MaskHeadConfig, channels: int, num_things: int, norm: Norm, inclusive: bool) -> None:
-        super().__init__()
-        self.inclusive = inclusive
-        widths = [channels] + [config.channels] * config.layers
-        self.convs = nn.ModuleList(Conv(inputs, config.channels, 3, norm=norm) for inputs in widths[:-1])
-        self.upsample = initialised(nn.ConvTranspose2d(widths[-1], config.channels, 2, stride=2), kaiming_normal)
-        self.logits = Conv(config.channels, num_things, 1)
+class Upsample(nn.ConvTranspose2d):
+    """A 2x2 stride-2 transposed convolution, computed as the linear layer from one pixel to four that it is."""
 
-    def forward(self, pyramid: list[Tensor], groups: list[Regions]) -> tuple[Tensor, ...]:
-        """For each group, the [R, 28, 28] logits of each region's own class. All groups run as one batch."""
-        boxes, things = torch.cat([group.boxes for group in groups]), torch.cat([group.things for group in groups])
-        image = torch.cat([torch.full_like(group.things, group.image) for group in groups])
-        features = pyramid_roi_align(pyramid, boxes, image, ROI_SIZE, self.inclusive)
-        for conv in self.convs:
-            features = conv(features).relu_()
-        return self._own_logits(features, things).split([len(group.boxes) for group in groups])
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 2, stride=2)
+        initialised(self, kaiming_normal)
 
-    def _own_logits(self, features: Tensor, things: Tensor) -> Tensor:
-        """`logits(relu(upsample(features)))`, for one class per region.
+    def forward(self, features: Tensor) -> Tensor:  # type: ignore[override]
+        """[R, C, 14, 14] -> [R x 14 x 14, 4 x outputs]: the four pixels that each one becomes, not yet in place."""
+        assert self.bias is not None
+        weight = self.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        return F.linear(features.permute(0, 2, 3, 1).flatten(0, 2), weight, self.bias.repeat(4))
 
-        A 2x2 stride-2 transposed convolution is a linear layer from one pixel to four. Putting those four in
-        their places last moves one channel rather than C.
-        """
-        assert self.upsample.bias is not None and self.logits.bias is not None
-        weight = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        hidden = F.linear(features.permute(0, 2, 3, 1).flatten(0, 2), weight, self.upsample.bias.repeat(4)).relu_()
-        hidden = hidden.view(len(things), MASK_SIZE**2, self.upsample.out_channels)
-        own = self.logits.weight.flatten(1).index_select(0, things)
-        logits = (own[:, None, :] @ hidden.mT).float() + self.logits.bias.index_select(0, things)[:, None, None]
+
+class OwnClassLogits(nn.Conv2d):
+    """A 1x1 convolution with an output for each class, of which each region gets only its own."""
+
+    def __init__(self, channels: int, num_things: int) -> None:
+        super().__init__(channels, num_things, 1)
+        initialised(self, kaiming_normal)
+
+    def forward(self, hidden: Tensor, things: Tensor) -> Tensor:  # type: ignore[override]
+        """`Upsample`'s output -> float32 [R, 28, 28]. Putting the pixels in place last moves one channel, not C."""
+        assert self.bias is not None
+        hidden = hidden.view(len(things), MASK_SIZE**2, self.in_channels)
+        own = self.weight.flatten(1).index_select(0, things)
+        logits = (own[:, None, :] @ hidden.mT).float() + self.bias.index_select(0, things)[:, None, None]
         return logits.view(-1, ROI_SIZE, ROI_SIZE, 2, 2).transpose(2, 3).reshape(-1, MASK_SIZE, MASK_SIZE)
 
 
-def mask_loss(logits: Tensor, boxes: Tensor, objects: Tensor, ids: Tensor) -> Tensor:
-    """The loss of one image's [R, 28, 28] logits in [R, 4] boxes, against [R] objects of its [H, W] id map."""
-    own_id = objects[:, None, None] + 1
-    covered = bilinear(lambda y, x: (ids[y, x] == own_id).float(), *bin_centres(boxes, MASK_SIZE), *ids.shape)
-    return F.binary_cross_entropy_with_logits(logits, (covered >= 0.5).float(), reduction="sum") / max(
-        1, logits.numel()
-    )
+class MaskHead(nn.Module):
+    def __init__(self, config: MaskHeadConfig, channels: int, num_things: int, norm: Norm) -> None:
+        super().__init__()
+        widths = [channels] + [config.channels] * config.layers
+        self.convs = nn.ModuleList(Conv(inputs, config.channels, 3, norm=norm) for inputs in widths[:-1])
+        self.upsample = Upsample(widths[-1], config.channels)
+        self.logits = OwnClassLogits(config.channels, num_things)
+
+    def forward(self, pyramid: Pyramid, groups: list[MaskRois]) -> tuple[Tensor, ...]:
+        """For each group, the [R, 28, 28] logits of each region's own class. All groups run as one batch."""
+        boxes, things = torch.cat([group.boxes for group in groups]), torch.cat([group.things for group in groups])
+        image = torch.cat([torch.full_like(group.things, group.image) for group in groups])
+        features = pyramid.crop(boxes, image, ROI_SIZE)
+        for conv in self.convs:
+            features = conv(features).relu_()
+        return self.logits(self.upsample(features).relu_(), things).split([len(group.boxes) for group in groups])
+
+    def outputs(self) -> list[nn.Module]:
+        return [self.logits]
+
+    def fill_slots(self, pyramid: Pyramid, boxes: Tensor, things: Tensor, counts: Tensor) -> Tensor:
+        """[B, D, 28, 28] logits for slots of [B, D, 4] boxes. Beyond the first `counts` [B] they mean nothing."""
+        slots = boxes.shape[1]
+        groups = [MaskRois(i, boxes[i, :n], things[i, :n]) for i, n in enumerate(slots_to_compute(counts, slots))]
+        return torch.stack([F.pad(masks, (0, 0, 0, 0, 0, slots - len(masks))) for masks in self(pyramid, groups)])
+
+
+def mask_losses(masks: Sequence[Tensor], rois: Rois, targets: Sequence[Target]) -> Losses:
+    """Mean binary cross-entropy of each image's [R, 28, 28] logits, which are for its first R regions."""
+    images = zip(masks, rois.boxes, rois.objects, targets, strict=True)
+    return Losses({"mask_loss": torch.stack([_image_loss(*image) for image in images]).sum()})
+
+
+def _image_loss(logits: Tensor, boxes: Tensor, objects: Tensor, target: Target) -> Tensor:
+    ids, own_id = target.ids, objects[: len(logits), None, None] + 1
+    positions = bin_centres(boxes[: len(logits)], MASK_SIZE)
+    covered = bilinear(lambda y, x: (ids[y, x] == own_id).float(), *positions, *ids.shape)
+    total = F.binary_cross_entropy_with_logits(logits, (covered >= 0.5).float(), reduction="sum")
+    return total / max(1, logits.numel())

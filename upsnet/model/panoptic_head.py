@@ -1,6 +1,14 @@
 """The panoptic head at inference: semantic logits and instances in, one id map out. It has no parameters.
 
-The argmax over its channels is kept as a running maximum, so no instances x H x W tensor exists.
+From semantic logits X, and instances i with class c, box B and mask logits M, each pixel takes the argmax of
+
+    Z[s]       = X[s]                                    for each stuff class s
+    Z[i]       = S[i] + Y[i]                             in B, S[i] is X[c] and Y[i] is M resized; outside, both are 0
+    Z[unknown] = max(X[things]) - max(S[i] over all i)   the second term is 0 with no instances
+
+and unknown becomes void. So does one more channel, Z[unlabelled] = X[unlabelled], in a model that has learnt it.
+
+The argmax is kept as a running maximum, so no instances x H x W tensor exists.
 Shapes: K classes, H x W input pixels.
 """
 
@@ -12,10 +20,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from upsnet.config import TestConfig
-from upsnet.model.footprints import footprints
+from upsnet.model.geometry import SEMANTIC_STRIDE, Geometry
 from upsnet.model.outputs import Detections, Segmentation
-from upsnet.model.semantic_head import STRIDE
-from upsnet.structures import VOID
+from upsnet.structures import VOID, Categories
 
 _BAND_VALUES = 1 << 22  # logits upsampled at a time
 
@@ -39,15 +46,17 @@ def fuse(
     found: Detections,
     size: tuple[int, int],
     original: tuple[int, int],
-    num_stuff: int,
+    categories: Categories,
     test: TestConfig,
-    inclusive: bool,
+    geometry: Geometry,
 ) -> Segmentation:
     """Fuse stride-4 logits [K, ., .] with detections on an input of `size`, and return to the `original` size."""
-    stuff, things = _upsampled_peak(semantic[:num_stuff], size), _upsampled_peak(semantic[num_stuff:], size)
+    num_stuff = categories.num_stuff
+    parts = semantic.tensor_split([num_stuff, len(categories)])
+    stuff, things, unlabelled = (_upsampled_peak(part, size) for part in parts)
     classes = torch.where(stuff.logit >= things.logit, stuff.channel, things.channel + num_stuff)
-    instances = _place(semantic, found, size, test.overlap_limit, inclusive)
-    channel = _argmax(stuff, things.logit, instances, num_stuff)
+    instances = _place(semantic, found, size, test.overlap_limit, geometry)
+    channel = _argmax(stuff, things.logit, unlabelled.logit, instances, num_stuff)
     channel = _yield_to_stuff(channel, classes, num_stuff, len(instances))
 
     channel, classes = _resize(channel, original), _resize(classes, original)
@@ -61,31 +70,33 @@ def fuse(
 
 
 def _upsample(logits: Tensor) -> Tensor:
-    return F.interpolate(logits[None], scale_factor=float(STRIDE), mode="bilinear")[0]
+    return F.interpolate(logits[None], scale_factor=float(SEMANTIC_STRIDE), mode="bilinear")[0]
 
 
 def _upsampled_peak(logits: Tensor, size: tuple[int, int]) -> _Peak:
     """The maximum over upsampled channels, a band of rows at a time; minus infinity over no channels."""
     channels, height, width = logits.shape
     if not channels:
-        return _Peak(logits.new_full(size, -torch.inf), logits.new_full(size, VOID, dtype=torch.long))
-    rows = max(8, _BAND_VALUES // (channels * width * STRIDE**2))
+        return _Peak(
+            logits.new_full((), -torch.inf).expand(size), logits.new_full((), VOID, dtype=torch.long).expand(size)
+        )
+    rows = max(8, _BAND_VALUES // (channels * width * SEMANTIC_STRIDE**2))
     bands = []
     for top in range(0, height, rows):
         margin = min(top, 1)
         band = logits[None, :, top - margin : top + rows + 1].contiguous(memory_format=torch.channels_last)
-        band = F.interpolate(band, scale_factor=float(STRIDE), mode="bilinear")[0].permute(1, 2, 0)
-        bands.append(band[margin * STRIDE : (margin + rows) * STRIDE].max(2))
+        band = F.interpolate(band, scale_factor=float(SEMANTIC_STRIDE), mode="bilinear")[0].permute(1, 2, 0)
+        bands.append(band[margin * SEMANTIC_STRIDE : (margin + rows) * SEMANTIC_STRIDE].max(2))
     return _Peak(*(torch.cat(parts)[: size[0], : size[1]] for parts in zip(*bands, strict=True)))
 
 
 def _place(
-    semantic: Tensor, found: Detections, size: tuple[int, int], overlap_limit: float, inclusive: bool
+    semantic: Tensor, found: Detections, size: tuple[int, int], overlap_limit: float, geometry: Geometry
 ) -> list[_Instance]:
     """Best first, the instances whose masks are neither empty nor too far covered by kept ones of their class."""
     class_logits = cache(lambda index: _upsample(semantic[index, None].contiguous())[0])
     taken = cache(lambda index: semantic.new_zeros(size, dtype=torch.bool))
-    covered = footprints(found.boxes, size, 1, inclusive)
+    covered = geometry.footprints(found.boxes, size, stride=1)
     count = torch.arange(max(*size, len(found.boxes)), device=semantic.device)
     windows = zip(found.classes.tolist(), covered.start.tolist(), covered.stop.tolist(), strict=True)
     instances = []
@@ -100,8 +111,10 @@ def _place(
     return instances
 
 
-def _argmax(stuff: _Peak, strongest_thing: Tensor, instances: list[_Instance], num_stuff: int) -> Tensor:
-    """int64 [H, W]: the winning channel, counting stuff and then instances, or VOID where unknown wins."""
+def _argmax(
+    stuff: _Peak, strongest_thing: Tensor, unlabelled: Tensor, instances: list[_Instance], num_stuff: int
+) -> Tensor:
+    """int64 [H, W]: the winning channel, counting stuff and then instances, or VOID where another wins."""
     best, channel = stuff.logit.clone(), stuff.channel.clone()
     strongest_instance = torch.full_like(best, -torch.inf if instances else 0.0)
     first_outside = torch.zeros_like(channel)  # the first instance whose channel is 0 here, for lying elsewhere
@@ -114,7 +127,7 @@ def _argmax(stuff: _Peak, strongest_thing: Tensor, instances: list[_Instance], n
     zero_channel = torch.where(first_outside < len(instances), 0.0, -torch.inf)
     channel = torch.where(zero_channel > best, num_stuff + first_outside, channel)
     unknown = strongest_thing - torch.maximum(strongest_instance, zero_channel)
-    return channel.masked_fill_(unknown > torch.maximum(best, zero_channel), VOID)
+    return channel.masked_fill_(unknown.clamp_(min=unlabelled) > torch.maximum(best, zero_channel), VOID)
 
 
 def _yield_to_stuff(channel: Tensor, classes: Tensor, num_stuff: int, num_instances: int) -> Tensor:

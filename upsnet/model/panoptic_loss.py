@@ -1,19 +1,28 @@
 """The panoptic head in training: a cross-entropy over stuff, one channel per instance, and unknown.
 
+With the channels Z that panoptic_head.py defines, built at stride 4 from labelled boxes and classes,
+
+    loss = mean over pixels p of  logsumexp(Z[:, p]) - Z[label(p), p]
+
+where void pixels count 0. A random fraction of the objects get a channel. The label of a stuff pixel is its class, that
+of such an object's pixel its channel, and that of any other thing's pixel, crowds too, is unknown.
+
 An instance's channel is 0 outside its box, so only the (instance, pixel) pairs inside boxes are computed.
 Shapes: K classes, N instances, P pixels at stride 4, Q such pairs.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from upsnet.model.footprints import Footprints, footprints
+from upsnet.config.model import PanopticHeadConfig
+from upsnet.model.footprints import Footprints
+from upsnet.model.geometry import SEMANTIC_STRIDE, Geometry, semantic_grid
 from upsnet.model.resampling import nearest
 from upsnet.model.sampling import random_keys
-from upsnet.model.semantic_head import STRIDE
-from upsnet.structures import VOID, Target
+from upsnet.structures import VOID, Categories, Losses, Target
 
 
 class Instances(NamedTuple):
@@ -25,25 +34,40 @@ class Instances(NamedTuple):
     footprints: Footprints
 
 
-def choose_instances(target: Target, keep_fraction: float, inclusive: bool) -> Instances:
+def choose_instances(target: Target, keep_fraction: float, geometry: Geometry) -> Instances:
+    """Draw `keep_fraction` of an image's objects, rounded down, and at least one if there is any."""
     count = max(1, int(len(target.boxes) * keep_fraction + 1e-9))  # 0.7 * 90 is a hair under 63
     objects = random_keys(len(target.boxes), target.seed, "instances", target.boxes.device).argsort()[:count]
     boxes = target.boxes[objects]
-    return Instances(
-        objects, boxes, target.object_classes[objects], footprints(boxes, _grid(target), STRIDE, inclusive)
-    )
+    covered = geometry.footprints(boxes, semantic_grid(target.ids.shape), SEMANTIC_STRIDE)
+    return Instances(objects, boxes, target.object_classes[objects], covered)
 
 
-def panoptic_loss(
-    semantic: Tensor, masks: Tensor, instances: Instances, pairs: int, target: Target, num_stuff: int
+def panoptic_losses(
+    semantic: Sequence[Tensor],
+    masks: Sequence[Tensor],
+    instances: Sequence[Instances],
+    pairs: Sequence[int],
+    targets: Sequence[Target],
+    categories: Categories,
+    config: PanopticHeadConfig,
+) -> Losses:
+    """The weighted loss and the accuracy, summed over the images. Each sequence has an entry for each image."""
+    images = zip(semantic, masks, instances, pairs, targets, strict=True)
+    losses, accuracies = map(torch.stack, zip(*(_image_loss(*image, categories) for image in images), strict=True))
+    return Losses({"panoptic_loss": (config.loss_weight * losses).sum()}, {"panoptic_accuracy": accuracies.sum()})
+
+
+def _image_loss(
+    semantic: Tensor, masks: Tensor, instances: Instances, pairs: int, target: Target, categories: Categories
 ) -> tuple[Tensor, Tensor]:
     """The loss and the accuracy of one image.
 
     `semantic` is [K, H / 4, W / 4], `masks` is [N, 28, 28], and `pairs` is the footprints' total area.
     """
-    height, width = _grid(target)
+    (height, width), num_stuff = semantic_grid(target.ids.shape), categories.num_stuff
     logits = semantic.permute(1, 2, 0)[:height, :width].flatten(0, 1)  # [P, K]
-    x, y = ((torch.arange(side, device=logits.device) + 0.5) * STRIDE for side in (width, height))
+    x, y = ((torch.arange(side, device=logits.device) + 0.5) * SEMANTIC_STRIDE for side in (width, height))
     ids = nearest(target.ids, x, y[:, None]).flatten().long()
     classes = target.classes[ids]
 
@@ -56,9 +80,9 @@ def panoptic_loss(
     outside = (zeros + len(masks)).index_add(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here
     zero_channel = torch.where(outside > 0, 0.0, -torch.inf)
     strongest = zero_channel.scatter_reduce(0, pixel, semantic_term, "amax") if len(masks) else zeros
-    stuff, things = logits.split([num_stuff, logits.shape[1] - num_stuff], dim=1)
+    stuff, things, unlabelled = logits.split([num_stuff, categories.num_things, logits.shape[1] - len(categories)], 1)
     unknown = things.amax(1) - strongest if things.shape[1] else zeros - torch.inf
-    dense = torch.cat([stuff, unknown[:, None]], dim=1)  # [P, stuff + 1]
+    dense = torch.cat([stuff, unknown[:, None], unlabelled], dim=1)  # the channels that span the whole image
 
     with torch.no_grad():
         peak = torch.maximum(dense.amax(1), zero_channel).scatter_reduce(0, pixel, inside, "amax")
@@ -67,15 +91,11 @@ def panoptic_loss(
 
     has_channel = torch.zeros_like(target.classes, dtype=torch.bool).index_fill(0, instances.objects + 1, True)
     own = zeros.index_add(0, pixel, torch.where(ids[pixel] == instances.objects[instance] + 1, inside, 0))
-    right = torch.where(has_channel[ids], own, dense.gather(1, classes.clamp(0, num_stuff)[:, None])[:, 0])
+    column = classes.clamp(0, num_stuff) + (classes == len(categories))
+    right = torch.where(has_channel[ids], own, dense.gather(1, column[:, None])[:, 0])
     labelled = classes != VOID
     loss = torch.where(labelled, total.log() + peak - right, 0).mean()
     return loss, ((right >= peak) & labelled).sum() / labelled.sum().clamp(min=1)
-
-
-def _grid(target: Target) -> tuple[int, int]:
-    height, width = target.ids.shape
-    return -(-height // STRIDE), -(-width // STRIDE)
 
 
 def _enumerate(covered: Footprints, pairs: int) -> tuple[Tensor, Tensor, Tensor]:

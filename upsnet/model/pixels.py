@@ -1,33 +1,42 @@
-"""From bytes to the backbone's input. It happens on the device, so loaders pass a quarter of the data."""
+"""From pixels to the backbone's input. It happens on the device, so loaders pass 8-bit images as bytes."""
 
-from typing import Literal
+from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 
-from upsnet.structures import Images
+from upsnet.config import ModelConfig
 
-# Mean and deviation of each input channel, on the scale 0-255.
-STATISTICS = {
-    "rgb": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
-    "caffe": ((102.9801, 115.9465, 122.7717), (1.0, 1.0, 1.0)),
-}
+_CAFFE_MEAN, _CAFFE_STD = (102.9801, 115.9465, 122.7717), (1.0, 1.0, 1.0)  # of blue, green and red
+_LIMITS = (-255, 510)  # a whole range beyond either end: rare values keep their contrast, and hot pixels do no harm
 
 
 class Normalise(nn.Module):
+    """Maps each channel's range in `model.pixel_ranges` to 0-255, and then applies the backbone's statistics."""
+
     mean: Tensor
-    deviation: Tensor
+    std: Tensor
+    ranges: Tensor | None
 
-    def __init__(self, pixel_format: Literal["rgb", "caffe"]) -> None:
+    def __init__(self, config: ModelConfig, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.bgr = pixel_format == "caffe"
-        for name, values in zip(("mean", "deviation"), STATISTICS[pixel_format], strict=True):
-            self.register_buffer(name, torch.tensor(values), persistent=False)
+        self.bgr = config.pixel_format == "caffe" and config.image_channels == 3
+        if config.pixel_format == "caffe":
+            mean, std = _CAFFE_MEAN, _CAFFE_STD
+        for name, values in {"mean": mean, "std": std}.items():
+            values = values if len(values) == config.image_channels else [fmean(values)] * config.image_channels
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
+        ranges = None if config.pixel_ranges is None else torch.tensor(config.pixel_ranges, dtype=torch.float32)
+        self.register_buffer("ranges", ranges, persistent=False)
 
-    def forward(self, images: Images) -> Tensor:
-        """float32 [B, 3, H, W], channels-last, with zeros in the padding."""
-        pixels = (images.pixels.flip(3) if self.bgr else images.pixels).float().sub_(self.mean).div_(self.deviation)
-        for image, (height, width) in zip(pixels, images.sizes, strict=True):
-            image[height:].zero_()
-            image[:, width:].zero_()
-        return pixels.permute(0, 3, 1, 2)
+    def forward(self, pixels: Tensor, sizes: Tensor) -> Tensor:
+        """[B, H, W, C] pixels -> float32 [B, C, H, W], channels-last, with zeros beyond each of the [B, 2] sizes."""
+        if self.ranges is not None:
+            low, high = self.ranges.unbind(1)
+            pixels = (pixels - low).mul_(255 / (high - low)).nan_to_num_(0).clamp_(*_LIMITS)
+        values = (pixels.flip(3) if self.bgr else pixels).float().sub(self.mean).div_(self.std)
+        rows, columns = (torch.arange(side, device=values.device) for side in values.shape[1:3])
+        heights, widths = sizes[:, :, None, None].unbind(1)
+        padding = (rows[:, None] >= heights) | (columns >= widths)
+        return values.masked_fill_(padding[..., None], 0).permute(0, 3, 1, 2)

@@ -8,15 +8,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import RpnConfig
-from upsnet.model.fpn import STRIDES
+from upsnet.model.geometry import ANCHOR_STRIDES, Pyramid
 from upsnet.model.layers import Conv, normal
 from upsnet.model.sampling import Picks, match, pick, random_keys, rows, sum_of_means
 from upsnet.operators import Proposals, pyramid_proposal
 from upsnet.operators.anchors import anchor_shapes, grid_anchors
 from upsnet.operators.boxes import centres, encode
-from upsnet.structures import Target
+from upsnet.structures import Losses, Target
 
 POSITIVE_IOU, NEGATIVE_IOU = 0.7, 0.3
+
+
+class PatchConv(Conv):
+    """A convolution that also runs on single patches: [B, S, k * k * C] -> [B, S, outputs]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim == 4:
+            return super().forward(input)
+        return F.linear(input, self.weight.permute(0, 2, 3, 1).flatten(1), self.bias)
 
 
 class RPN(nn.Module):
@@ -25,43 +34,49 @@ class RPN(nn.Module):
     def __init__(self, config: RpnConfig, channels: int) -> None:
         super().__init__()
         self.config = config
-        self.conv = Conv(channels, channels, 3, init=normal(0.01))
-        self.objectness = Conv(channels, len(config.anchor_ratios), 1, init=normal(0.01))
-        self.deltas = Conv(channels, 4 * len(config.anchor_ratios), 1, init=normal(0.01))
+        self.conv = PatchConv(channels, channels, 3, init=normal(0.01))
+        self.objectness = PatchConv(channels, len(config.anchor_ratios), 1, init=normal(0.01))
+        self.deltas = PatchConv(channels, 4 * len(config.anchor_ratios), 1, init=normal(0.01))
         shapes = anchor_shapes(config.anchor_sizes, config.anchor_ratios, config.round_anchors)
         self.register_buffer("shapes", shapes, persistent=False)
 
-    def forward(self, level: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, C, H, W] -> objectness logits [B, A, H, W] and deltas [B, 4A, H, W]."""
-        hidden = self.conv(level).relu_()
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, C, H, W] -> objectness logits [B, A, H, W] and deltas [B, 4A, H, W]. Patches give [B, S, A or 4A]."""
+        hidden = self.conv(features).relu_()
         return self.objectness(hidden).float(), self.deltas(hidden).float()
 
+    def outputs(self) -> list[nn.Module]:
+        return [self.objectness, self.deltas]
+
     @torch.no_grad()
-    def propose(self, pyramid: list[Tensor], sizes: list[tuple[int, int]], count: int) -> Proposals:
-        logits, deltas = zip(*map(self, _with_p6(pyramid)), strict=True)
+    def propose(self, pyramid: Pyramid, sizes: Tensor, count: int) -> Proposals:
+        """The best `count` boxes of each image, clipped to its (height, width) of [B, 2] sizes."""
+        logits, deltas = zip(*map(self, pyramid.with_p6()), strict=True)
         return pyramid_proposal(
             list(logits),
             list(deltas),
             self.shapes,
-            list(STRIDES),
-            torch.tensor(sizes).to(self.shapes.device, non_blocking=True),
+            list(ANCHOR_STRIDES),
+            sizes,
             pre_nms=count,
             post_nms=count,
             iou_threshold=self.config.nms_threshold,
         )
 
-    def losses(self, pyramid: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:
-        levels = _with_p6(pyramid)
-        anchors = grid_anchors(self.shapes, [(level.shape[2], level.shape[3]) for level in levels], STRIDES)
+    def losses(self, pyramid: Pyramid, targets: list[Target]) -> Losses:
+        """Binary cross-entropy over the sampled anchors, and smooth L1 on the deltas of the positive ones."""
+        levels = pyramid.with_p6()
+        anchors = grid_anchors(self.shapes, [(level.shape[2], level.shape[3]) for level in levels], ANCHOR_STRIDES)
         samples = [(*picks, wanted) for picks, wanted in (self.sample(anchors, target) for target in targets)]
         index, positive, used, wanted = map(torch.stack, zip(*samples, strict=True))
         logits, deltas = self._at_anchors(levels, index)
         cross_entropy = F.binary_cross_entropy_with_logits(logits, positive.float(), reduction="none")
         distance = F.smooth_l1_loss(deltas, wanted, beta=1 / 9, reduction="none").sum(2)
-        return {
+        terms = {
             "rpn_cls_loss": sum_of_means(cross_entropy, used, over=used),
             "rpn_bbox_loss": sum_of_means(distance, positive, over=used),
         }
+        return Losses(terms)
 
     def sample(self, anchors: Tensor, target: Target) -> tuple[Picks, Tensor]:
         """The anchors in one image's loss, and the [S, 4] deltas that they should predict."""
@@ -73,7 +88,7 @@ class RPN(nn.Module):
         positive = (matches.iou >= POSITIVE_IOU) | matches.is_best
         negative = (matches.iou < NEGATIVE_IOU) & inside & ~positive
         keys = random_keys(len(anchors), target.seed, "anchors", anchors.device)
-        picks = pick(positive, negative, keys, self.config.sampled_anchors, positive_share=0.5)
+        picks = pick(positive, negative, keys, self.config.sampled_anchors, positive_fraction=0.5)
         return picks, encode(rows(target.boxes, matches.object[picks.chosen]), anchors[picks.chosen])
 
     def _at_anchors(self, levels: list[Tensor], index: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,17 +97,16 @@ class RPN(nn.Module):
         Running the head again on their 3x3 patches spares a backward pass over the whole pyramid.
         """
         per_cell = self.objectness.out_channels
-        hidden = F.linear(
-            _patches(levels, index // per_cell), self.conv.weight.permute(0, 2, 3, 1).flatten(1), self.conv.bias
-        ).relu()
-        logits = F.linear(hidden, self.objectness.weight.flatten(1), self.objectness.bias).float()
-        deltas = F.linear(hidden, self.deltas.weight.flatten(1), self.deltas.bias).float().unflatten(2, (per_cell, 4))
+        logits, deltas = self(_patches(levels, index // per_cell))
+        deltas = deltas.unflatten(2, (per_cell, 4))
         shape = (index % per_cell)[:, :, None]
         return logits.gather(2, shape)[:, :, 0], deltas.gather(2, shape[..., None].expand(-1, -1, 1, 4))[:, :, 0]
 
 
-def _with_p6(pyramid: list[Tensor]) -> list[Tensor]:
-    return [*pyramid, pyramid[-1][:, :, ::2, ::2]]
+def proposal_stats(proposals: Proposals) -> Losses:
+    """How many candidates were dropped as unusable. A diverging model shows here first."""
+    dropped = {"non_finite_proposals": proposals.non_finite, "degenerate_proposals": proposals.degenerate}
+    return Losses(stats={name: counts.sum().float() for name, counts in dropped.items()})
 
 
 def _patches(levels: list[Tensor], cells: Tensor) -> Tensor:

@@ -60,14 +60,14 @@ def random_keys(count: int, seed: int, purpose: str, device: torch.device) -> Te
     return keys
 
 
-def pick(positive: Tensor, negative: Tensor, keys: Tensor, slots: int, positive_share: float) -> Picks:
-    """Sample from two bool [M] masks: positives up to their share of the slots, and negatives for the rest."""
+def pick(positive: Tensor, negative: Tensor, keys: Tensor, slots: int, positive_fraction: float) -> Picks:
+    """Sample from two bool [M] masks: positives up to their fraction of the slots, and negatives for the rest."""
 
     def draw(mask: Tensor, count: int) -> tuple[Tensor, Tensor]:
         chosen, index = torch.where(mask, keys, -1).topk(min(count, len(mask)))
         return index, (chosen >= 0).sum()
 
-    positives, num_positive = draw(positive, max(1, int(slots * positive_share)))
+    positives, num_positive = draw(positive, max(1, int(slots * positive_fraction)))
     negatives, num_negative = draw(negative, slots)
     slot = torch.arange(slots, device=keys.device)
     index = torch.where(
@@ -81,3 +81,14 @@ def pick(positive: Tensor, negative: Tensor, keys: Tensor, slots: int, positive_
 def sum_of_means(values: Tensor, counted: Tensor, over: Tensor) -> Tensor:
     """Sum [B, slots] values where `counted`, divide by each image's number of `over`, and add up the images."""
     return (torch.where(counted, values, 0).sum(1) / over.sum(1).clamp(min=1)).sum()
+
+
+def slots_to_compute(counts: Tensor, slots: int) -> list[int]:
+    """For each image, how many of its slots to work on, of which the first `counts` [B] are filled.
+
+    A CPU reads the counts for free and skips the empty slots. A GPU would wait for them, and a traced graph would
+    depend on them, so those work on all.
+    """
+    return (
+        counts.tolist() if counts.device.type == "cpu" and not torch.compiler.is_compiling() else [slots] * len(counts)
+    )

@@ -1,5 +1,6 @@
-"""The semantic head. Shapes: B images of H x W pixels, K classes."""
+"""The semantic head. Shapes: B images of H x W pixels, C channels, K classes."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -7,53 +8,70 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import SemanticHeadConfig
-from upsnet.model.layers import Conv, Norm, normal
+from upsnet.model.geometry import LEVEL_STRIDES, Geometry, Pyramid
+from upsnet.model.layers import Conv, Norm, initialised, normal
 from upsnet.model.resampling import nearest
-from upsnet.operators import roi_align, upsampled_cross_entropy
+from upsnet.operators import upsampled_cross_entropy
 from upsnet.operators.boxes import bin_centres
-from upsnet.structures import VOID, Target
+from upsnet.structures import VOID, Losses, Target
 
-STRIDE = 4
-LEVELS = 4
 CROP_SIZE = 28
 ROI_LOSS_FACTOR = 0.2
 
 
-class SemanticHead(nn.Module):
-    def __init__(
-        self, config: SemanticHeadConfig, channels: int, num_classes: int, norm: Norm, inclusive: bool
-    ) -> None:
-        super().__init__()
-        self.config, self.inclusive = config, inclusive
-        widths = pairwise([channels, *config.channels])
-        self.convs = nn.ModuleList(Conv(inputs, outputs, 3, norm=norm, deformable=True) for inputs, outputs in widths)
-        self.logits = Conv(LEVELS * config.channels[-1], num_classes, 1, init=normal(0.01))
+class PyramidLogits(nn.Conv2d):
+    """A 1x1 convolution of all levels, as if they were upsampled to the first and concatenated.
 
-    def forward(self, pyramid: list[Tensor]) -> Tensor:
-        """P2 to P5 -> float32 logits [B, K, H / 4, W / 4]."""
-        # The 1x1 convolution commutes with upsampling, so each level takes its share of it at its own size.
-        shares = []
-        for level, (features, weight) in enumerate(zip(pyramid, self.logits.weight.chunk(LEVELS, 1), strict=True)):
-            for conv in self.convs:
-                features = conv(features).relu_()
-            shares.append(F.conv2d(features, weight, None if level else self.logits.bias).float())
-        logits = shares[0]
-        for share in shares[1:]:
-            logits = logits + F.interpolate(share, logits.shape[2:], mode="bilinear")
+    It commutes with upsampling, so each level takes its part of the weights at its own size.
+    """
+
+    def __init__(self, channels: int, num_classes: int) -> None:
+        super().__init__(len(LEVEL_STRIDES) * channels, num_classes, 1)
+        initialised(self, normal(0.01))
+
+    def forward(self, levels: list[Tensor]) -> Tensor:  # type: ignore[override]
+        """[B, C, H / stride, W / stride] for each level -> float32 [B, K, H / 4, W / 4]."""
+        weights = self.weight.chunk(len(levels), 1)
+        logits = F.conv2d(levels[0], weights[0], self.bias).float()
+        for features, weight in zip(levels[1:], weights[1:], strict=True):
+            logits = logits + F.interpolate(F.conv2d(features, weight).float(), logits.shape[2:], mode="bilinear")
         return logits
 
-    def losses(self, logits: Tensor, target: Target) -> dict[str, Tensor]:
-        """The weighted losses of one image's [K, H / 4, W / 4] logits."""
-        labels = target.classes.index_select(0, target.ids.flatten()).view_as(target.ids)
-        weight = self.config.loss_weight
-        losses = {"fcn_loss": weight * upsampled_cross_entropy(logits, labels) / (labels != VOID).sum().clamp(min=1)}
-        if self.config.roi_loss:
-            losses["fcn_roi_loss"] = weight * ROI_LOSS_FACTOR * self._roi_loss(logits, labels, target.boxes)
-        return losses
 
-    def _roi_loss(self, logits: Tensor, labels: Tensor, boxes: Tensor) -> Tensor:
-        image = torch.zeros(len(boxes), dtype=torch.long, device=boxes.device)
-        crops = roi_align(logits[None], boxes, image, CROP_SIZE, STRIDE, self.inclusive)
-        wanted = nearest(labels, *bin_centres(boxes, CROP_SIZE)).flatten()
-        pixels = crops.permute(0, 2, 3, 1).flatten(0, 2).float()
-        return F.cross_entropy(pixels, wanted, ignore_index=VOID, reduction="sum") / max(1, len(wanted))
+class SemanticHead(nn.Module):
+    def __init__(self, config: SemanticHeadConfig, channels: int, num_classes: int, norm: Norm) -> None:
+        super().__init__()
+        self.config = config
+        widths = pairwise([channels, *config.channels])
+        self.convs = nn.ModuleList(Conv(inputs, outputs, 3, norm=norm, deformable=True) for inputs, outputs in widths)
+        self.logits = PyramidLogits(config.channels[-1], num_classes)
+
+    def forward(self, pyramid: Pyramid) -> Tensor:
+        """float32 logits [B, K, H / 4, W / 4], from one stack of deformable convolutions that all levels share."""
+        levels = []
+        for features in pyramid.levels:
+            for conv in self.convs:
+                features = conv(features).relu_()
+            levels.append(features)
+        return self.logits(levels)
+
+    def outputs(self) -> list[nn.Module]:
+        return [self.logits, *(conv.get_submodule("offset") for conv in self.convs)]
+
+    def losses(self, logits: Sequence[Tensor], targets: Sequence[Target], geometry: Geometry) -> Losses:
+        """The weighted cross-entropy of each image's [K, H / 4, W / 4] logits, over its pixels and over its boxes."""
+        weight, whole, in_boxes = self.config.loss_weight, [], []
+        for image, target in zip(logits, targets, strict=True):
+            labels = target.classes.index_select(0, target.ids.flatten()).view_as(target.ids)
+            whole.append(weight * upsampled_cross_entropy(image, labels) / (labels != VOID).sum().clamp(min=1))
+            if self.config.roi_loss:
+                in_boxes.append(weight * ROI_LOSS_FACTOR * _roi_loss(image, labels, target.boxes, geometry))
+        terms = {"fcn_loss": whole, "fcn_roi_loss": in_boxes}
+        return Losses({name: torch.stack(losses).sum() for name, losses in terms.items() if losses})
+
+
+def _roi_loss(logits: Tensor, labels: Tensor, boxes: Tensor, geometry: Geometry) -> Tensor:
+    """Mean cross-entropy on a 28x28 crop of each labelled box, so that small objects count as much as large ones."""
+    pixels = geometry.crop_logits(logits, boxes, CROP_SIZE).permute(0, 2, 3, 1).flatten(0, 2).float()
+    wanted = nearest(labels, *bin_centres(boxes, CROP_SIZE)).flatten()
+    return F.cross_entropy(pixels, wanted, ignore_index=VOID, reduction="sum") / max(1, len(wanted))

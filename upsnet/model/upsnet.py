@@ -1,151 +1,176 @@
 """UPSNet: one backbone and pyramid, an instance branch, a semantic head, and the panoptic head that joins them.
 
-Xiong et al., "UPSNet: A Unified Panoptic Segmentation Network", CVPR 2019.
+Xiong et al., "UPSNet: A Unified Panoptic Segmentation Network", CVPR 2019. Inference is a pipeline:
+
+    features(pixels, sizes) -> Pyramid     the backbone and the FPN
+    heads(Pyramid, sizes)   -> Raw         semantic logits, and detections in a fixed number of slots
+    merge(views)            -> Raw         test-time augmentation, in merging.py
+    fuse(Raw)               -> Segmentation for each image, at any output size
+
+Shapes: B images of H x W pixels with C channels.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from upsnet.config import ModelConfig, TestConfig
-from upsnet.model.backbone import ResNet
-from upsnet.model.box_head import BoxHead, Rois, best_candidates
+from upsnet.errors import InputError
+from upsnet.model import panoptic_head
+from upsnet.model.backbone import ParameterGroup, backbone_class, default_group
+from upsnet.model.box_head import BoxHead, Candidates, best_candidates
 from upsnet.model.fpn import FPN
-from upsnet.model.mask_head import MaskHead, Regions, mask_loss
-from upsnet.model.outputs import Detections, Segmentation
-from upsnet.model.panoptic_head import fuse
-from upsnet.model.panoptic_loss import choose_instances, panoptic_loss
+from upsnet.model.geometry import Geometry, Pyramid
+from upsnet.model.mask_head import MaskHead, MaskRois, mask_losses
+from upsnet.model.outputs import Raw, Segmentation, Slots
+from upsnet.model.panoptic_loss import choose_instances, panoptic_losses
 from upsnet.model.pixels import Normalise
-from upsnet.model.rpn import RPN
-from upsnet.model.semantic_head import STRIDE, SemanticHead
-from upsnet.structures import Batch, Categories, Images, Losses, Target
-
-
-class View(NamedTuple):
-    """The image once more, for test-time augmentation."""
-
-    image: Tensor  # uint8 [h, w, 3], at any size
-    flipped: bool  # whether `image` is mirrored
+from upsnet.model.rpn import RPN, proposal_stats
+from upsnet.model.semantic_head import SemanticHead
+from upsnet.structures import Batch, Categories, Losses
 
 
 class UPSNet(nn.Module):
     def __init__(self, config: ModelConfig, categories: Categories) -> None:
         super().__init__()
         self.config, self.categories = config, categories
-        channels, norm, inclusive = config.fpn.channels, config.head_norm, config.inclusive_boxes
+        channels, norm = config.fpn.channels, config.head_norm
         things = max(1, categories.num_things)  # with stuff only, one output stays unused
-        self.normalise = Normalise(config.pixel_format)
-        self.backbone = ResNet(config.backbone)
-        self.fpn = FPN(config.fpn, self.backbone.channels, norm)
+        backbone = backbone_class(config.backbone.name)(config.backbone, config.image_channels)
+        self.geometry = Geometry.for_backbone(backbone.strides, backbone.size_multiple, config.inclusive_boxes)
+        self.normalise = Normalise(config, backbone.pixel_mean, backbone.pixel_std)
+        self.backbone = backbone
+        self.fpn = FPN(config.fpn, backbone.channels, backbone.strides, norm)
         self.rpn = RPN(config.rpn, channels)
-        self.box_head = BoxHead(config.box_head, channels, things, inclusive)
-        self.mask_head = MaskHead(config.mask_head, channels, things, norm, inclusive)
-        self.semantic_head = SemanticHead(config.semantic_head, channels, len(categories), norm, inclusive)
+        self.box_head = BoxHead(config.box_head, channels, things)
+        self.mask_head = MaskHead(config.mask_head, channels, things, norm)
+        self.semantic_head = SemanticHead(
+            config.semantic_head, channels, len(categories) + config.learn_unlabelled, norm
+        )
+        if (stem := self._widened_stem()) is not None:
+            stem.requires_grad_(True)
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, images: Images) -> list[Tensor]:
-        """The pyramid, P2 to P5."""
-        return self.fpn(self.backbone(self.normalise(images)))
+    def forward(self, pixels: Tensor, sizes: Tensor, test: TestConfig, for_ap: bool = False) -> Raw:
+        """`heads(features(...))`. The shapes of the results follow from those of the inputs, so a GPU never waits."""
+        return self.heads(self.features(pixels, sizes), sizes, test, for_ap)
+
+    def features(self, pixels: Tensor, sizes: Tensor) -> Pyramid:
+        """The pyramid of [B, H, W, C] pixels. Each image lies top left, and has its (height, width) of [B, 2] sizes."""
+        images = self.normalise(self.geometry.pad(pixels), sizes)
+        maps = self.backbone(images)
+        self._check_maps(images, maps)
+        return Pyramid(self.fpn(maps), self.geometry)
+
+    def heads(self, pyramid: Pyramid, sizes: Tensor, test: TestConfig, for_ap: bool = False) -> Raw:
+        """The semantic logits and the instances. `for_ap` adds the list that AP is scored on."""
+        semantic = self.semantic_head(pyramid)
+        proposals = self.rpn.propose(pyramid, sizes, self.config.rpn.test_proposals)
+        candidates = self.box_head.candidates(pyramid, proposals, sizes)
+        instances = self._detect(pyramid, candidates, test, test.score_threshold, per_class=False)
+        longer = self._detect(pyramid, candidates, test, test.ap_score_threshold, per_class=True) if for_ap else None
+        return Raw(semantic, sizes, instances, longer)
+
+    def semantic_only(self, pixels: Tensor, sizes: Tensor) -> Raw:
+        """`forward` without the instance branch, for the views that `merge` takes only logits from."""
+        return Raw(self.semantic_head(self.features(pixels, sizes)), sizes, Slots.none(len(sizes), sizes.device))
+
+    def fuse(self, raw: Raw, test: TestConfig, output_sizes: Sequence[tuple[int, int]]) -> list[Segmentation]:
+        """Apply the panoptic head to each image, and resize the result to its (height, width) of `output_sizes`.
+
+        Instances up to `test.score_threshold` are left out here too, so one `Raw` serves every higher threshold.
+        """
+        results = []
+        for image, ((height, width), output) in enumerate(zip(raw.sizes.tolist(), output_sizes, strict=True)):
+            found = raw.instances.detections(image, test.score_threshold)
+            result = panoptic_head.fuse(
+                raw.semantic[image], found, (height, width), output, self.categories, test, self.geometry
+            )
+            if raw.for_ap is not None:
+                found = raw.for_ap.detections(image)
+                scale = found.boxes.new_tensor([output[1] / width, output[0] / height] * 2)
+                result = replace(result, detections=replace(found, boxes=found.boxes * scale))
+            results.append(result)
+        return results
 
     def losses(self, batch: Batch) -> Losses:
-        pyramid = self(batch.images)
-        proposals = self.rpn.propose(pyramid, batch.images.sizes, self.config.rpn.train_proposals)
-        rois = self.box_head.sample(proposals, batch.targets, self.categories.num_stuff)
-        rpn_losses = self.rpn.losses(pyramid, batch.targets)
-        box_losses, rcnn_accuracy = self.box_head.losses(pyramid, rois)
-        pixel_losses, panoptic_accuracy = self._pixel_losses(pyramid, rois, batch.targets)
-        stats = {
-            "rcnn_accuracy": rcnn_accuracy,
-            "panoptic_accuracy": panoptic_accuracy,
-            "non_finite_proposals": proposals.non_finite.sum().float(),
-            "degenerate_proposals": proposals.degenerate.sum().float(),
-        }
-        return Losses(rpn_losses | box_losses | pixel_losses, stats)
+        """The losses and statistics of one training pass, under the names and in the order of `metric_names`."""
+        config, targets, num_stuff = self.config, batch.targets, self.categories.num_stuff
+        pyramid = self.features(batch.images.pixels, batch.images.sizes)
+        proposals = self.rpn.propose(pyramid, batch.images.sizes, config.rpn.train_proposals)
+        rois = self.box_head.sample(proposals, targets, num_stuff)
+        chosen = [choose_instances(target, config.panoptic_head.keep_fraction, self.geometry) for target in targets]
+        rpn = self.rpn.losses(pyramid, targets)
+        box = self.box_head.losses(pyramid, rois)
 
-    def _pixel_losses(
-        self, pyramid: list[Tensor], rois: Rois, targets: list[Target]
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """The mask, semantic and panoptic losses, and the panoptic accuracy."""
-        head, num_stuff = self.config.panoptic_head, self.categories.num_stuff
-        chosen = [choose_instances(target, head.keep_fraction, self.config.inclusive_boxes) for target in targets]
         areas = torch.stack([instances.footprints.areas.sum() for instances in chosen])
         # The pass's only wait for the device.
-        counts, pairs = torch.stack([rois.foreground[:, : self.config.mask_head.max_rois].sum(1), areas]).tolist()
+        counts, pairs = torch.stack([rois.foreground[:, : config.mask_head.max_rois].sum(1), areas]).tolist()
+        logits = self.semantic_head(pyramid).unbind()
+        sampled = [MaskRois(i, rois.boxes[i, :count], rois.things[i, :count]) for i, count in enumerate(counts)]
+        labelled = [MaskRois(i, instances.boxes, instances.classes - num_stuff) for i, instances in enumerate(chosen)]
+        masks = self.mask_head(pyramid, sampled + labelled)
+        sampled_masks, labelled_masks = masks[: len(batch)], masks[len(batch) :]
 
-        semantic = self.semantic_head(pyramid).unbind()
-        foreground = [Regions(i, rois.boxes[i, :count], rois.things[i, :count]) for i, count in enumerate(counts)]
-        labelled = [Regions(i, instances.boxes, instances.classes - num_stuff) for i, instances in enumerate(chosen)]
-        masks = self.mask_head(pyramid, foreground + labelled)
-
-        terms, accuracies = defaultdict(list), []
-        for i, target in enumerate(targets):
-            terms["mask_loss"].append(
-                mask_loss(masks[i], foreground[i].boxes, rois.objects[i, : counts[i]], target.ids)
-            )
-            for name, loss in self.semantic_head.losses(semantic[i], target).items():
-                terms[name].append(loss)
-            loss, accuracy = panoptic_loss(semantic[i], masks[len(targets) + i], chosen[i], pairs[i], target, num_stuff)
-            terms["panoptic_loss"].append(head.loss_weight * loss)
-            accuracies.append(accuracy)
-        return {name: torch.stack(losses).sum() for name, losses in terms.items()}, torch.stack(accuracies).sum()
-
-    @torch.no_grad()
-    def predict(
-        self,
-        image: Tensor,
-        original: tuple[int, int],
-        test: TestConfig,
-        views: Sequence[View] = (),
-        detections: bool = False,
-    ) -> Segmentation:
-        """Segment a uint8 [h, w, 3] image that was resized from the `original` (height, width).
-
-        The semantic logits of `views` are averaged in. `detections` adds the list that AP is scored on.
-        """
-        size = (image.shape[0], image.shape[1])
-        pyramid = self(Images.stack([image]))
-        semantic = self.semantic_head(pyramid)[0]
-        for seen, view in enumerate(views, start=2):
-            semantic = semantic.lerp(self._semantic_of(view, size, semantic), 1 / seen)
-        candidates = self.candidates(pyramid, size)
-        found = self.detect(pyramid, candidates, test, for_ap=False)
-        result = fuse(semantic, found, size, original, self.categories.num_stuff, test, self.config.inclusive_boxes)
-        if not detections:
-            return result
-        found = self.detect(pyramid, candidates, test, for_ap=True)
-        scale = found.boxes.new_tensor([original[1] / size[1], original[0] / size[0]] * 2)
-        return replace(result, detections=replace(found, boxes=found.boxes * scale))
-
-    def candidates(self, pyramid: list[Tensor], size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """Boxes [R, things, 4] and scores [R, things] for the proposals of one image."""
-        proposals = self.rpn.propose(pyramid, [size], self.config.rpn.test_proposals)
-        boxes, scores = self.box_head.candidates(pyramid, proposals.boxes[0, : int(proposals.counts[0])], size)
-        return boxes[:, : self.categories.num_things], scores[:, : self.categories.num_things]
-
-    def detect(
-        self, pyramid: list[Tensor], candidates: tuple[Tensor, Tensor], test: TestConfig, for_ap: bool
-    ) -> Detections:
-        """The instances for the panoptic head, or the longer list, with NMS per class, for AP."""
-        min_score = test.ap_score_threshold if for_ap else test.score_threshold
-        boxes, scores, things = best_candidates(
-            *candidates, min_score, test.nms_threshold, test.max_instances, per_class=for_ap
+        mask = mask_losses(sampled_masks, rois, targets)
+        semantic = self.semantic_head.losses(logits, targets, self.geometry)
+        panoptic = panoptic_losses(
+            logits, labelled_masks, chosen, pairs, targets, self.categories, config.panoptic_head
         )
-        (masks,) = self.mask_head(pyramid, [Regions(0, boxes, things)])
-        return Detections(boxes, scores, things + self.categories.num_stuff, masks)
+        return rpn | box | mask | semantic | panoptic | proposal_stats(proposals)
 
-    def _semantic_of(self, view: View, size: tuple[int, int], like: Tensor) -> Tensor:
-        """A view's semantic logits on the grid of `like`, the logits of the same image at `size`."""
-        logits = self.semantic_head(self(Images.stack([view.image])))
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """The names of `Losses.terms` and then of `Losses.stats`, known without a pass."""
+        roi_loss = ("fcn_roi_loss",) if self.config.semantic_head.roi_loss else ()
+        return (
+            *("rpn_cls_loss", "rpn_bbox_loss", "cls_loss", "bbox_loss", "mask_loss", "fcn_loss", *roi_loss),
+            *("panoptic_loss", "rcnn_accuracy", "panoptic_accuracy", "non_finite_proposals", "degenerate_proposals"),
+        )
 
-        def positions(axis: int, mirrored: bool) -> Tensor:
-            share = ((torch.arange(like.shape[1 + axis], device=like.device) + 0.5) * STRIDE / size[axis]).clamp(max=1)
-            pixel = (1 - share if mirrored else share) * view.image.shape[axis]
-            return 2 * pixel / (STRIDE * logits.shape[2 + axis]) - 1
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        """How each trainable parameter is to be optimised, in the order of `named_parameters`."""
+        output_layers = nn.ModuleList(
+            layer for head in (self.rpn, self.box_head, self.mask_head, self.semantic_head) for layer in head.outputs()
+        )
+        not_hidden, stem, groups = set(output_layers.parameters()), self._widened_stem(), {}
+        for name, parameter in self.named_parameters():
+            if parameter is stem:
+                groups[name] = default_group(name, parameter)
+            elif name.startswith("backbone."):
+                groups[name] = self.backbone.parameter_group(name.removeprefix("backbone."), parameter)
+            else:
+                is_hidden = parameter.ndim > 1 and parameter not in not_hidden
+                groups[name] = default_group(name, parameter)._replace(hidden_matrix=is_hidden)
+        return {name: group for name, group in groups.items() if self.get_parameter(name).requires_grad}
 
-        grid = torch.stack(torch.meshgrid(positions(1, view.flipped), positions(0, False), indexing="xy"), dim=-1)
-        return F.grid_sample(logits, grid[None], padding_mode="border", align_corners=False)[0]
+    def _detect(
+        self, pyramid: Pyramid, candidates: Candidates, test: TestConfig, min_score: float, per_class: bool
+    ) -> Slots:
+        if not self.categories.num_things:
+            return Slots.none(len(candidates.scores), candidates.scores.device)
+        boxes, scores, things, counts = best_candidates(
+            candidates, min_score, test.nms_threshold, test.max_instances, per_class
+        )
+        masks = self.mask_head.fill_slots(pyramid, boxes, things, counts)
+        return Slots(boxes, scores, things + self.categories.num_stuff, masks)
+
+    def _widened_stem(self) -> nn.Parameter | None:
+        """The first convolution's weight, where images have over three channels.
+
+        It trains as a new layer, even in a frozen backbone: weights made for three channels cannot tell more apart.
+        """
+        name = self.backbone.stem_weight
+        return self.backbone.get_parameter(name) if name and self.config.image_channels > 3 else None
+
+    def _check_maps(self, images: Tensor, maps: Sequence[Tensor]) -> None:
+        height, width = images.shape[2:]
+        pairs = zip(self.backbone.channels, self.backbone.strides, strict=False)
+        stated = [[channels, height // stride, width // stride] for channels, stride in pairs]
+        if (given := [list(features.shape[1:]) for features in maps]) != stated:
+            raise InputError(
+                f"The backbone `{self.config.backbone.name}` turned {width}x{height} pixels into maps of {given}, but "
+                f"its `channels` and `strides` state {stated}. Correct those, or its `size_multiple`."
+            )

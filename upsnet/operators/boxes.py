@@ -39,10 +39,10 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     return shared.div_((area(first).clamp(min=_TINY)[:, None] + area(second)).sub_(shared))
 
 
-def clip(boxes: Tensor, size: tuple[int, int]) -> Tensor:
-    """Clip to an image of (height, width)."""
-    x, y = boxes[..., 0::2].clamp(0, size[1]), boxes[..., 1::2].clamp(0, size[0])
-    return torch.stack([x, y], dim=-1).flatten(-2)
+def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Clip to images whose [..., 2] (height, width) broadcast against the boxes."""
+    corner = sizes.flip(-1).to(boxes.dtype)
+    return boxes.clamp(min=0).minimum(torch.cat([corner, corner], dim=-1))
 
 
 def encode(boxes: Tensor, references: Tensor, weights: tuple[float, float] = (1, 1)) -> Tensor:

@@ -1,6 +1,8 @@
 """The one table of format changes. Whatever was stored is brought up to today's version as it is read."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any, Literal
 
 from upsnet.errors import InputError
@@ -13,9 +15,22 @@ def _gained_a_checksum(record: Record) -> Record:
     return record
 
 
+def _model_gained_a_spec(record: Record) -> Record:
+    """Version 1 stated its network only inside the training config, and had no checksums."""
+    keys = (
+        *("pixel_format", "inclusive_boxes", "head_norm", "fpn.channels", "fpn.global_context", "box_head.width"),
+        *("backbone.depth", "backbone.width", "backbone.norm", "backbone.deformable_from", "backbone.stride_in_1x1"),
+        *("rpn.anchor_sizes", "rpn.anchor_ratios", "rpn.round_anchors"),
+        *("mask_head.channels", "mask_head.layers", "semantic_head.channels"),
+    )
+    network = {f"model.{key}": reduce(getitem, key.split("."), record["config"]["model"]) for key in keys}
+    spec = {"network": network, "categories": record["categories"]}
+    return {"spec": spec, "config": record["config"], "tensors_crc32": None}
+
+
 # Entry i of a list turns version i + 1 into version i + 2. A released entry never changes.
 MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
-    "model": [],
+    "model": [_model_gained_a_spec],
     "checkpoint": [],
     "config": [],
     "bad step": [_gained_a_checksum],

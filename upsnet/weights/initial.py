@@ -1,19 +1,21 @@
-"""The weights that a run starts from: those of `train.init_from`, or else ImageNet weights for the backbone."""
+"""The weights that a run starts from: those of `train.init_from`, or else pretrained weights for the backbone."""
 
 import logging
 from pathlib import Path
 
 from upsnet.compat.checkpoints import is_published
 from upsnet.compat.mask_rcnn import convert_mask_rcnn, is_mask_rcnn
-from upsnet.compat.names import State, shapes_of
+from upsnet.compat.names import State, check_tensors, listing, shapes_of
 from upsnet.compat.resnet import convert_resnet, depth_of, is_resnet, pixel_format_of
 from upsnet.config import Config
 from upsnet.config.loading import updated
 from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
-from upsnet.model import UPSNet
+from upsnet.model import ResNet, UPSNet
+from upsnet.model.backbone import backbone_class
 from upsnet.weights.hub import locate
 from upsnet.weights.model_file import StoredModel, model_from
+from upsnet.weights.stem import with_adapted_stem
 from upsnet.weights.tensor_file import read_tensors
 from upsnet.weights.warm_start import as_overrides, check_backbone, differences, warm_start
 
@@ -21,9 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def check_start(config: Config) -> None:
-    """Refuse a backbone that could not learn, or could not take its weights."""
+    """Refuse a backbone that is unknown, could not learn, or could not take its weights."""
     backbone = config.model.backbone
-    if config.train.init_from is not None:
+    if not issubclass(backbone_class(backbone.name), ResNet) or config.train.init_from is not None:
         return
     if backbone.weights is None and (backbone.norm == "frozen" or backbone.frozen_stages):
         raise InputError(
@@ -68,6 +70,21 @@ def _read_source(path: Path) -> StoredModel:
 
 
 def _load_backbone(model: UPSNet, state: State, source: str) -> None:
+    backbone, fresh = model.backbone, model.backbone.state_dict()
+    tensors = (
+        _resnet_tensors(model, state, source) if isinstance(backbone, ResNet) else backbone.pretrained_tensors(state)
+    )
+    tensors = with_adapted_stem(tensors, fresh, backbone.stem_weight)
+    problem = f"{source}: its tensors do not fit the backbone `{model.config.backbone.name}`"
+    remedy = "Set `model.backbone.weights` to weights for it, or to null"
+    check_tensors(fresh | tensors, shapes_of(fresh), problem, remedy)
+    backbone.load_state_dict(fresh | tensors)
+    log.info("Loaded the backbone from %s; all else starts afresh", source)
+    if lacking := [name for name, _ in backbone.named_parameters() if name not in tensors and ".offset." not in name]:
+        log.warning("%s lacks these weights of the backbone, which start afresh too: %s", source, listing(lacking))
+
+
+def _resnet_tensors(model: UPSNet, state: State, source: str) -> State:
     if not is_resnet(state):
         raise InputError(
             f"{source}: not a ResNet with torchvision's tensor names, which `model.backbone.weights` takes. "
@@ -78,9 +95,8 @@ def _load_backbone(model: UPSNet, state: State, source: str) -> None:
             f"{source}: a ResNet-{depth}, and `model.backbone.depth` is {wanted}. "
             f"Set `model.backbone.weights=timm/resnet{wanted}.a1_in1k`, or `model.backbone.depth={depth}`."
         )
-    fresh = model.backbone.state_dict()
-    model.backbone.load_state_dict(fresh | convert_resnet(state, shapes_of(fresh), source))
-    log.info("Loaded the backbone from %s; all else starts afresh", source)
+    tensors = convert_resnet(state, shapes_of(model.backbone.state_dict()), source)
     if (pixels := pixel_format_of(state)) not in (None, model.config.pixel_format):
         settings = as_overrides({"model.pixel_format": pixels, "model.backbone.stride_in_1x1": pixels == "caffe"})
         log.warning("%s: its first norm expects input on another scale. You probably need `%s`", source, settings)
+    return tensors

@@ -1,12 +1,18 @@
-"""The model file: safetensors, with the config and the categories in its metadata."""
+"""The model file: safetensors, whose metadata holds a JSON record under the key `upsnet`.
+
+The record has the `spec`, which says what the tensors mean and is read strictly; the training `config`, which is read
+leniently; the `step` and whether the run was `unfinished`; and checksums of the tensors and of itself.
+"""
 
 import json
 import logging
+import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from pydantic import TypeAdapter
+import torch
 from safetensors.torch import save
 from torch import Tensor
 
@@ -19,40 +25,82 @@ from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
 from upsnet.model import UPSNet
 from upsnet.storage.atomic import replacing
-from upsnet.structures import Categories, Category
-from upsnet.weights.tensor_file import read_tensors
+from upsnet.storage.integrity import ChecksumError, parse_record, tensor_checksum, with_checksum
+from upsnet.storage.migrations import check_version, current_version, migrate
+from upsnet.structures import Categories
+from upsnet.weights.spec import ModelSpec
+from upsnet.weights.tensor_file import METADATA_KEY, read_tensors
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_METADATA_KEY = "upsnet"
+
+class DamagedModelError(InputError):
+    """A model file does not hold what was written to it."""
 
 
 @dataclass(frozen=True)
 class StoredModel:
     state: State
-    config: Config
+    config: Config  # as in training, with the network's keys as the spec states them
     categories: Categories
     source: str = "the model"  # for messages
+    step: int | None = None  # of training, where known
+    unfinished: bool = False  # the run was stopped before the end of its schedule
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.of(self.config, self.categories)
+
+    @cached_property
+    def checksum(self) -> str:
+        """Eight hex digits that identify the tensors, whichever file or format version holds them."""
+        return tensor_checksum(self.state)
 
     def build(self) -> UPSNet:
         """The model on the CPU, ready for inference."""
-        model = UPSNet(self.config.model, self.categories)
+        with torch.random.fork_rng(devices=[]):  # new layers draw random weights, which are replaced at once
+            model = UPSNet(self.config.model, self.categories)
         problem = f"{self.source}: its tensors do not fit the `model` settings"
         check_tensors(self.state, shapes_of(model.state_dict()), problem, "Keep those that it was trained with")
         model.load_state_dict(self.state)
+        if self.unfinished:
+            when = "early" if self.step is None else f"after step {self.step}"
+            log.warning("%s is unfinished: its run was stopped %s. Resume the run to finish it.", self.source, when)
         return model.eval()
 
 
-def save_model(path: Path, state: Mapping[str, Tensor], config: Config, categories: Categories) -> None:
-    description = {
-        "format_version": FORMAT_VERSION,
-        "config": config.model_dump(mode="json"),
-        "categories": [asdict(category) for category in categories],
-    }
+def model_bytes(
+    state: Mapping[str, Tensor],
+    config: Config,
+    categories: Categories,
+    *,
+    step: int | None = None,
+    unfinished: bool = False,
+) -> bytes:
+    """The content of a model file. The same arguments give the same bytes."""
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    record = {
+        "format_version": current_version("model"),
+        "spec": ModelSpec.of(config, categories).to_record(),
+        "config": config.model_dump(mode="json"),
+        "step": step,
+        "unfinished": unfinished,
+        "tensors_crc32": tensor_checksum(tensors),
+    }
+    return save(tensors, {METADATA_KEY: json.dumps(with_checksum(record))})
+
+
+def save_model(
+    path: Path,
+    state: Mapping[str, Tensor],
+    config: Config,
+    categories: Categories,
+    *,
+    step: int | None = None,
+    unfinished: bool = False,
+) -> None:
     with replacing(path) as partial:
-        partial.write_bytes(save(tensors, {_METADATA_KEY: json.dumps(description)}))
+        partial.write_bytes(model_bytes(state, config, categories, step=step, unfinished=unfinished))
 
 
 def read_model(path: str | Path) -> StoredModel:
@@ -62,8 +110,8 @@ def read_model(path: str | Path) -> StoredModel:
 
 def model_from(state: State, metadata: Mapping[str, str], source: str) -> StoredModel:
     """The model in what `read_tensors` returned."""
-    if _METADATA_KEY in metadata:
-        return StoredModel(state, *_read_description(metadata[_METADATA_KEY], source), source)
+    if METADATA_KEY in metadata:
+        return _own_model(state, metadata[METADATA_KEY], source)
     if is_published(state):
         return StoredModel(*convert_published(state, source), source)
     if is_mask_rcnn(state):
@@ -74,12 +122,19 @@ def model_from(state: State, metadata: Mapping[str, str], source: str) -> Stored
 
 
 def import_checkpoint(file: str | Path, output: str | Path) -> None:
-    """Convert a published checkpoint into a model file."""
+    """Convert a published checkpoint into a model file. A file that is there already is never changed."""
     stored, path = read_model(file), Path(output).expanduser()
     if path.exists() and path.samefile(Path(file).expanduser()):
         raise InputError(f"{output}: this is the checkpoint itself. Give `--output` another name.")
+    content = model_bytes(
+        stored.state, stored.config, stored.categories, step=stored.step, unfinished=stored.unfinished
+    )
     try:
-        save_model(path, stored.state, stored.config, stored.categories)
+        if not os.path.lexists(path):
+            with replacing(path) as partial:
+                partial.write_bytes(content)
+        elif not path.is_file() or path.stat().st_size != len(content) or path.read_bytes() != content:
+            raise InputError(f"{output}: exists, and is not this model. Move it, or give `--output` another name.")
     except OSError as error:
         raise InputError(f"{output}: cannot be written ({error.strerror}). Give `--output` another file.") from error
     log.info("Wrote %s: %s", output, _summary(stored))
@@ -88,7 +143,7 @@ def import_checkpoint(file: str | Path, output: str | Path) -> None:
 def _summary(stored: StoredModel) -> str:
     model, categories = stored.config.model, stored.categories
     parts = [
-        f"ResNet-{model.backbone.depth}",
+        f"ResNet-{model.backbone.depth}" if model.backbone.name == "resnet" else model.backbone.name,
         f"deformable from res{model.backbone.deformable_from}" if model.backbone.deformable_from else "",
         "global context" if model.fpn.global_context else "",
         f"{len(model.semantic_head.channels)} semantic layers",
@@ -97,16 +152,23 @@ def _summary(stored: StoredModel) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _read_description(text: str, source: str) -> tuple[Config, Categories]:
+def _own_model(state: State, text: str, source: str) -> StoredModel:
     try:
-        description = json.loads(text)
-        if (version := description["format_version"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{source}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
-            )
-        members = TypeAdapter(tuple[Category, ...]).validate_python(description["categories"])
-        return config_from_tree(dict(description["config"]), source), Categories(members)
+        check_version("model", json.loads(text)["format_version"], source)
+        record = migrate("model", parse_record(text), source)
+        spec = ModelSpec.from_record(record["spec"])
+        config = spec.applied_to(config_from_tree(dict(record["config"]), source), source)
+        stored = StoredModel(
+            state, config, spec.categories, source, record.get("step"), record.get("unfinished", False)
+        )
+        if record["tensors_crc32"] is not None and record["tensors_crc32"] != stored.checksum:
+            raise ChecksumError
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{source}: its metadata is damaged ({error!r:.120}). Copy the file again.") from error
+        reason = error if isinstance(error, ChecksumError) else f"its metadata gives {error!r:.120}"
+        raise DamagedModelError(
+            f"{source}: the file is damaged ({reason}). Copy it again, or repeat the command that trained it, "
+            "which writes it anew from the run's checkpoint."
+        ) from error
+    return stored

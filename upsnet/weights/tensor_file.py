@@ -11,6 +11,7 @@ from torch import Tensor
 from upsnet.compat.names import State, listing
 from upsnet.errors import InputError
 
+METADATA_KEY = "upsnet"  # marks a model file of ours
 _DAMAGED = "It is cut short or damaged; copy or download it again"
 
 
@@ -27,8 +28,10 @@ def read_tensors(path: Path) -> tuple[State, dict[str, str]]:
         state, metadata = _read_pytorch(path), {}
     else:
         raise InputError(f"{path}: neither a safetensors nor a PyTorch file. Give a .safetensors or .pth file.")
-    # `module.` is left by DataParallel, and a frozen norm counts no batches.
-    state = {name.removeprefix("module."): state[name] for name in state if not name.endswith("num_batches_tracked")}
+    if METADATA_KEY not in metadata:  # `module.` is left by DataParallel, and a frozen norm counts no batches
+        state = {
+            name.removeprefix("module."): state[name] for name in state if not name.endswith("num_batches_tracked")
+        }
     if broken := [name for name, tensor in state.items() if not _is_finite(tensor)]:
         raise InputError(
             f"{path}: holds NaN or infinity. Give weights from before training diverged.\nIn: {listing(broken)}."

@@ -1,8 +1,10 @@
 """Carrying a trained model's weights into one with other classes or other heads."""
 
 import logging
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -15,11 +17,12 @@ from upsnet.errors import InputError
 from upsnet.model import UPSNet
 from upsnet.structures import Categories
 from upsnet.weights.model_file import StoredModel
+from upsnet.weights.stem import with_adapted_stem
 
 log = logging.getLogger(__name__)
 
 _CLASS_LAYERS = (*THING_LAYERS, "semantic_head.logits")
-_BACKBONE_KEYS = ("model.backbone.depth", "model.backbone.width", "model.backbone.norm")
+_BACKBONE_KEYS = tuple(f"model.backbone.{key}" for key in ("name", "options", "depth", "width", "norm"))
 # The other settings that decide which tensors a model has, and their shapes.
 _LAYER_KEYS = (
     "model.backbone.deformable_from",
@@ -38,7 +41,11 @@ def differences(source: Config, config: Config, keys: Iterable[str]) -> dict[str
 
 
 def as_overrides(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={yaml.safe_dump(value).splitlines()[0]}" for key, value in values.items())
+    return " ".join(f"{key}={shlex.quote(_as_yaml(value))}" for key, value in values.items())
+
+
+def _as_yaml(value: Any) -> str:
+    return yaml.safe_dump(value, default_flow_style=True, width=1000).splitlines()[0]
 
 
 def check_backbone(source: StoredModel, config: Config) -> None:
@@ -54,10 +61,14 @@ def warm_start(model: UPSNet, config: Config, source: StoredModel) -> None:
     if conventions := differences(source.config, config, CONVENTIONS):
         raise InputError(f"{source.source}: it was trained with other conventions. Set `{as_overrides(conventions)}`.")
     state = model.state_dict()
+    stem = model.backbone.stem_weight and f"backbone.{model.backbone.stem_weight}"
+    source = replace(source, state=with_adapted_stem(source.state, state, stem))
     loaded = _fitting(source.state, state)
     for name in loaded:
         if (layer := layer_of(name)) in _CLASS_LAYERS:
             ours, theirs = _shared_classes(model.categories, source.categories, things_only=layer in THING_LAYERS)
+            if layer not in THING_LAYERS and model.config.learn_unlabelled and source.config.model.learn_unlabelled:
+                ours, theirs = [*ours, len(model.categories)], [*theirs, len(source.categories)]
             state[name][class_rows(layer, ours)] = source.state[name][class_rows(layer, theirs)].to(state[name])
         else:
             state[name].copy_(source.state[name])

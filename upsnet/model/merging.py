@@ -1,0 +1,37 @@
+"""Joining several views of the same images into one `Raw`, for test-time augmentation."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from upsnet.model.geometry import SEMANTIC_STRIDE
+from upsnet.model.outputs import Raw
+
+
+def merge(views: Iterable[Raw], mirrored: Iterable[bool]) -> Raw:
+    """The first view, with the mean of all views' semantic logits. Its instances stand.
+
+    Views may have any size, and `mirrored` says of each whether it is flipped against the first. They are taken one at
+    a time, so a generator keeps the memory of two.
+    """
+    pairs = zip(views, mirrored, strict=True)
+    merged, _ = next(pairs)
+    for seen, (view, is_mirrored) in enumerate(pairs, start=2):
+        merged = merged._replace(semantic=merged.semantic.lerp(_resampled(view, is_mirrored, merged), 1 / seen))
+    return merged
+
+
+def _resampled(view: Raw, mirrored: bool, onto: Raw) -> Tensor:
+    """A view's semantic logits on the grid of another."""
+
+    def positions(axis: int, reverse: bool) -> Tensor:
+        """[B, cells]: where the cells along an axis lie in the view's padded logits, from -1 to 1."""
+        centres = (torch.arange(onto.semantic.shape[2 + axis], device=onto.sizes.device) + 0.5) * SEMANTIC_STRIDE
+        fraction = (centres / onto.sizes[:, axis, None]).clamp(max=1)
+        pixel = (1 - fraction if reverse else fraction) * view.sizes[:, axis, None]
+        return 2 * pixel / (SEMANTIC_STRIDE * view.semantic.shape[2 + axis]) - 1
+
+    grid = torch.stack(torch.broadcast_tensors(positions(1, mirrored)[:, None], positions(0, False)[:, :, None]), -1)
+    return F.grid_sample(view.semantic, grid, padding_mode="border", align_corners=False)
