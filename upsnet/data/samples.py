@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import torch
 
-from upsnet.config import DataConfig
+from upsnet.config import DataConfig, ModelConfig
 from upsnet.data.images import UnreadableImage
 from upsnet.data.labels import Labelled, arrange
 from upsnet.data.regions import Regions
@@ -21,8 +21,8 @@ _ORDER, _AUGMENTATION = 0, 1  # independent random streams
 class TrainingSamples:
     """Sample `number` is `step x batch size + position in the batch`. Each epoch has every image, in a new order."""
 
-    def __init__(self, split: Split, config: DataConfig, seed: int) -> None:
-        self.split, self.config, self.seed = split, config, seed
+    def __init__(self, split: Split, config: DataConfig, seed: int, model: ModelConfig | None = None) -> None:
+        self.split, self.config, self.seed, self.model = split, config, seed, model or ModelConfig()
         self._factors = repeat_factors(split, config.repeat_threshold) if config.repeat_threshold else None
         self._epoch, self._order = 0, self._shuffled(0)
 

@@ -28,10 +28,21 @@ def _model_gained_a_spec(record: Record) -> Record:
     return {"spec": spec, "config": record["config"], "tensors_crc32": None}
 
 
+def _checkpoint_with_named_metrics(run: Record) -> Record:
+    """Version 1 summed the metrics in unnamed slots, and knew only its training data."""
+    roi_loss = ["fcn_roi_loss"] * run["config"]["model"]["semantic_head"]["roi_loss"]
+    names = ["loss", "non_finite_proposals", "rpn_cls_loss", "rpn_bbox_loss", "cls_loss", "bbox_loss", "mask_loss"]
+    names += ["fcn_loss", *roi_loss, "panoptic_loss", "rcnn_accuracy", "panoptic_accuracy", "degenerate_proposals"]
+    progress, health = dict(run["progress"]), dict(run["progress"]["health"])
+    health["bad_steps"] = health.pop("trouble")
+    progress |= {"health": health, "unlogged_sums": dict(zip(names, progress["unlogged_sums"], strict=False))}
+    return run | {"progress": progress, "data": {"train": run["fingerprint"], "val": None}}
+
+
 # Entry i of a list turns version i + 1 into version i + 2. A released entry never changes.
 MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
     "model": [_model_gained_a_spec],
-    "checkpoint": [],
+    "checkpoint": [_checkpoint_with_named_metrics],
     "config": [],
     "bad step": [_gained_a_checksum],
     "results": [_gained_a_checksum],
