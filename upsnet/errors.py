@@ -38,13 +38,20 @@ class DivergedError(UpsnetError):
     exit_code = 3
 
 
+class TerminatedError(UpsnetError):
+    """SIGTERM ended a command, at a point where its files are sound."""
+
+    exit_code = 143  # as a shell reports that signal
+
+
 def with_remedy(error: BaseException, memory_advice: str) -> BaseException:
     """An `UpsnetError` with advice if the cause is no bug, such as a full disk or a bad path; else the error itself."""
     if isinstance(error, UpsnetError):
         return error
     if is_out_of_memory(error):
         detail = str(error).strip().partition("\n")[0]
-        return UpsnetError(" ".join(filter(None, ["Out of memory.", memory_advice, detail and f"({detail})"])))
+        parts = ["Out of memory.", *getattr(error, "__notes__", []), memory_advice, detail and f"({detail})"]
+        return UpsnetError(" ".join(filter(None, parts)))
     if (isinstance(error, OSError) and error.errno in DISK_FULL) or _says(error, _DISK_FULL_WORDS):
         return UpsnetError(f"The disk is full ({error}). Free some space, or choose another output; then run again.")
     if isinstance(error, OSError) and error.errno in _PATH_REMEDIES and error.filename is not None:

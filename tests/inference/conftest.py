@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.evaluation.helpers import save_untrained_model
+from upsnet.cli import main
 from upsnet.structures import Categories, Category
 
 
@@ -19,3 +20,9 @@ def weights(tmp_path_factory, categories):
 @pytest.fixture
 def photo():
     return np.kron(np.random.default_rng(0).integers(0, 256, (5, 7, 3)), np.ones((15, 15, 1))).astype(np.uint8)
+
+
+@pytest.fixture
+def predict(weights, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *words, output="out": main(["predict", "--weights", str(weights), "--output", output, *words])

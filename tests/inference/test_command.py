@@ -1,21 +1,22 @@
 import os
+import shutil
+import signal
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import upsnet
 from tests.evaluation.helpers import read_json, read_png
-from upsnet.cli import main
+from tests.storage.full_disk import size_limit
+from upsnet.errors import UpsnetError
 from upsnet.inference.predictor import Predictor
-
-
-@pytest.fixture
-def predict(weights, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda *words, output="out": main(["predict", "--weights", str(weights), "--output", output, *words])
+from upsnet.inference.video import write_video
+from upsnet.storage.integrity import tensor_checksum
+from upsnet.weights.model_file import read_model, save_model
 
 
 def save(photo, *names):
@@ -127,17 +128,141 @@ def test_a_file_of_the_users_in_the_way_is_refused(predict, photo, capsys, name)
     assert Path(name).read_text() == "mine"
 
 
-@pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt, 130), (MemoryError, 1)])
-def test_a_run_that_ends_early_lists_what_it_finished(predict, photo, monkeypatch, error, code):
-    def segment(self, rgb, detections=False, real=Predictor.segment):
-        if rgb.shape[1] < 100:
-            raise error
-        return real(self, rgb, detections)
+def before_image(monkeypatch, number, action):
+    """Do something as the model gets its `number`th image from now."""
+    real, calls = Predictor.__call__, []
 
+    def call(self, image):
+        if isinstance(image, Path):
+            calls.append(image)
+            if len(calls) == number:
+                action()
+        return real(self, image)
+
+    monkeypatch.setattr(Predictor, "__call__", call)
+
+
+def snapshot(folder="out"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "done", "words"),
+    [
+        (lambda: signal.default_int_handler(signal.SIGINT, None), 130, "a", "Interrupted"),
+        (lambda: signal.raise_signal(signal.SIGTERM), 143, "ab", "Ended by SIGTERM"),
+        (lambda: np.empty(1 << 60, np.uint8), 1, "a", "Out of memory. It ran out on b.jpg. Lower `test.size`"),
+        (lambda: torch.empty(1 << 58), 1, "a", "Out of memory. It ran out on b.jpg."),
+        (lambda: cv2.resize(np.ones((2, 2)), (1 << 29, 1 << 29)), 1, "a", "Out of memory. It ran out on b.jpg."),
+    ],
+)
+def test_a_command_that_ends_early_lists_what_is_done(predict, photo, monkeypatch, capsys, ending, code, done, words):
+    save(photo, "a.jpg", "b.jpg", "c.jpg", "old.jpg")
+    assert predict("old.jpg") == 0
+    capsys.readouterr()
+    handler = signal.getsignal(signal.SIGTERM)
+    before_image(monkeypatch, 2, ending)
+    assert predict("a.jpg", "b.jpg", "c.jpg") == code
+    assert names(results()) == [f"{name}.jpg" for name in (*done, "old")]
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Segmenting")]
+    assert words in line and signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_unreadable_inputs_alone_change_nothing(predict, photo):
+    save(photo, "a.jpg")
+    assert predict("a.jpg", "--format", "coco") == 0
+    before = snapshot()
+    Path("a.jpg").write_text("damaged")
+    assert predict("a.jpg", "--format", "coco", "test.size=48") == 2
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("room", [100, 3000])
+def test_a_full_disk_gives_one_message_and_costs_no_result(predict, photo, capsys, room):
+    save(photo, "a.jpg")
+    assert predict("a.jpg") == 0
+    before = snapshot()
+    capsys.readouterr()
+    with size_limit(room):
+        code = predict("a.jpg")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert code == 1 and "The disk is full" in line
+    assert snapshot() == before and not list(Path("out").rglob("*.partial"))
+    assert predict("a.jpg") == 0 and names(results()) == ["a.jpg"]
+
+
+def test_results_name_their_origin_and_those_of_other_settings_are_listed_apart(predict, weights, photo, capsys):
+    save(photo, "a.jpg", "b.jpg", "c.jpg")
+    assert predict("a.jpg", "b.jpg", "test.size=48") == 0
+    assert "earlier results" not in capsys.readouterr().err
+    assert predict("b.jpg", "c.jpg", "test.size=32") == 0
+    assert "1 earlier results" in capsys.readouterr().err
+    listing = read_json(Path("out/panoptic.json"))
+    assert listing["info"]["weights"] == {"file": str(weights), "checksum": tensor_checksum(read_model(weights).state)}
+    groups = [
+        (group["info"]["settings"]["test.size"], names(group["images"])) for group in [listing, *listing["earlier"]]
+    ]
+    assert groups == [(32, ["b.jpg", "c.jpg"]), (48, ["a.jpg"])]
+    assert predict("c.jpg", "test.size=48") == 0
+    assert names(results()) == ["c.jpg", "a.jpg"]
+
+
+def test_other_weights_at_the_same_path_are_another_model(predict, weights, photo):
     save(photo, "a.jpg", "b.jpg")
-    monkeypatch.setattr(Predictor, "segment", segment)
-    assert predict("a.jpg", "b.jpg") == code
-    assert names(results()) == ["a.jpg"]
+    shutil.copy(weights, "w")
+    assert predict("a.jpg") == 0
+    assert predict("b.jpg", "--weights", "w") == 0
+    assert names(results()) == ["b.jpg", "a.jpg"]
+    stored = read_model("w")
+    save_model(Path("w"), {name: 1.01 * t for name, t in stored.state.items()}, stored.config, stored.categories)
+    assert predict("b.jpg", "--weights", "w") == 0
+    assert names(results()) == ["b.jpg"]
+
+
+def test_a_kill_never_leaves_new_id_maps_listed_as_another_models(predict, photo, monkeypatch):
+    save(photo, "a.jpg", "b.jpg", "c.jpg")
+    assert predict("a.jpg", "b.jpg", "test.size=96") == 0
+    before_image(monkeypatch, 2, lambda: shutil.copytree("out", "killed"))
+    assert predict("a.jpg", "b.jpg", "test.size=32") == 0
+    assert results("killed") == []
+    assert predict("c.jpg", "test.size=96", output="killed") == 0
+    assert names(results("killed")) == ["c.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize("name", ["panoptic/a.png", "overlays/a.jpg", "panoptic.json"])
+def test_a_corrected_result_is_never_replaced(predict, photo, capsys, name):
+    save(photo, "a.jpg")
+    assert predict("a.jpg") == 0
+    with Path("out", name).open("ab") as file:
+        file.write(b" ")
+    corrected, id_map = Path("out", name).read_bytes(), Path("out/panoptic/a.png").read_bytes()
+    for size in (32, 48):
+        assert predict("a.jpg", f"test.size={size}") == 0
+        assert corrected in snapshot().values() and Path("out/panoptic/a.png").read_bytes() == id_map
+        assert [image["overlay"] for image in results()] == ["a-2.jpg"]
+    assert f"{name} has changed" in capsys.readouterr().err
+
+
+def test_every_file_of_a_folder_is_read_or_named(predict, photo, capsys):
+    save(photo, "p/a.jpg")
+    others = ["p/b.HEIC", "p/c", "p/d\x1b[2J.gif", *(f"p/e{number:02d}.txt" for number in range(12))]
+    for name in others:
+        Path(name).touch()
+    assert predict("p") == 0
+    shown = capsys.readouterr().err
+    assert all(words in shown for words in ("p/b.HEIC", "p/c:", "p/d\\x1b[2J.gif", "p/e09.txt and 2 more"))
+    assert read_json(Path("out/panoptic.json"))["skipped"] == others
+
+
+def test_a_video_that_does_not_fit_on_the_disk_is_an_error(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (8, 64, 64, 3), np.uint8)
+    with (
+        pytest.raises(UpsnetError, match="disk may be full"),
+        size_limit(4000),
+        write_video(tmp_path / "a.mp4", 25, (64, 64)) as append,
+    ):
+        for frame in frames:
+            append(frame)
 
 
 @pytest.mark.parametrize("name", ["clip.avi", "12:30 %d.AVI", os.fsdecode(b"\xff.avi")])

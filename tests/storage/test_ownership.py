@@ -162,3 +162,13 @@ def test_a_full_disk_leaves_the_old_file_and_names_it(tmp_path):
         put(tmp_path, "a", "x" * 3000)
     assert caught.value.filename == str(tmp_path / "a")
     assert contents(tmp_path) == {"a": "first"} and OutputFolder(tmp_path).is_free("a")
+
+
+def test_a_long_ledger_is_shortened_and_still_knows_edits(tmp_path, monkeypatch):
+    monkeypatch.setattr("upsnet.storage.ownership.LONG_LEDGER_BYTES", 100)
+    for name in "ab" * 10:
+        put(tmp_path, name)
+    (tmp_path / "a").write_text("edited")
+    with open_output(tmp_path) as folder:
+        assert folder.has_changed("a") and folder.is_free("b")
+    assert len((tmp_path / LEDGER).read_text().splitlines()) == 3

@@ -36,30 +36,35 @@ def json_list(path: Path, opening: str = "", closing: Callable[[], str] = str) -
 
 
 @contextmanager
-def panoptic_json(path: Path, categories: Categories) -> Iterator[Callable[[Record, str, list[Segment]], None]]:
+def panoptic_json(
+    path: Path, categories: Categories, origin: Record | None = None
+) -> Iterator[Callable[[Record, str, list[Segment]], None]]:
     """Yield a function that takes an entry of `images`, the name of its PNG and its segments."""
     images: list[Record] = []
-    info = {"description": f"Predictions of upsnet {__version__}", "format_version": FORMAT_VERSION}
-    listed = [
-        {
-            "id": category.id,
-            "name": category.name,
-            "isthing": int(category.isthing),
-            "color": class_color(categories, n),
-        }
-        for n, category in enumerate(categories)
-    ]
+    info, listed = info_record(origin or {}), category_records(categories)
     opening = f'{{"info": {json.dumps(info)},\n"categories": {json.dumps(listed)},\n"annotations": '
     with json_list(path, opening, lambda: f',\n"images": {json.dumps(images)}}}') as append:
 
         def add(image: Record, png_name: str, segments: list[Segment]) -> None:
-            append({"image_id": image["id"], "file_name": png_name, "segments_info": [*map(_segment_info, segments)]})
+            append({"image_id": image["id"], "file_name": png_name, "segments_info": [*map(segment_record, segments)]})
             images.append(image)
 
         yield add
 
 
-def _segment_info(segment: Segment) -> Record:
+def info_record(origin: Record) -> Record:
+    """A file's `info`. The readers of labels know predictions by the start of its description."""
+    return {"description": f"Predictions of upsnet {__version__}", "format_version": FORMAT_VERSION, **origin}
+
+
+def category_records(categories: Categories) -> list[Record]:
+    return [
+        {"id": c.id, "name": c.name, "isthing": int(c.isthing), "color": list(class_color(categories, index))}
+        for index, c in enumerate(categories)
+    ]
+
+
+def segment_record(segment: Segment) -> Record:
     x1, y1, x2, y2 = segment.box
     return {
         "id": segment.id,

@@ -3,28 +3,28 @@
 import colorsys
 import math
 from dataclasses import dataclass
-from functools import cache
 
 import cv2
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
-from upsnet.inference.regions import PixelBox, measure
+from upsnet.console import printable
+from upsnet.inference.fonts import Font, font_for
+from upsnet.inference.measures import PixelBox, measure
 from upsnet.structures import Categories
 
 Color = tuple[int, int, int]
 Box = tuple[float, float, float, float]
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
-TINT = 0.5  # the colour's share of a pixel
+TINT = 0.5  # the colour's fraction of a pixel
 GOLDEN = (math.sqrt(5) - 1) / 2  # multiples of it, modulo 1, stay far apart
-SYSTEM_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf")  # Pillow's own font has little beyond ASCII
 LONGEST_NAME = 32
 
 
 @dataclass(frozen=True)
 class _Label:
     text: str
+    font: Font
     group: int  # the class
     segment: int
     box: PixelBox  # the segment's
@@ -51,15 +51,18 @@ def draw(
     scale = math.sqrt(ids.size) / 512
     picture = _paint(image, ids, np.array([(0, 0, 0), *colors], np.uint8), np.array([False, *things]), scale)
 
-    labels = []
+    labels, size = [], max(10, round(11 * scale))
     for id_, _, box in sorted(measure(ids), key=lambda segment: -segment[1]):
         n = id_ - 1
-        name = " ".join(categories[classes[n]].name.split())
+        name = printable(" ".join(categories[classes[n]].name.split()))
+        font, is_legible = font_for(name, size)
+        if not is_legible:
+            name = f"class {categories[classes[n]].id}"
         text = name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}..."
         if scores is not None and things[n]:
             text += f" {scores[n]:.0%}"
-        labels.append(_Label(text, int(classes[n]), id_, box, colors[n]))
-    return _write_labels(picture, ids, labels, size=max(10, round(11 * scale)))
+        labels.append(_Label(text, font, int(classes[n]), id_, box, colors[n]))
+    return _write_labels(picture, ids, labels, size)
 
 
 def class_color(categories: Categories, index: int) -> Color:
@@ -83,7 +86,7 @@ def _shade(color: Color, number: int) -> Color:
 
 
 def _paint(image: np.ndarray, ids: np.ndarray, palette: np.ndarray, is_thing: np.ndarray, scale: float) -> np.ndarray:
-    """`palette` and `is_thing` are indexed by id. Void, being black, comes out dimmed."""
+    """Tint and outline the segments. `palette` and `is_thing` are indexed by id. Void is black, so it is dimmed."""
     # The photo's own colours are muted, so that one class looks alike everywhere.
     grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
     picture = cv2.addWeighted(cv2.addWeighted(image, 0.5, grey, 0.5, 12), 1 - TINT, palette[ids], TINT, 0)
@@ -100,13 +103,13 @@ def _paint(image: np.ndarray, ids: np.ndarray, palette: np.ndarray, is_thing: np
 def _write_labels(picture: np.ndarray, ids: np.ndarray, labels: list[_Label], size: int) -> np.ndarray:
     """Name the largest segment of each class, then each other that its label would not hide. No two labels overlap."""
     canvas = Image.fromarray(picture)
-    pen, font = ImageDraw.Draw(canvas, "RGBA"), _font(size)
+    pen = ImageDraw.Draw(canvas, "RGBA")
     largest = {label.group: label for label in reversed(labels)}
     height = 1.45 * size
     taken: list[Box] = []
     for label in sorted(labels, key=lambda label: largest[label.group] is not label):
         x1, y1, x2, y2 = label.box
-        width = height + font.getlength(label.text)
+        width = height + label.font.getlength(label.text)
         crowded = (x2 - x1) * (y2 - y1) < 3 * width * height
         if (crowded and largest[label.group] is not label) or width > canvas.width or 3 * height > canvas.height:
             continue
@@ -119,18 +122,18 @@ def _write_labels(picture: np.ndarray, ids: np.ndarray, labels: list[_Label], si
             place = (left, top, left + width, top + height)
             if not any(_overlap(place, other) for other in taken):
                 taken.append(place)
-                _draw_label(pen, label, place, font)
+                _draw_label(pen, label, place)
                 break
     return np.array(canvas)
 
 
-def _draw_label(pen: ImageDraw.ImageDraw, label: _Label, place: Box, font: Font) -> None:
-    """A dark tag. Its dot ties the name to a colour where the tag lies beside its segment."""
+def _draw_label(pen: ImageDraw.ImageDraw, label: _Label, place: Box) -> None:
+    """Draw a dark tag. Its dot ties the name to a colour where the tag lies beside its segment."""
     left, top, _, bottom = place
     height, middle = bottom - top, (top + bottom) / 2
     pen.rounded_rectangle(place, height / 4, fill=(16, 18, 24, 200))
     pen.ellipse((left + 0.2 * height, middle - 0.2 * height, left + 0.6 * height, middle + 0.2 * height), label.color)
-    pen.text((left + 0.78 * height, middle), label.text, fill="white", font=font, anchor="lm")
+    pen.text((left + 0.78 * height, middle), label.text, fill="white", font=label.font, anchor="lm")
 
 
 def _innermost(mask: np.ndarray) -> tuple[int, int]:
@@ -143,13 +146,3 @@ def _innermost(mask: np.ndarray) -> tuple[int, int]:
 
 def _overlap(a: Box, b: Box) -> bool:
     return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
-
-
-@cache
-def _font(size: int) -> Font:
-    for name in SYSTEM_FONTS:
-        try:
-            return ImageFont.truetype(name, size)
-        except OSError:  # not installed
-            continue
-    return ImageFont.load_default(size)

@@ -1,15 +1,17 @@
 """From the paths that the user names to the images and videos behind them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from upsnet.data.images import IMAGE_SUFFIXES
 from upsnet.inference.video import VIDEO_SUFFIXES
+from upsnet.storage.atomic import LONGEST_STEM
 from upsnet.storage.ownership import written_files
 
-LONGEST_STEM = 200  # bytes; file systems allow 255 for a whole name
+MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -18,30 +20,66 @@ class Input:
     stem: str  # what to call its results, if no other input has taken that
 
     @property
+    def location(self) -> str:
+        """The absolute path, which is the same however its folder was named."""
+        return os.path.join(os.path.realpath(self.path.parent), self.path.name)
+
+    @property
     def is_video(self) -> bool:
         return self.path.suffix.lower() in VIDEO_SUFFIXES
 
 
-def find_inputs(paths: Sequence[Path], output: Path) -> tuple[list[Input], list[str]]:
-    """Each file once, in the order given, and a message for each path that is of no use.
+@dataclass
+class Inputs:
+    """What a search found."""
 
-    Folders are searched at any depth, leaving out hidden files and the results of earlier runs.
+    media: list[Input] = field(default_factory=list)  # each file once, in the order given
+    skipped: list[Path] = field(default_factory=list)  # files in the folders, of kinds that are not read
+    problems: list[str] = field(default_factory=list)  # a message for each path that is of no use
+
+    def describe_skipped(self) -> list[str]:
+        """A message for each kind of skipped file. A folder may hold thousands of label files, so each names a few."""
+        by_suffix = defaultdict(list)
+        for path in self.skipped:
+            by_suffix[path.suffix.lower()].append(str(path))
+        messages = []
+        for suffix, names in by_suffix.items():
+            kind = f"`{suffix}` files" if suffix else "files with no suffix"
+            more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+            messages.append(
+                f"Skipped {', '.join(names[:MOST_NAMED])}{more}: {kind} are not read. "
+                "If these are images or videos, convert them to JPEG, PNG, TIFF or MP4."
+            )
+        return messages
+
+
+def find_inputs(paths: Sequence[Path], output: Path) -> Inputs:
+    """Find the images and videos at these paths.
+
+    Folders are searched at any depth, leaving out hidden files and the results of earlier commands.
     """
-    inputs: dict[str, Input] = {}
-    problems: list[str] = []
+    inputs, media = Inputs(), dict[str, Input]()
     for path in paths:
+        found = []
         if os.path.isdir(path):
-            found = [Input(file, _stem(file.relative_to(path))) for file in _walk(path, output, problems)]
+            for file in _walk(path, output, inputs.problems):
+                if file.suffix.lower() not in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
+                    inputs.skipped.append(file)
+                elif os.path.isfile(file):
+                    found.append(Input(file, _stem(file.relative_to(path))))
+                else:
+                    inputs.problems.append(f"{file}: a broken link, or not a regular file.")
             if not found:
-                problems.append(f"{path}: there is no image or video in this folder, other than earlier results.")
+                inputs.problems.append(f"{path}: this folder has no image or video, other than earlier results.")
         elif os.path.isfile(path):
-            found = [Input(path, _stem(Path(path.name)))]
+            found.append(Input(path, _stem(Path(path.name))))
         else:
-            found = []
-            problems.append(f"{path}: no such file or folder.")
+            inputs.problems.append(f"{path}: no such file or folder.")
         for item in found:
-            inputs.setdefault(os.path.join(os.path.realpath(item.path.parent), item.path.name), item)
-    return list(inputs.values()), problems
+            media.setdefault(item.location, item)
+    inputs.media = list(media.values())
+    inputs.skipped = [path for path in dict.fromkeys(inputs.skipped) if path not in paths]
+    return inputs
 
 
 def _walk(root: Path, output: Path, problems: list[str]) -> Iterator[Path]:
@@ -59,13 +97,11 @@ def _walk(root: Path, output: Path, problems: list[str]) -> Iterator[Path]:
         results |= {real / name for name in written_files(real)}
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(files):
-            suffix = Path(name).suffix.lower()
-            is_media = suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES
-            if is_media and not name.startswith(".") and real / name not in results:
+            if not name.startswith(".") and real / name not in results:
                 yield Path(parent, name)
 
 
 def _stem(relative: Path) -> str:
-    """`2024/june/a.jpg` gives `2024_june_a`."""
+    """The name for a file's results: `2024/june/a.jpg` gives `2024_june_a`."""
     joined = "_".join([*relative.parent.parts, relative.stem]).replace("\\", "_")
     return joined.encode(errors="replace")[-LONGEST_STEM:].decode(errors="ignore").replace("?", "_").lstrip(".") or "_"

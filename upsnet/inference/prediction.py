@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from upsnet.inference.drawing import draw
-from upsnet.inference.regions import PixelBox, measure
+from upsnet.inference.measures import PixelBox, measure
 from upsnet.structures import Categories
 
 

@@ -29,6 +29,7 @@ class Video:
 
 @contextmanager
 def read_video(path: Path) -> Iterator[Video]:
+    """Open a video, whose frames are decoded as they are asked for."""
     with _plain_name(path) as name:
         capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG)
         try:
@@ -56,10 +57,13 @@ def _frames(capture: cv2.VideoCapture, frame: np.ndarray, stated: int, path: Pat
 def write_video(path: Path, rate: float, shape: tuple[int, int]) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that appends a frame to an MP4 file."""
     height, width = (side + side % 2 for side in shape)  # the codec would crop an odd side
+    count = 0
     with _plain_name(path) as name:
         writer = cv2.VideoWriter(name, cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"mp4v"), rate, (width, height))
 
         def append(frame: np.ndarray) -> None:
+            nonlocal count
+            count += 1
             padded = cv2.copyMakeBorder(frame, 0, shape[0] % 2, 0, shape[1] % 2, cv2.BORDER_REPLICATE)
             writer.write(cv2.cvtColor(padded, cv2.COLOR_RGB2BGR))
 
@@ -69,11 +73,21 @@ def write_video(path: Path, rate: float, shape: tuple[int, int]) -> Iterator[Cal
             yield append
         finally:
             writer.release()
+        if _stated_frames(name) < count:  # OpenCV does not report a write that fails
+            raise UpsnetError(f"{path}: the video was cut short. The disk may be full; free some space, and run again.")
+
+
+def _stated_frames(name: str) -> float:
+    capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG)
+    try:
+        return capture.get(cv2.CAP_PROP_FRAME_COUNT)
+    finally:
+        capture.release()
 
 
 @contextmanager
 def _plain_name(path: Path) -> Iterator[str]:
-    """A link to `path`, because FFmpeg gives `:` and `%` in a name a meaning, and OpenCV takes only UTF-8."""
+    """Yield a link to `path`, because FFmpeg gives `:` and `%` in a name a meaning, and OpenCV takes only UTF-8."""
     with tempfile.TemporaryDirectory() as folder:
         link = os.path.join(folder, f"video{path.suffix}")
         os.symlink(path.absolute(), link)

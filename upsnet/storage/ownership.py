@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 LEDGER = ".upsnet-files"
 FORMAT_VERSION = 2
 HEADER = json.dumps({"format_version": FORMAT_VERSION})
+LONG_LEDGER_BYTES = 1 << 20
 PREDICTIONS_MARK = "upsnet-predictions.json"  # a folder that holds this file is a data set written by `predict`
 RUN_FILES = (
     *("config.yaml", "train.log", "metrics.jsonl", "events.jsonl"),
@@ -65,6 +66,12 @@ def _read_ledger(folder: Path) -> dict[str, int | None]:
                     f"{ledger}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
                 )
     return {name: checksum for name, checksum in checksums.items() if _stays_inside(name)}
+
+
+def _compact_ledger(folder: Path) -> None:
+    """Write the ledger anew, with one line for each file that is still there."""
+    present = {name: crc for name, crc in _read_ledger(folder).items() if os.path.lexists(folder / name)}
+    write_text(folder / LEDGER, HEADER + _lines(present))
 
 
 def _stays_inside(name: str) -> bool:
@@ -172,8 +179,7 @@ class OutputFolder:
         for name in self._checksums.keys() - set(RUN_FILES):
             if not name.endswith(".safetensors"):
                 self.remove(name)
-        present = {name: crc for name, crc in _read_ledger(self.root).items() if os.path.lexists(self.root / name)}
-        write_text(self.root / LEDGER, HEADER + _lines(present))
+        _compact_ledger(self.root)
 
     def _make_room(self, name: str) -> Path:
         self.check([name])
@@ -224,6 +230,10 @@ def open_output(root: Path, keep: Iterable[Path] = ()) -> Iterator[OutputFolder]
             raise
         raise InputError(f"{root}: cannot write there ({error.strerror}). Choose another output folder.") from error
     try:
+        ledger = root / LEDGER
+        # A run may be adding to its ledger at this moment.
+        if ledger.is_file() and ledger.stat().st_size > LONG_LEDGER_BYTES and not is_run_folder(root):
+            _compact_ledger(root)
         folder = OutputFolder(root, keep, locked=True)
         for name in written_files(root):
             if name.endswith(".partial"):

@@ -1,0 +1,211 @@
+import csv
+import json
+import os
+from pathlib import Path
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+import cv2
+import numpy as np
+import pytest
+import tifffile
+import yaml
+from PIL import Image
+from pycocotools.coco import COCO
+
+from tests.evaluation.helpers import read_json
+from tests.inference.test_command import save, snapshot
+from tests.inference.test_outlines import by_pixel_centres
+from upsnet.data.formats.brush import decode_brush
+from upsnet.data.images import read_image
+from upsnet.inference import writers
+from upsnet.inference.outlines import signed_area
+from upsnet.inference.prediction import Prediction
+from upsnet.inference.predictor import Predictor
+from upsnet.inference.writers.csv import _as_text
+
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # inside pycocotools
+
+ALL = ",".join(writers.WRITERS)
+NAMES = ["sky", "car", "car", "[b]dog"]
+
+
+def scene(height, width):
+    """Stuff with holes and to the last pixel, an object in two parts, a ring around an object, and void."""
+    ids = np.ones((height, width), np.int32)
+    ids[5:15, 5:20] = ids[30:33, 8:12] = ids[20, 30] = 2
+    ids[10:40, 40:60], ids[20:30, 45:55] = 3, 4
+    ids[50:, :30] = ids[22:24, 47:49] = 0
+    return ids
+
+
+@pytest.fixture(autouse=True)
+def model_that_finds_the_scene(monkeypatch, categories):
+    def call(self, image):
+        rgb = image if isinstance(image, np.ndarray) else read_image(image)
+        return Prediction(rgb, scene(*rgb.shape[:2]), np.array([0, 2, 2, 3]), np.array([1, 0.9, 0.8, 0.7]), categories)
+
+    monkeypatch.setattr(Predictor, "__call__", call)
+
+
+def read_coco(shape):
+    coco = COCO("out/coco/annotations.json")
+    return [(coco.cats[a["category_id"]]["name"], coco.annToMask(a) > 0) for a in coco.imgToAnns[1]]
+
+
+def read_labelme(shape):
+    groups = {}
+    for item in read_json(Path("out/labelme/a.json"))["shapes"]:
+        groups.setdefault((item["label"], item["group_id"]), []).append(np.array(item["points"]))
+    return [(label, by_pixel_centres(rings, shape)) for (label, _), rings in groups.items()]
+
+
+def read_yolo(shape):
+    names = yaml.safe_load(Path("out/yolo/data.yaml").read_text())["names"]
+    rows = [np.array(line.split(), float) for line in Path("out/yolo/labels/a.txt").read_text().splitlines()]
+    return [(names[row[0]], by_pixel_centres([row[1:].reshape(-1, 2) * shape[::-1]], shape)) for row in rows]
+
+
+def read_label_studio(shape):
+    (task,) = read_json(Path("out/label-studio/tasks.json"))
+    values = [region["value"] for region in task["predictions"][0]["result"]]
+    offered = {label.get("value") for label in ElementTree.parse("out/label-studio/config.xml").iter("Label")}
+    assert offered >= set(NAMES)
+    return [(value["brushlabels"][0], decode_brush(value["rle"], *shape)) for value in values]
+
+
+def rings_of(feature):
+    geometry = feature["geometry"]
+    parts = geometry["coordinates"] if geometry["type"] == "MultiPolygon" else [geometry["coordinates"]]
+    assert all(ring[0] == ring[-1] for part in parts for ring in part)
+    assert all((signed_area(np.array(ring)) > 0) == (n == 0) for part in parts for n, ring in enumerate(part))
+    return [np.array(ring) for part in parts for ring in part]
+
+
+def read_geojson(shape):
+    features = read_json(Path("out/geojson/a.geojson"))["features"]
+    return [(f["properties"]["classification"]["name"], by_pixel_centres(rings_of(f), shape)) for f in features]
+
+
+def table(name):
+    with open(f"out/csv/{name}.csv", encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_every_format_keeps_every_pixel_hole_and_part(predict, photo):
+    save(photo, "a.png")
+    assert predict("a.png", "--format", ALL) == 0
+    ids = scene(75, 100)
+    expected = sorted((name, (ids == n).tobytes()) for n, name in enumerate(NAMES, start=1))
+    for read in (read_coco, read_labelme, read_yolo, read_label_studio, read_geojson):
+        assert sorted((name, mask.tobytes()) for name, mask in read(ids.shape)) == expected, read.__name__
+    for copy in ("coco/images", "labelme", "yolo/images", "label-studio/images"):
+        assert Path("out", copy, "a.png").read_bytes() == Path("a.png").read_bytes()
+
+
+def test_the_tables_measure_and_count(predict, photo):
+    save(photo, "=1+1.png")
+    assert predict("=1+1.png", "--format", "csv") == 0
+    ring = table("objects")[2]
+    rows, columns = np.nonzero(scene(75, 100) == 3)
+    assert (ring["name"], ring["class"], ring["score"], ring["area"]) == ("'=1+1", "car", "0.8", "500")
+    assert [ring[side] for side in ("x1", "y1", "x2", "y2")] == ["40", "10", "60", "40"]
+    assert (float(ring["centroid_x"]), float(ring["centroid_y"])) == (columns.mean() + 0.5, rows.mean() + 0.5)
+    assert float(ring["perimeter"]) == pytest.approx(100 + 40, rel=0.08)
+    (counts,), source = table("counts"), os.path.realpath("=1+1.png")
+    assert counts == {"name": "'=1+1", "image": source, "frame": "", "objects": "3", "car": "2", "[b]dog": "1"}
+
+
+@pytest.mark.parametrize("start", ["=", "+", "-", "@", " =", "\t=", "\n=", '"=', "\uff1d"])
+def test_no_name_can_be_a_formula(start):
+    assert _as_text(f"{start}A1").startswith("'") and _as_text(f"a;{start}A1").startswith("a;'")
+    assert _as_text("a-b=c") == "a-b=c"
+
+
+SCALE, TIE = (33550, "d", 3, (0.5, 2.0, 0)), (33922, "d", 6, (10, 20, 0, 500_005, 3_999_960, 0))
+MATRIX = (34264, "d", 16, (0, 1, 0, 500_000, 2, 0, 0, 4_000_000, *[0] * 7, 1))
+
+
+@pytest.mark.parametrize(
+    ("tags", "raster_type", "epsg", "bounds", "warning"),
+    [
+        ([SCALE, TIE], 1, 32633, (500_022.5, 3_999_940, 500_027.5, 3_999_960), ""),
+        ([SCALE, TIE], 2, 32633, (500_022.25, 3_999_941, 500_027.25, 3_999_961), ""),
+        ([MATRIX], 1, 32767, (500_020, 4_000_090, 500_030, 4_000_110), "no EPSG code"),
+        ([TIE], 1, 32633, (45, 20, 55, 30), "only control points"),
+    ],
+)
+def test_a_geotiff_gives_map_coordinates(predict, photo, capsys, tags, raster_type, epsg, bounds, warning):
+    keys = (34735, "H", 16, (1, 1, 0, 3, 1024, 0, 1, 1, 1025, 0, 1, raster_type, 3072, 0, 1, epsg))
+    tifffile.imwrite("a.tif", photo, extratags=[*tags, keys])
+    assert predict("a.tif", "--format", "geojson") == 0
+    collection = read_json(Path("out/geojson/a.geojson"))
+    points = np.vstack(rings_of(collection["features"][-1]))
+    assert (*points.min(0), *points.max(0)) == bounds
+    assert ("EPSG::32633" in json.dumps(collection)) == (not warning)
+    assert warning in capsys.readouterr().err
+
+
+def test_turned_photos_odd_names_and_frames_get_upright_copies(predict, photo):
+    exif = Image.Exif()
+    exif[274] = 6
+    save(photo, "p/50% #1.png", "p/upsnet-predictions.png", os.fsdecode(b"p/\xff.png"))
+    Image.fromarray(photo).save("p/turned.png", exif=exif)
+    video = cv2.VideoWriter("p/v.avi", cv2.CAP_OPENCV_MJPEG, cv2.VideoWriter.fourcc(*"MJPG"), 12, (104, 72))
+    for grey in (50, 200):
+        video.write(np.full((72, 104, 3), grey, np.uint8))
+    video.release()
+    assert predict("p", "--format", ALL) == 0
+    with Image.open("out/labelme/turned.png") as copy:
+        assert np.array_equal(copy, np.rot90(photo, -1)) and not copy.getexif()
+    assert [read_image(f"out/yolo/images/v_00000{n}.jpg").mean() for n in (0, 1)] == pytest.approx([50, 200], abs=3)
+    links = [task["data"]["image"].partition("?d=")[2] for task in read_json(Path("out/label-studio/tasks.json"))]
+    assert len(links) == len(table("counts")) == len(list(Path("out/labelme").glob("*.json"))) - 1 == 6
+    assert all("#" not in link and Path("out/label-studio", unquote(link)).is_file() for link in links)
+
+
+def test_one_models_commands_add_up_even_if_the_first_inputs_are_gone(predict, photo):
+    save(photo, "a.png", "b.png")
+    assert predict("a.png", "--format", ALL) == 0
+    os.remove("a.png")
+    assert predict("b.png", "--format", ALL) == 0
+    assert [row["name"] for row in table("counts")] == ["b", "a"]
+    assert sorted(os.listdir("out/coco/images")) == ["a.png", "b.png"]
+
+
+def test_two_models_never_share_a_formats_folder(predict, photo, capsys):
+    save(photo, "a.png", "b.png")
+    assert predict("a.png", "b.png", "--format", "yolo,csv") == 0
+    before = snapshot()
+    assert predict("a.png", "--format", "yolo", "test.size=48") == 2
+    assert "b.png" in capsys.readouterr().err and snapshot() == before
+    assert predict("a.png", "b.png", "--format", "yolo", "test.size=48") == 0
+    assert "out/csv still holds" in capsys.readouterr().err
+    assert read_json(Path("out/yolo/upsnet-predictions.json"))["settings"]["test.size"] == 48
+
+
+@pytest.mark.parametrize("name", ["labelme/a.json", "yolo/labels/a.txt", "coco/annotations.json", "coco/images/a.png"])
+def test_a_folder_with_corrections_is_left_alone(predict, photo, capsys, name):
+    save(photo, "a.png")
+    arguments = ("a.png", "--format", name.partition("/")[0])
+    assert predict(*arguments) == 0
+    Path("out", name).write_text("corrected")
+    before = snapshot()
+    assert predict(*arguments) == 2
+    assert name in capsys.readouterr().err and snapshot() == before
+
+
+def test_a_users_folder_with_a_formats_name_is_refused(predict, photo, capsys):
+    save(photo, "coco/val/a.png")
+    assert predict("coco", "--format", "coco", output=".") == 2
+    assert "not upsnet's predictions" in capsys.readouterr().err and os.listdir("coco") == ["val"]
+
+
+def test_a_users_own_writer_is_found_and_an_unknown_one_is_refused(predict, photo, monkeypatch, capsys):
+    save(photo, "a.png")
+    monkeypatch.setattr(writers, "_registered", {})
+    assert predict("a.png", "--format", "boxes") == 2
+    assert "labelme" in capsys.readouterr().err and not Path("out").exists()
+    monkeypatch.setenv("UPSNET_PLUGINS", str(Path(__file__).parents[2] / "examples/box_writer.py"))
+    assert predict("a.png", "--format", "boxes") == 0
+    assert Path("out/boxes/a.txt").read_text().splitlines()[0] == "40 10 60 40 0.80 car"

@@ -1,0 +1,137 @@
+"""Segmenting files into a folder of results."""
+
+import io
+import itertools
+import logging
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from PIL import Image
+
+from upsnet.console import progress
+from upsnet.data.images import encode_ids
+from upsnet.errors import InputError, is_out_of_memory
+from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record
+from upsnet.inference.drawing import draw
+from upsnet.inference.georeference import read_georeference
+from upsnet.inference.inputs import Input
+from upsnet.inference.listing import OVERLAY_FOLDER, Listing
+from upsnet.inference.prediction import Prediction
+from upsnet.inference.predictor import Predictor
+from upsnet.inference.video import read_video, write_video
+from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_SAVES = 30.0  # of the listing, so that a kill loses little
+
+
+class Job:
+    """Writes an id map and an overlay for each input, and lists them however the work ends.
+
+    `check_stop` is called before each image and frame, and ends the job by raising.
+    """
+
+    def __init__(
+        self, predictor: Predictor, folder: OutputFolder, listing: Listing, check_stop: Callable[[], None]
+    ) -> None:
+        self._predictor, self._folder, self._listing, self._check_stop = predictor, folder, listing, check_stop
+        self._taken = {f"{PANOPTIC_FOLDER}/{Path(PREDICTIONS_MARK).stem}.png"}  # its labels would replace the mark
+        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
+        self._problems: list[str] = []
+
+    def run(self, inputs: list[Input]) -> list[str]:
+        """Segment every input that can be read, and return a message for each of the others."""
+        images = [item for item in inputs if not item.is_video]
+        try:
+            with progress(len(images), "Segmenting", visible=bool(images)) as bar:
+                for item in images:
+                    self._image(item)
+                    bar.advance()
+            for item in inputs:
+                if item.is_video:
+                    self._video(item)
+        except BaseException:
+            with suppress(OSError):  # on a full disk this fails too, and the first error is the one to report
+                self._finish()
+            raise
+        self._finish()
+        return self._problems
+
+    def _finish(self) -> None:
+        if self._listing.added:
+            self._listing.save()
+
+    @contextmanager
+    def _attempting(self, item: Input) -> Iterator[None]:
+        self._check_stop()
+        try:
+            yield
+        except InputError as error:
+            log.warning("%s", error)
+            self._problems.append(str(error))
+        except Exception as error:
+            if is_out_of_memory(error):
+                error.add_note(f"It ran out on {item.path}.")
+            raise
+
+    def _image(self, item: Input) -> None:
+        with self._attempting(item):
+            prediction, picture = self._predictor(item.path), io.BytesIO()
+            Image.fromarray(prediction.draw()).save(picture, "JPEG", quality=92, subsampling=0)
+            name = self._free_name(item.stem, (PANOPTIC_FOLDER, ".png"), (OVERLAY_FOLDER, ".jpg"))
+            details: Record = {"overlay": f"{name}.jpg"}
+            if georeference := read_georeference(item.path):
+                details["georeference"] = asdict(georeference)
+            self._store(item, name, prediction, details, picture.getvalue())
+
+    def _video(self, item: Input) -> None:
+        with self._attempting(item), read_video(item.path) as video:
+            stem = self._free_name(item.stem, (OVERLAY_FOLDER, ".mp4"))
+            overlay = f"{OVERLAY_FOLDER}/{stem}.mp4"
+            self._folder.remove(overlay)  # it may be a hard link of a copy
+            with (
+                write_video(self._folder.claim(overlay), video.rate, video.shape) as append,
+                progress(video.count or None, item.path.name) as bar,
+            ):
+                for number, frame in enumerate(video.frames):
+                    found = self._predictor(frame)
+                    append(draw(frame, found.ids, found.classes, found.categories, found.scores, steady=True))
+                    name = self._free_name(f"{stem}_{number:06d}", (PANOPTIC_FOLDER, ".png"))
+                    self._store(item, name, found, {"frame": number, "overlay": f"{stem}.mp4"})
+                    bar.advance()
+                    self._check_stop()
+            self._folder.seal([overlay])
+
+    def _store(self, item: Input, name: str, found: Prediction, details: Record, overlay: bytes | None = None) -> None:
+        if not self._listing.added and self._listing.from_other_models:
+            self._listing.save()  # so that no kill leaves our id maps listed as the other model's results
+        png, segments = encode_ids(found.ids), found.segments
+        with ExitStack() as files:  # neither is replaced until both are written
+            files.enter_context(self._folder.writing(f"{PANOPTIC_FOLDER}/{name}.png")).write_bytes(png)
+            if overlay is not None:
+                files.enter_context(self._folder.writing(f"{OVERLAY_FOLDER}/{name}.jpg")).write_bytes(overlay)
+        height, width = found.ids.shape
+        image = {"file_name": str(item.path), "path": item.location, **details, "height": height, "width": width}
+        self._listing.add(name, image, zlib.crc32(png), segments)
+        if (start := time.monotonic()) >= self._next_save:
+            self._listing.save()
+            # A long list is saved less often, which keeps saving under a twentieth of the time.
+            self._next_save = start + max(SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - start))
+
+    def _free_name(self, stem: str, *places: tuple[str, str]) -> str:
+        """A name that, in each (folder, suffix), neither another input nor the user has taken."""
+        for number in itertools.count(1):
+            name = f"{stem}-{number}" if number > 1 else stem
+            files = [f"{folder}/{name}{suffix}" for folder, suffix in places]
+            # Names that differ only in case are one file on some file systems.
+            if all(file.casefold() not in self._taken and self._folder.is_free(file) for file in files):
+                break
+            for file in filter(self._folder.has_changed, files):
+                log.warning("%s has changed since upsnet wrote it, so it stays.", self._folder.root / file)
+        self._taken.update(file.casefold() for file in files)
+        return name

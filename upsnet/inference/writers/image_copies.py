@@ -1,0 +1,67 @@
+"""Copies of the inputs for a data set, in a form that every tool shows as the model saw it."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from upsnet.data.images import read_image
+from upsnet.errors import InputError
+from upsnet.inference.video import read_video
+
+_BROWSER_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+_TIFF_SUFFIXES = (".tif", ".tiff")
+
+
+class ImageCopier:
+    """Copies a file as it is where it can. Tools differ on EXIF rotation, so a turned photo is written anew.
+
+    It is a context manager, because it keeps the latest video open for its next frame.
+    """
+
+    SUFFIXES = _BROWSER_SUFFIXES + _TIFF_SUFFIXES
+
+    def __init__(self) -> None:
+        self._open = ExitStack()
+        self._position: tuple[Path, int] | None = None
+        self._frames: Iterator[tuple[int, np.ndarray]] = iter(())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._open.close()
+
+    def prepare(self, source: Path, frame: int | None, for_browser: bool) -> tuple[str, Callable[[Path], object]]:
+        """The suffix of the copy, and a function that writes it to a path."""
+        if frame is not None:
+            return _encoded(self._frame(source, frame), ".jpg")
+        suffix = source.suffix.lower()
+        if (suffix in _TIFF_SUFFIXES and not for_browser) or (suffix in _BROWSER_SUFFIXES and not _is_turned(source)):
+            return suffix, partial(shutil.copyfile, source)
+        return _encoded(read_image(source), ".jpg" if suffix in (".jpg", ".jpeg", ".jfif", ".avif") else ".png")
+
+    def _frame(self, video: Path, wanted: int) -> np.ndarray:
+        if self._position is None or self._position[0] != video or self._position[1] >= wanted:
+            self._open.close()
+            self._frames = enumerate(self._open.enter_context(read_video(video)).frames)
+        self._position = video, wanted
+        for number, pixels in self._frames:
+            if number == wanted:
+                return pixels
+        raise InputError(f"{video} no longer has a frame {wanted}. Predict it again.")
+
+
+def _is_turned(path: Path) -> bool:
+    with Image.open(path) as image:
+        return image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
+
+
+def _encoded(rgb: np.ndarray, suffix: str) -> tuple[str, Callable[[Path], object]]:
+    options = {"format": "JPEG", "quality": 95, "subsampling": 0} if suffix == ".jpg" else {"format": "PNG"}
+    return suffix, partial(Image.fromarray(rgb).save, **options)

@@ -1,0 +1,52 @@
+"""Label Studio: tasks whose predictions are brush masks, which keep every pixel, hole and part."""
+
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+from upsnet.data.formats.brush import encode_brush
+from upsnet.inference.coco_format import Record, json_list
+from upsnet.inference.prediction import Segment
+from upsnet.inference.writers.folder import FormatFolder
+from upsnet.inference.writers.results import Result, Results
+from upsnet.structures import Category
+
+IMAGE_TAG, LABEL_TAG = "image", "label"
+
+
+def write(results: Results, folder: FormatFolder) -> None:
+    """Write `tasks.json` to import, `config.xml` for the project's interface, and `images/`."""
+    with folder.writing("tasks.json") as path, json_list(path) as append:
+        for result in results:
+            file_name = folder.add_image(result, "images", for_browser=True)
+            prediction: Record = {
+                "model_version": f"upsnet {results.origin.checksum}",
+                "result": [_region(result, segment) for segment in result.segments],
+            }
+            if scores := [segment.score for segment in result.segments if segment.isthing]:
+                prediction["score"] = round(sum(scores) / len(scores), 4)  # for sorting the doubtful tasks first
+            append({"data": {"image": f"/data/local-files/?d=images/{quote(file_name)}"}, "predictions": [prediction]})
+    folder.write_text("config.xml", _interface(results.categories))
+
+
+def _region(result: Result, segment: Segment) -> Record:
+    return {
+        "id": f"segment{segment.id}",
+        "type": "brushlabels",
+        "from_name": LABEL_TAG,
+        "to_name": IMAGE_TAG,
+        "original_width": result.ids.shape[1],
+        "original_height": result.ids.shape[0],
+        "image_rotation": 0,
+        "score": segment.score,
+        "value": {"format": "rle", "rle": encode_brush(result.ids == segment.id), "brushlabels": [segment.name]},
+    }
+
+
+def _interface(categories: list[Category]) -> str:
+    view = ElementTree.Element("View")
+    ElementTree.SubElement(view, "Image", name=IMAGE_TAG, value="$image", zoom="true")
+    labels = ElementTree.SubElement(view, "BrushLabels", name=LABEL_TAG, toName=IMAGE_TAG)
+    for category in categories:
+        ElementTree.SubElement(labels, "Label", value=category.name, background=f"#{bytes(category.color or ()).hex()}")
+    ElementTree.indent(view)
+    return ElementTree.tostring(view, encoding="unicode") + "\n"
