@@ -29,9 +29,9 @@ from upsnet.config import load_config
 from upsnet.data.fitting import fit_to_data
 from upsnet.data.images import encode_ids
 from upsnet.data.loader import Loader
+from upsnet.data.opening import open_training
 from upsnet.data.regions import Regions
 from upsnet.data.samples import TrainingSamples
-from upsnet.data.splits import open_training
 
 SEGMENTS = 11  # in an image, as in COCO's panoptic labels
 POINTS = 27  # of a polygon, as in COCO's instances

@@ -9,7 +9,7 @@ from pycocotools import mask as coco_mask
 
 from upsnet.config import DataConfig
 from upsnet.data.images import encode_ids
-from upsnet.data.splits import open_training
+from upsnet.data.opening import open_training
 
 HEIGHT, WIDTH = 24, 32
 ROAD, CAR, DOG = 1, 2, 3

@@ -105,12 +105,12 @@ def test_every_spelling_of_a_shape_reads_the_same(tmp_path, shape):
     ],
     ids=lambda value: str(value)[:50],
 )
-def test_bad_shapes_are_dropped_and_reported(tmp_path, caplog, shape, reason):
+def test_bad_shapes_are_reported_and_their_boxes_ignored(tmp_path, caplog, shape, reason):
     content = instances()
     content["annotations"][3]["segmentation"] = shape
     file = write(tmp_path, content)
     split = open_train(tmp_path)
-    assert picture(split) == WITHOUT_DOG
+    assert picture(split) == [*PICTURE[:2], ("road", 392)]  # the dog's box is void, not road
     assert sum(split.repairs.values()) == 1
     assert f"{file}: annotation 13 of a.jpg" in caplog.text and reason in caplog.text
 

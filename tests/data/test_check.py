@@ -3,15 +3,15 @@ import json
 import pytest
 
 from tests.data.exports import instances, names, panoptic, write
-from upsnet.data import coco
-from upsnet.data.check import check_data
+from upsnet.commands.check_data import check_data
+from upsnet.data.formats import coco
 from upsnet.data.images import read_image
 
 
 @pytest.fixture
 def check(tmp_path, capsys):
     def run(root, *overrides):
-        code = check_data(root, overrides, True, tmp_path / "sheet.png")
+        code = check_data([root], overrides, True, tmp_path / "sheet.png")
         return code, json.loads(capsys.readouterr().out)
 
     return run
@@ -38,7 +38,7 @@ def test_a_clean_data_set(tmp_path, check):
 
 
 def test_problems_past_the_cheap_checks_are_found_and_none_twice(tmp_path, check, monkeypatch):
-    monkeypatch.setattr(coco, "AUDITED_IMAGES", 1)
+    monkeypatch.setattr(coco, "COMPARED_IMAGES", 1)
     content = panoptic([f"{i}.png" for i in range(4)])
     for annotation in content["annotations"][:2]:
         annotation["segments_info"].append({"id": 5, "category_id": 2, "bbox": [0, 0, 1, 1]})
@@ -73,7 +73,7 @@ def test_the_report_for_people_keeps_names_as_text_and_writes_nothing_among_the_
     write(tmp_path, content, files=["a.jpg"])
     monkeypatch.chdir(tmp_path)
     before = set(tmp_path.rglob("*"))
-    assert check_data(tmp_path, [], False, None) == 0
+    assert check_data([tmp_path], [], False, None) == 0
     text = capsys.readouterr().out
     assert "[/dog]" in text and "[red]b.jpg: no such file" in text and "can be trained on" in text
     assert set(tmp_path.rglob("*")) == before

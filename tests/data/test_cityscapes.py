@@ -4,9 +4,9 @@ import pytest
 from tests.data.exports import HEIGHT, PICTURE, WIDTH, open_train, panoptic, picture, save_image, save_json
 from tests.data.exports import id_map as panoptic_ids
 from upsnet.config import DataConfig
-from upsnet.data.cityscapes import CITYSCAPES
+from upsnet.data.formats.cityscapes import CITYSCAPES
 from upsnet.data.images import encode_ids
-from upsnet.data.splits import open_training, open_validation
+from upsnet.data.opening import open_training, open_validation
 from upsnet.errors import InputError
 
 NAME = "ulm_000001_000019"

@@ -18,7 +18,7 @@ from tests.data.exports import (
     write,
 )
 from upsnet.config import DataConfig
-from upsnet.data.splits import open_training, open_validation
+from upsnet.data.opening import open_training, open_validation
 from upsnet.errors import InputError
 
 
@@ -112,7 +112,7 @@ def test_masks_that_are_all_marked_as_crowds_are_objects(tmp_path, caplog):
     assert picture(split) == PICTURE and not any(item["iscrowd"] for item in split.instances(0))
     assert "`data.crowds_as_objects=false`" in caplog.text
     kept = picture(open_train(tmp_path, crowds_as_objects=False))
-    assert [name for name, _ in kept] == ["car crowd", "car crowd", "dog crowd", "road"]
+    assert [name for name, _ in kept] == ["car crowd", "car crowd", "dog crowd", "road crowd"]
 
 
 def test_a_class_of_crowds_alone_is_never_silently_untrained(tmp_path, caplog):

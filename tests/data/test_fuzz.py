@@ -9,8 +9,8 @@ from upsnet.config import Config, DataConfig
 from upsnet.config.root import FITTED_KEYS
 from upsnet.data.fitting import fit_to_data
 from upsnet.data.images import UnreadableImage, read_header, read_ids, read_image
+from upsnet.data.opening import open_training
 from upsnet.data.samples import TrainingSamples
-from upsnet.data.splits import open_training
 from upsnet.errors import InputError
 
 ODD_VALUES = [

@@ -108,7 +108,7 @@ def test_ids_survive_a_png(tmp_path):
 def test_headers_give_the_size_without_decoding(tmp_path, options):
     for name in ("a.jpg", "a.png", "a.bmp"):
         save_image(tmp_path / name, **options)
-        assert read_header(tmp_path / name) == (HEIGHT, WIDTH, False, (tmp_path / name).stat().st_size)
+        assert read_header(tmp_path / name) == (HEIGHT, WIDTH, 1, (tmp_path / name).stat().st_size)
 
 
 @pytest.mark.parametrize("size", [(MAX_SIDE + 1, 1), (20_000, 20_000)])

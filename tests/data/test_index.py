@@ -10,20 +10,21 @@ import pytest
 
 from tests.data.exports import PICTURE, instances, names, open_train, panoptic, picture, save_image, write
 from upsnet.data import cache, index
+from upsnet.data.formats import coco
 from upsnet.errors import InputError
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """The label files that get parsed."""
-    parsed, read = [], cache.read_coco
+    parsed, read = [], coco.read_json
 
-    def slow_read(source):
-        parsed.append(source.labels)
+    def slow_read(path):
+        parsed.append(path)
         time.sleep(0.05)
-        return read(source)
+        return read(path)
 
-    monkeypatch.setattr(cache, "read_coco", slow_read)
+    monkeypatch.setattr(coco, "read_json", slow_read)
     return parsed
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.data.exports import PICTURE, instances, names, open_train, panoptic, picture, save_image, save_json, write
 from upsnet.config import DataConfig
 from upsnet.data.filenames import result_names
-from upsnet.data.splits import open_training, open_validation
+from upsnet.data.opening import open_training, open_validation
 from upsnet.errors import InputError
 
 # The label file, the image, and the image's name in the label file.

@@ -5,6 +5,7 @@ Each source is a layer of dotted keys, laid over the ones before it.
 
 import difflib
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -157,6 +158,8 @@ def command_line(overrides: Overrides) -> Layer:
         _check_key(key, "the command line")
         # A folder may be called `yes`, `1.10` or `a #1`.
         is_text = fields()[key].annotation in (str, str | None, Path, Path | None) and text not in ("", "null")
+        if key == "data.root" and text not in ("", "null"):  # one folder, or a list of them
+            is_text = not text.startswith("[") or os.path.exists(text)
         values[key] = text if is_text else parse_yaml(text, f"the command line, `{key}`")
     return Layer("the command line", values)
 

@@ -1,5 +1,5 @@
 """From a user's folder to training samples.
 
-`layouts` finds the label files, `coco` and `cityscapes` read them into one `index`, `splits` gives each image with its
-id map, and `samples` augments them.
+The `catalogue` asks the `formats` for the splits under a folder. A format reads a split into a `listing`, which is
+stored as an `index`. `opening` makes a `split` of indexes and a model's classes, and `samples` augments its images.
 """

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import inspect
 import logging
 import os
 from collections.abc import Iterator
@@ -10,16 +11,17 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from upsnet.data.cityscapes import read_cityscapes
-from upsnet.data.coco import read_coco
+from upsnet.data.formats.table import find_format
 from upsnet.data.index import FORMAT_VERSION, Index, write_index
+from upsnet.data.listing import Listing
 from upsnet.data.records import Source
 from upsnet.errors import InputError
+from upsnet.storage.atomic import remove_partial_files
 
 log = logging.getLogger(__name__)
 
-# Up to this many images, a change to any of them is noticed. Past it, asking the disk about each would slow every
-# start, so only label files, folders and the images that were unreadable are watched.
+# Up to this many images, a change to any of them is noticed. Past it, only the folders and the images that were
+# unreadable are watched, to spare every start some calls to the disk. Labels are always watched.
 MAX_WATCHED_IMAGES = 10_000
 
 
@@ -29,21 +31,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "upsnet"
 
 
-def open_index(source: Source) -> Index:
-    key = hashlib.sha256(ascii((FORMAT_VERSION, source.labels, source.image_folders)).encode()).hexdigest()[:24]
+def open_index(source: Source, afresh: bool = False) -> Index:
+    """The source's index. It is built if it is missing, damaged or stale, and with `afresh` in any case."""
+    place = source.format, source.labels, source.image_folders, source.details, source.settings, source.predicted
+    key = hashlib.sha256(ascii((FORMAT_VERSION, *place)).encode()).hexdigest()[:24]
     path = cache_folder() / "indexes" / f"{key}.index"
-    if (index := _fresh(path)) is not None:
+    if not afresh and (index := _fresh(path)) is not None:
         return index
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # the other ranks wait here, and then find it built
-            if (index := _fresh(path)) is None:
+            if afresh or (index := _fresh(path)) is None:
                 _build(source, path)
                 index = Index(path)
     except OSError as error:
+        culprit = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | bytes | Path) else path
+        if not culprit.is_relative_to(cache_folder()) and not path.is_relative_to(culprit):
+            raise InputError(f"{culprit}: cannot be read ({error.strerror}).") from error
         raise InputError(
-            f"{error.filename or path}: cannot index {source.labels} ({error.strerror}). "
-            "If the cache is the cause, set UPSNET_CACHE to a writable folder with some room."
+            f"{cache_folder()}: cannot store the index of {source.labels} there ({error.strerror}). "
+            "Free some space, or set UPSNET_CACHE to a writable folder."
         ) from error
     return index
 
@@ -51,31 +58,26 @@ def open_index(source: Source) -> Index:
 def _fresh(path: Path) -> Index | None:
     try:
         index = Index(path)
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError) as error:
         log.debug("%s will be built: %s", path, error)
         return None
-    return index if all(_stamp(file) == stamp for file, stamp in index.stamps.items()) else None
-
-
-def _stamp(path: str) -> str:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        return f"error {error.errno}"
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return index if index.is_fresh() else None
 
 
 def _build(source: Source, path: Path) -> None:
     log.info("Indexing %s", source.labels)
-    before = {str(source.labels): _stamp(str(source.labels))}  # so that an edit made meanwhile is noticed next time
+    read = find_format(source.format).read
     with _collector_paused():
-        listing = read_cityscapes(source) if source.layout == "cityscapes" else read_coco(source)
-        if len(listing.entries) <= MAX_WATCHED_IMAGES:
-            listing.watched.update(file for e in listing.entries for file in (e.path, e.label_path) if file)
-        for leftover in path.parent.glob(f".{path.name}.*"):  # of a build that was killed
-            leftover.unlink()
-        write_index(path, listing, source.labels, {file: _stamp(file) for file in listing.watched} | before)
-        del listing
+        listing = Listing(source, cache_folder() / "images")
+        if file := getattr(inspect.getmodule(read), "__file__", None):  # so that a reader's author sees each edit work
+            listing.watch(file)
+        read(source, listing)
+        listing.finish()
+        if len(listing.images) <= MAX_WATCHED_IMAGES:
+            listing.watch(*(entry.path for entry in listing.entries))
+        remove_partial_files(path.parent, lambda name: name == path.name)  # of a build that was killed
+        write_index(path, listing)
+        listing.images.clear()  # they refer back to the listing, which would leave them to the collector
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from upsnet.config import DataConfig
-from upsnet.data.index import Index, Usage
+from upsnet.data.index import Index
+from upsnet.data.labels import DROPPED
 from upsnet.data.records import ListedCategory
 from upsnet.errors import InputError
 from upsnet.structures import VOID, Categories, Category
@@ -19,8 +20,10 @@ _PLACEHOLDERS = (BACKGROUND, "_background_", "__background__", "__ignore__")  # 
 
 def derive_classes(indexes: Sequence[Index], config: DataConfig) -> tuple[Categories, list[str]]:
     """The classes to train on, and what had to be assumed about them."""
-    listed = _listed(indexes)
-    stuff, assumptions = _stuff_names(listed, config, indexes[0])
+    listed, overruled = _listed(indexes, config)
+    if not listed:
+        raise InputError(f"{indexes[0].labels}: `data.drop` and `data.ignore` leave no class. Keep at least one.")
+    stuff, assumptions = _stuff_names(listed, overruled, config, indexes)
     members = [Category(c.id, c.name, _folded(c.name) not in stuff, c.color) for c in listed]
     has_stuff = not all(category.isthing for category in members)
     wants_background = not has_stuff if config.background is None else config.background
@@ -33,33 +36,55 @@ def derive_classes(indexes: Sequence[Index], config: DataConfig) -> tuple[Catego
     return Categories(tuple(sorted(members, key=lambda category: (category.isthing, category.id)))), assumptions
 
 
-def match_classes(index: Index, categories: Categories) -> np.ndarray:
-    """The class of each category that a file lists, or VOID. Names decide, since ids often differ between files."""
+def match_classes(index: Index, categories: Categories, config: DataConfig) -> np.ndarray:
+    """The class of each category that a file lists, or VOID or DROPPED. Names decide, as ids differ between files."""
     exact = {(c.id, c.name): i for i, c in enumerate(categories)}
     by_name = {c.name: i for i, c in enumerate(categories)}
     loosely = {_folded(c.name): i for i, c in enumerate(categories)}
     matches = [
-        exact.get((c.id, c.name), by_name.get(c.name, loosely.get(_folded(c.name), VOID))) for c in index.categories
+        fate or exact.get((c.id, c.name), by_name.get(c.name, loosely.get(_folded(c.name), VOID)))
+        for c, fate in zip(_renamed(index, config), fates(index, config), strict=True)
     ]
     return np.array(matches, np.int64)
 
 
-def with_ids_of(index: Index, categories: Categories) -> Categories:
+def with_ids_of(index: Index, categories: Categories, config: DataConfig) -> Categories:
     """The same classes under this file's ids, so that results can be scored against it."""
-    members, classes = list(categories), match_classes(index, categories).tolist()
+    members, classes = list(categories), match_classes(index, categories, config).tolist()
     # Where two categories give one class, the one in use comes last and wins, or else the one with the same id.
     ranked = sorted(
         (usage.segments, listed.id == categories[class_].id, class_, listed.id)
-        for listed, usage, class_ in zip(index.categories, index.usage, classes, strict=True)
-        if class_ != VOID
+        for listed, usage, class_ in zip(_renamed(index, config), index.usage, classes, strict=True)
+        if class_ >= 0
     )
     for _, _, class_, id_ in ranked:
         members[class_] = replace(members[class_], id=id_)
-    return Categories(tuple(_with_distinct_ids(members, keep=sorted(set(classes) - {VOID}))))
+    return Categories(tuple(_with_distinct_ids(members, keep=sorted(set(classes) - {VOID, DROPPED}))))
+
+
+def fates(index: Index, config: DataConfig) -> list[int]:
+    """For each category, DROPPED or VOID if `data.drop` or `data.ignore` has its old or its new name, and else 0."""
+    chosen = {_folded(name): VOID for name in config.ignore} | {_folded(name): DROPPED for name in config.drop}
+    return [
+        chosen.get(_folded(old.name)) or chosen.get(_folded(new.name), 0)
+        for old, new in zip(index.categories, _renamed(index, config), strict=True)
+    ]
+
+
+def check_class_keys(indexes: Sequence[Index], config: DataConfig) -> None:
+    """Refuse a name in `data.rename`, `data.drop` or `data.ignore` that none of these files has."""
+    known = [category.name for index in indexes for category in index.categories]
+    _check_names("rename", list(config.rename), known, indexes[0])
+    for key in ("drop", "ignore"):
+        _check_names(key, getattr(config, key), [*known, *config.rename.values()], indexes[0])
+
+
+def is_background(name: str) -> bool:
+    return _folded(name) in _PLACEHOLDERS[:3]
 
 
 def background_class(categories: Sequence[Category] | Categories) -> int:
-    return next((i for i, c in enumerate(categories) if c.name == BACKGROUND and not c.isthing), VOID)
+    return next((i for i, c in enumerate(categories) if _folded(c.name) == BACKGROUND and not c.isthing), VOID)
 
 
 def _folded(name: str) -> str:
@@ -78,44 +103,77 @@ def _with_distinct_ids(members: list[Category], keep: Sequence[int]) -> list[Cat
     return members
 
 
-def _listed(indexes: Sequence[Index]) -> dict[ListedCategory, Usage]:
-    """The real categories of these files. Left out are the unused extras of tools, like Roboflow's parent category."""
-    merged: dict[ListedCategory, Usage] = {}
+def _renamed(index: Index, config: DataConfig) -> list[ListedCategory]:
+    """A file's categories after `data.rename`. Merged ones become the category that has the new name, or the first."""
+    new_names = {_folded(old): new for old, new in config.rename.items()}
+    targets = {_folded(c.name): c for c in reversed(index.categories) if _folded(c.name) not in new_names}
+    renamed = []
+    for category in index.categories:
+        if (name := new_names.get(_folded(category.name))) is not None:
+            isthing = False if category.isthing and is_background(name) else category.isthing
+            category = targets.setdefault(_folded(name), category._replace(name=name, isthing=isthing))
+        renamed.append(category)
+    return renamed
+
+
+def _listed(indexes: Sequence[Index], config: DataConfig) -> tuple[list[ListedCategory], bool]:
+    """The real categories of these files, and whether a file's `isthing` had to be overruled.
+
+    Left out are the unused extras of tools, like Roboflow's parent category.
+    """
+    merged: list[ListedCategory] = []
+    overruled = False
     for index in indexes:
-        earlier = {category.name: category for category in merged}
-        used = {c.name for c, usage in zip(index.categories, index.usage, strict=True) if usage.segments}
-        for category, usage in zip(index.categories, index.usage, strict=True):
+        rows = list(zip(_renamed(index, config), index.usage, fates(index, config), strict=True))
+        used = {category.name for category, usage, _ in rows if usage.segments}
+        kept: dict[ListedCategory, bool] = {}  # whether an image has several segments of it
+        for category, usage, fate in rows:
             is_root = category.is_parent and category.id == 0 and category.isthing is None
-            if not usage.segments and (is_root or category.name in used or category.name in _PLACEHOLDERS):
-                continue
-            used.add(category.name)
-            category = earlier.get(category.name, category)
-            merged[category] = max(usage, merged.get(category, usage))
-    return merged
+            is_extra = is_root or category.name in used or _folded(category.name) in _PLACEHOLDERS
+            if not fate and (usage.segments or not is_extra):
+                used.add(category.name)
+                kept[category] = usage.repeats or kept.get(category, False)
+        # CVAT writes `isthing` 0 whatever the class.
+        meaningless = index.coco_flags and all(category.isthing is False for category in kept) and any(kept.values())
+        overruled |= meaningless
+        earlier = {_folded(category.name): i for i, category in enumerate(merged)}
+        for category in kept:
+            isthing = None if meaningless else category.isthing
+            if (i := earlier.get(_folded(category.name))) is None:
+                merged.append(category._replace(isthing=isthing))
+            elif merged[i].isthing is None:
+                merged[i] = merged[i]._replace(isthing=isthing)
+    return merged, overruled
 
 
-def _stuff_names(listed: dict[ListedCategory, Usage], config: DataConfig, index: Index) -> tuple[set[str], list[str]]:
-    names = {_folded(category.name): category.name for category in listed}
+def _check_names(key: str, names: Sequence[str], known: Sequence[str], index: Index) -> None:
+    by_folded = {_folded(name): name for name in known}
+    for name in names:
+        if _folded(name) not in by_folded:
+            nearest = difflib.get_close_matches(name, by_folded.values(), n=20, cutoff=0)
+            raise InputError(
+                f"{index.labels}: `data.{key}` names `{name}`, which is not a class here. "
+                f"The nearest are: {', '.join(nearest)}."
+            )
+
+
+def _stuff_names(
+    listed: list[ListedCategory], overruled: bool, config: DataConfig, indexes: Sequence[Index]
+) -> tuple[set[str], list[str]]:
     if config.stuff is not None:
-        for name in config.stuff:
-            if _folded(name) not in names and name != BACKGROUND:
-                nearest = difflib.get_close_matches(name, names.values(), n=20, cutoff=0)
-                raise InputError(
-                    f"{index.labels}: `data.stuff` names `{name}`, which is not a class here. "
-                    f"The nearest are: {', '.join(nearest)}."
-                )
+        named = [name for name in config.stuff if _folded(name) != BACKGROUND]
+        _check_names("stuff", named, [category.name for category in listed], indexes[0])
         return {_folded(name) for name in config.stuff}, []
-    how = "name the stuff classes with `data.stuff=[a,b]`"
-    flagged = {_folded(category.name) for category in listed if category.isthing is False}
+    how, is_coco = "name the stuff classes with `data.stuff=[a,b]`", any(index.coco_flags for index in indexes)
     unflagged = [category.name for category in listed if category.isthing is None]
+    stuff = {_folded(category.name) for category in listed if category.isthing is False}
+    stuff |= set(map(_folded, unflagged)) & set(_PLACEHOLDERS)
     if len(unflagged) == len(listed):
-        return set(_PLACEHOLDERS), [f"all classes are things, as the labels have no `isthing` ({how})"]
-    if unflagged:
-        return flagged, [f"classes with no `isthing` are things: {', '.join(unflagged)} ({how})"]
-    if any(category.isthing for category in listed):
-        return flagged, []
-    if any(usage.repeats for usage in listed.values()):  # CVAT writes `isthing` 0 whatever the class
-        return set(_PLACEHOLDERS), [
-            f"all classes are things despite `isthing` 0, as images have several of one ({how})"
-        ]
-    return flagged, [f"all classes are stuff, as `isthing` is 0 for each, so no objects are learnt ({how}, or `[]`)"]
+        reason = "as the labels have no `isthing`" if is_coco else "as the labels do not say which are stuff"
+        reason = "despite `isthing` 0, as images have several of one" if overruled else reason
+        return stuff, [f"all classes are things, {reason} ({how})"]
+    if things := [name for name in unflagged if _folded(name) not in stuff]:
+        return stuff, [f"classes that are not marked as stuff are things: {', '.join(things)} ({how})"]
+    if is_coco and not any(category.isthing for category in listed):
+        return stuff, [f"all classes are stuff, as `isthing` is 0 for each, so no objects are learnt ({how}, or `[]`)"]
+    return stuff, []

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,34 @@ import pydantic_core
 
 from upsnet.errors import InputError
 
+LFS_POINTER = b"version https://git-lfs"
 _FLAGS = {"": False, "false": False, "no": False, "true": True, "yes": True}
 
 
 def read_json(path: Path) -> Any:
     try:
-        return _parse(path.read_bytes())
+        content = path.read_bytes()
+        if not content.startswith(LFS_POINTER):
+            return _parse(content)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
     except RecursionError as error:
-        raise InputError(f"{path}: nested far too deeply to be a COCO file. Export it again.") from error
+        raise InputError(f"{path}: nested far too deeply to hold labels. Export it again.") from error
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON ({error}). Mend that place, or export it again.") from error
+    raise InputError(f"{path}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def glimpse(file: Path, size: int = 1 << 16) -> bytes:
+    """The first and last `size` bytes of a text file, which are enough to tell what it is. A BOM is taken off."""
+    try:
+        with file.open("rb") as stream:
+            head = stream.read(size)
+            stream.seek(max(len(head), stream.seek(0, os.SEEK_END) - size))
+            text = (head + stream.read()).replace(b"\0", b"")  # of UTF-16
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}).") from error
+    return text.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
 def _parse(content: bytes) -> Any:

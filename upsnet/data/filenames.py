@@ -5,25 +5,54 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from upsnet.data.images import UnreadableImage
+from upsnet.data.images import IMAGE_SUFFIXES, UnreadableImage
+from upsnet.data.records import spread
+from upsnet.storage.ownership import LEDGER, PREDICTIONS_MARK, written_files
+
+ROLES = {"train": "train(ing)?", "val": "val|valid|validation|eval", "test": "test(ing)?"}
+
+
+def role_of(name: str) -> str | None:
+    """Whether a split's name says `train`, `val` or `test`."""
+    pattern = "(?<![a-z])({})(set|data|dataset|split|images)?(?![a-z])"
+    return next((role for role, words in ROLES.items() if re.search(pattern.format(words), name, re.I)), None)
 
 
 def walk(top: Path, skip: Collection[Path] = (), depth: int = 16) -> Iterator[tuple[str, list[str]]]:
-    """Each folder down to `depth` levels below `top` with its files' names, but for hidden folders and our own runs."""
+    """Each folder down to `depth` levels below `top`, with its files' names.
+
+    Left out are hidden folders, training runs, folders of predictions below `top`, and the results that a command
+    wrote into `top` or a folder below it.
+    """
     seen = {os.path.realpath(folder) for folder in skip}
+    results: defaultdict[str, set[str]] = defaultdict(set)  # names by folder
     for folder, subfolders, names in os.walk(top, followlinks=True):
         real = os.path.realpath(folder)
-        if real in seen or ("config.yaml" in names and "train.log" in names):
+        is_run = "config.yaml" in names and "train.log" in names
+        if real in seen or is_run or (PREDICTIONS_MARK in names and folder != str(top)):
             subfolders.clear()
             continue
         seen.add(real)
         deepest = len(Path(folder).parts) - len(top.parts) >= depth
         subfolders[:] = [] if deepest else sorted(s for s in subfolders if not s.startswith((".", "__MACOSX")))
-        yield folder, names
+        for written in written_files(Path(folder)) if LEDGER in names else ():
+            parent, name = os.path.split(os.path.join(folder, written))
+            results[parent].add(name)
+        yield folder, [name for name in names if name not in results[folder]] if folder in results else names
+
+
+def stamp(path: str) -> str:
+    """A text that changes when the file or folder does."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError) as error:  # the second is for a name that no file can have
+        return f"error {getattr(error, 'errno', 0)}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def path_parts(name: str) -> list[str]:
@@ -47,9 +76,12 @@ class Finder:
     def knows(self, name: str) -> bool:
         return bool(self._candidates(name)[1])
 
-    def find_all(self, names: Sequence[str], base: Path) -> list[str | UnreadableImage]:
-        """The file of each name, or why there is none. Names may also be paths from `base`."""
-        found = [self._find(name, base) for name in names]
+    def nearly_knows(self, name: str) -> bool:
+        return self.knows(name) or bool(self._lookalikes(name))
+
+    def find_all(self, names: Sequence[str], bases: Sequence[Path]) -> list[str | UnreadableImage]:
+        """The file of each name, or why there is none. Names may also be paths from one of `bases`."""
+        found = [self._find(name, bases) for name in names]
         # When `left/1.jpg` is missing, it must not be given `right/1.jpg`, which another name fits better.
         best: dict[str, int] = {}
         for path, fit in found:
@@ -68,7 +100,22 @@ class Finder:
                 return parts, paths
         return [], []
 
-    def _find(self, name: str, base: Path) -> tuple[str | UnreadableImage, int]:
+    @cached_property
+    def _images_by_stem(self) -> dict[str, list[str]]:
+        by_stem = defaultdict(list)
+        for name, paths in self._paths.items():
+            stem, suffix = os.path.splitext(name)
+            if suffix in IMAGE_SUFFIXES:
+                by_stem[stem] += paths
+        return by_stem
+
+    def _lookalikes(self, name: str) -> list[str]:
+        """Images that have this name but for its extension, or but for the prefix that Label Studio gives uploads."""
+        last = path_parts(name)[-1]
+        stems = os.path.splitext(last)[0], last, re.sub(r"^[0-9a-f]{8}-", "", os.path.splitext(last)[0])
+        return next((self._images_by_stem[stem] for stem in stems if stem in self._images_by_stem), [])
+
+    def _find(self, name: str, bases: Sequence[Path]) -> tuple[str | UnreadableImage, int]:
         """The file, and how many trailing parts of its path the name gives."""
         parts, paths = self._candidates(name)
         if len(parts) == 1 and len(paths) == 1:
@@ -77,10 +124,12 @@ class Finder:
         literal = os.path.normpath(os.path.join(self.top, written))
         if literal in paths:
             return literal, _shared_tail(parts, literal)
-        if len(path_parts(name)) > 1 and os.path.isfile(direct := os.path.normpath(os.path.join(base, written))):
-            return direct, _shared_tail(path_parts(name), direct)
+        for base in bases if len(path_parts(name)) > 1 or not paths else ():
+            if os.path.isfile(direct := os.path.normpath(os.path.join(base, written))):
+                return direct, _shared_tail(path_parts(name), direct)
         if not paths:
-            return self._missing(name), 0
+            alike = self._lookalikes(name)
+            return alike[0] if len(alike) == 1 else self._missing(name), 0
         fit = max(_shared_tail(parts, path) for path in paths)
         closest = sorted(path for path in paths if _shared_tail(parts, path) == fit)
         if len(closest) > 1:
@@ -90,6 +139,16 @@ class Finder:
 
     def _missing(self, name: str) -> UnreadableImage:
         return UnreadableImage(f"{name}: no such file under {self.top}.")
+
+
+def best_finder(folders: Sequence[Path], names: Sequence[str], skip: Collection[Path] = ()) -> Finder:
+    """A finder for the first folder that holds most of the named files, or else for the one that holds the most."""
+    sample, finders = spread(names, 200), []
+    for folder in folders:
+        finders.append(Finder(folder, skip))
+        if 2 * sum(map(finders[-1].knows, sample)) > len(sample):
+            return finders[-1]
+    return max(finders, key=lambda f: (sum(map(f.knows, sample)), sum(map(f.nearly_knows, sample))))
 
 
 def _spellings(name: str) -> Iterator[str]:

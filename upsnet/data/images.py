@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from upsnet.data.fields import LFS_POINTER
 from upsnet.errors import InputError
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"})
@@ -31,8 +32,13 @@ class UnreadableImage(InputError):
 class Header(NamedTuple):
     height: int  # when upright
     width: int
-    turned: bool  # EXIF swaps the stored sides
+    orientation: int  # as EXIF counts, from 1 to 8; 1 is upright
     file_size: int
+
+    @property
+    def turned(self) -> bool:
+        """Whether EXIF swaps the stored sides."""
+        return self.orientation > 4
 
     def fits(self, height: int, width: int) -> bool:
         """Whether labels of this size line up with the image, either upright or as stored."""
@@ -49,19 +55,19 @@ def read_header(path: str | Path) -> Header:
         image.fp.seek(max(file_size - 8, 0))
         if not image.fp.read().endswith(_ENDINGS.get(image.format or "", b"")):
             image.load()
-        turned = _orientation(image) > 4
-        width, height = image.size[::-1] if turned else image.size
-        return Header(height, width, turned, file_size)
+        orientation = _orientation(image)
+        width, height = image.size[::-1] if orientation > 4 else image.size
+        return Header(height, width, orientation, file_size)
 
 
-def read_image(path: str | Path, size: tuple[int, int] | None = None) -> np.ndarray:
+def read_image(path: str | Path, size: tuple[int, int] | None = None, as_stored: bool = False) -> np.ndarray:
     """uint8 [H, W, 3], RGB and upright.
 
     `size` is the height and width of the image's labels. Some tools label the pixels as stored, so EXIF rotation is
-    left out where only that makes them fit.
+    left out where only that makes them fit, and always with `as_stored`.
     """
     with _opened(path) as image:
-        orientation = _orientation(image)
+        orientation = 1 if as_stored else _orientation(image)
         stored = _rgb(image, path)
     upright = _upright(stored, orientation)
     if size is None or upright.shape[:2] == size:
@@ -110,6 +116,9 @@ def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
     except FileNotFoundError as error:
         raise UnreadableImage(f"{path}: no such file.") from error
     except UnidentifiedImageError as error:
+        with open(path, "rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise UnreadableImage(f"{path}: is a Git LFS pointer, not the image. Run `git lfs pull`.") from error
         raise UnreadableImage(f"{path}: not an image in a known format ({', '.join(_FORMATS)}). Replace it.") from error
     except _DECODING_ERRORS as error:
         raise UnreadableImage(f"{path}: cannot be decoded ({str(error).strip()}). Replace it.") from error
@@ -134,7 +143,7 @@ def _plain_header(path: str | Path) -> Header | None:
                 height, width = struct.unpack_from(">HH", head, position + 5)
     except (OSError, struct.error):  # Pillow will tell what is wrong, if anything is
         return None
-    return Header(height, width, False, file_size) if height and width and _within_limits(height, width) else None
+    return Header(height, width, 1, file_size) if height and width and _within_limits(height, width) else None
 
 
 def _within_limits(height: int, width: int) -> bool:

@@ -1,18 +1,22 @@
 """The one form of labels: an id map and a table of segments."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from upsnet.data import shapes
-from upsnet.data.images import UnreadableImage, read_ids
-from upsnet.data.records import Entry
+from upsnet.data.label_images import read_label
+from upsnet.data.records import NO_CATEGORY, Annotation, Entry, Role
 from upsnet.data.regions import Regions
 from upsnet.structures import VOID
 
+DROPPED = -2  # in place of a class, for a category that counts as never drawn
+_PAINTED = 1 << 32  # above every value of a label image
+
 
 class Labelled(NamedTuple):
-    image: np.ndarray  # uint8 [H, W, 3], RGB
+    image: np.ndarray  # [H, W, C], as `images` reads it
     ids: np.ndarray  # int32 [H, W]: 0 is void, and 1..S are the segments
     classes: np.ndarray  # int64 [S]
     crowd: np.ndarray  # bool [S]
@@ -27,19 +31,32 @@ class Segments(NamedTuple):
     thing_regions: np.ndarray  # the region that each object and crowd was
 
 
-def arrange(regions: Regions, classes: np.ndarray, crowd: np.ndarray, rank: np.ndarray, num_stuff: int) -> Segments:
-    """Make segments of regions, given for each its class (or VOID), its crowd flag and its rank among its kind."""
+def arrange(
+    regions: Regions,
+    classes: np.ndarray,
+    crowd: np.ndarray,
+    rank: np.ndarray,
+    num_stuff: int,
+    apart: np.ndarray | None = None,
+) -> Segments:
+    """Make segments of regions, given for each its class (or VOID), its crowd flag and its rank among its kind.
+
+    Regions of stuff or void that are marked in `apart` are not merged with their like, and come last.
+    """
+    apart = np.zeros(len(classes), bool) if apart is None else apart
     things = np.flatnonzero(classes >= num_stuff)
-    things = things[np.lexsort((rank[things], crowd[things]))]
-    is_stuff = (classes != VOID) & (classes < num_stuff)
+    things, last = things[np.lexsort((rank[things], crowd[things]))], np.flatnonzero(apart)
+    last = last[np.lexsort((rank[last], classes[last] == VOID))]
+    is_stuff = (classes != VOID) & (classes < num_stuff) & ~apart
     stuff_classes, stuff_positions = np.unique(classes[is_stuff], return_inverse=True)
     new_ids = np.zeros(len(classes), np.int32)
     new_ids[things] = 1 + np.arange(len(things))
     new_ids[is_stuff] = 1 + len(things) + stuff_positions
+    new_ids[last] = 1 + len(things) + len(stuff_classes) + np.arange(len(last))
     return Segments(
         regions.relabel(new_ids),
-        np.concatenate([classes[things], stuff_classes]),
-        np.concatenate([crowd[things], np.zeros(len(stuff_classes), bool)]),
+        np.concatenate([classes[things], stuff_classes, classes[last]]),
+        np.concatenate([crowd[things], np.zeros(len(stuff_classes), bool), crowd[last]]),
         things,
     )
 
@@ -47,31 +64,70 @@ def arrange(regions: Regions, classes: np.ndarray, crowd: np.ndarray, rank: np.n
 class Interpretation(NamedTuple):
     """How one file's labels become a model's."""
 
-    classes: np.ndarray  # of each category that the file lists, or VOID
+    classes: np.ndarray  # of each category that the file lists; VOID to ignore it, or DROPPED
     num_stuff: int
     unlabelled: int  # the class of pixels that no segment covers, or VOID
     keep_crowds: bool
+    ordered: bool = False  # later shapes lie on top
+    crowd_stuff: frozenset[int] = frozenset()  # the categories of stuff on which `iscrowd` is meant
 
-    def segments(self, entry: Entry) -> Segments:
-        classes = [int(self.classes[segment.category]) for segment in entry.segments]
+    def class_of(self, annotation: Annotation) -> int:
+        return VOID if annotation.category == NO_CATEGORY else int(self.classes[annotation.category])
+
+    def segments(self, entry: Entry, mark_ignored: bool = False) -> Segments:
+        """The segments of one image; see `Split.read` for `mark_ignored`."""
+        regions, owners = self.regions(entry)
+        unlisted = (VOID, False, mark_ignored)
+        rows = []
+        for value, owner in zip(regions.values.tolist(), owners, strict=True):
+            if owner is not None:
+                rows.append((*self._meaning(entry.annotations[owner], mark_ignored), owner))
+            else:
+                rows.append((*(unlisted if value else (self.unlabelled, False, False)), 0))
+        classes, crowd, apart, rank = np.array(rows, np.int64).T  # the benchmarks rank crowds by their file's order
+        return arrange(regions, classes, crowd.astype(bool), rank, self.num_stuff, apart.astype(bool))
+
+    def regions(self, entry: Entry) -> tuple[Regions, list[int | None]]:
+        """The image's regions after painting, and for each the position of its annotation, if it has one."""
+        annotations, first = entry.annotations, _PAINTED if entry.label_path else 1
+        classes = [self.class_of(annotation) for annotation in annotations]
+        drawn = [i for i, a in enumerate(annotations) if a.shape and classes[i] != DROPPED]
+        boxes = [i for i, a in enumerate(annotations) if a.role == Role.BOX and classes[i] != DROPPED]
+        owners = dict(enumerate(drawn + boxes, first))
+        if drawn or not entry.label_path:
+            on_top = [classes[i] >= self.num_stuff or annotations[i].category == NO_CATEGORY for i in drawn]
+            packed = [annotations[i].shape for i in drawn]
+            ids = shapes.paint(packed, None if self.ordered else on_top, entry.height, entry.width)
         if entry.label_path:
-            ids, values = read_label(entry), [segment.id for segment in entry.segments]
-        else:
-            is_thing = [class_ >= self.num_stuff for class_ in classes]
-            ids = shapes.paint([segment.shape for segment in entry.segments], is_thing, entry.height, entry.width)
-            values = list(range(1, len(classes) + 1))
-        meanings = {0: (self.unlabelled, False, 0)}
-        for rank, segment in enumerate(entry.segments):  # the benchmarks tell crowds apart by their order in the file
-            meanings[values[rank]] = classes[rank], segment.crowd and self.keep_crowds, rank
+            owners |= {a.id: i for i, a in enumerate(annotations) if not a.shape and a.role != Role.BOX}
+            below = read_label(entry)
+            if drawn:
+                ids = np.where(ids, ids.astype(np.int64) + (first - 1), below)
+            else:
+                ids = below.astype(np.int64) if boxes else below
+        for value, i in enumerate(boxes, first + len(drawn)):
+            # The box of a thing covers stuff, as its mask would. That of stuff covers only what has no label.
+            lowest = 0 if 0 <= classes[i] < self.num_stuff else self.num_stuff
+            x1, y1, x2, y2 = annotations[i].box
+            window = ids[math.floor(y1) : math.ceil(y2), math.floor(x1) : math.ceil(x2)]
+            spared = [
+                other
+                for other in np.unique(window).tolist()
+                if other in owners and annotations[owners[other]].role != Role.BOX and classes[owners[other]] >= lowest
+            ]
+            window[~np.isin(window, spared)] = value
         regions = Regions(ids)
-        table = np.array([meanings.get(value, (VOID, False, 0)) for value in regions.values.tolist()], np.int64)
-        return arrange(regions, table[:, 0], table[:, 1].astype(bool), table[:, 2], self.num_stuff)
+        return regions, [owners.get(value) for value in regions.values.tolist()]
 
-
-def read_label(entry: Entry) -> np.ndarray:
-    path = str(entry.label_path)
-    ids = read_ids(path)
-    if ids.shape != (entry.height, entry.width):
-        sizes = f"the label is {ids.shape[1]}x{ids.shape[0]}, but its image is {entry.width}x{entry.height}"
-        raise UnreadableImage(f"{path}: {sizes}. Export both at one size.")
-    return ids
+    def _meaning(self, annotation: Annotation, mark_ignored: bool) -> tuple[int, bool, bool]:
+        """An annotation's class, its crowd flag, and whether it stays apart from its like."""
+        class_ = self.class_of(annotation)
+        if class_ == DROPPED or annotation.role == Role.UNLABELLED:
+            return self.unlabelled, False, False
+        if class_ == VOID or annotation.role in (Role.IGNORED, Role.BOX):
+            is_object = class_ >= self.num_stuff or (class_ == VOID and annotation.role == Role.BOX)
+            return VOID, is_object, mark_ignored
+        if class_ >= self.num_stuff:
+            return class_, annotation.crowd and self.keep_crowds, False
+        crowd = annotation.crowd and annotation.category in self.crowd_stuff
+        return class_, crowd, crowd

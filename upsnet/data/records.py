@@ -1,4 +1,4 @@
-"""What every reader yields, whatever the format of the labels."""
+"""The records that describe a split's labels, whatever their format."""
 
 import math
 import os
@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from enum import Enum, IntEnum
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from upsnet.data.images import UnreadableImage
 
-Layout = Literal["coco_panoptic", "coco_instances", "coco_images", "cityscapes"]
 Box = tuple[float, float, float, float]  # continuous x1 y1 x2 y2
 NO_BOX: Box = (0, 0, 0, 0)
+NO_CATEGORY = -1
 UNREADABLE = "unreadable_image"  # the one kind of problem that costs a whole image
 MAX_LISTED = 1000  # problems of one kind that are kept word for word; all are counted
 _WORTH_THREADS = 5e-4  # seconds a call
@@ -23,14 +24,41 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class Settings(NamedTuple):
+    """The keys under `data` that change what a reader gives. Each combination has an index of its own."""
+
+    label_values: Literal["objects", "classes"] | None = None
+    class_names: tuple[str, ...] | None = None
+    label_frame: Literal["upright", "stored"] | None = None
+
+
 @dataclass(frozen=True)
 class Source:
-    """Where one split is."""
+    """Where one split is. A format's `detect` gives the first five fields, and the catalogue fills in the rest."""
 
-    name: str
-    layout: Layout
-    labels: Path  # a JSON file, or Cityscapes' folder of this split
-    image_folders: tuple[Path, ...]  # to try, in this order
+    name: str  # like `train`; `default` where the data set is not split
+    labels: Path  # a file or a folder
+    image_folders: tuple[Path, ...] = ()  # to try, in this order
+    details: tuple[Any, ...] = ()  # whatever else `read` needs, as plain values such as texts and paths
+    layout: str = ""  # as shown to the user; the format's name unless the format has several layouts
+    format: str = ""
+    settings: Settings = field(default_factory=Settings)
+    predicted: bool = False  # `upsnet predict` wrote these labels, though a user may have corrected them
+    export: int = 0  # its folder's position in `data.root`
+
+
+class Ignored(Enum):
+    IGNORED = "ignored"
+
+
+IGNORED = Ignored.IGNORED
+"""Stands in for a category, to mark a region that is neither learnt nor scored."""
+
+
+class Crowd(NamedTuple):
+    """The meaning of a label image's value that covers several objects of a category."""
+
+    category: str | int
 
 
 class ListedCategory(NamedTuple):
@@ -41,13 +69,27 @@ class ListedCategory(NamedTuple):
     is_parent: bool = False  # other categories name it as their supercategory
 
 
-class Segment(NamedTuple):
-    id: int  # its value in the label PNG, if there is one
-    category: int  # a position in `Listing.categories`
+class Role(IntEnum):
+    """What an annotation's pixels are."""
+
+    MASK = 0  # of its category
+    HIDDEN = 1  # a mask that painting was seen to leave without a pixel; it is still painted, but not counted
+    IGNORED = 2  # void
+    BOX = 3  # void wherever no thing lies in its box; it has no shape
+    UNLABELLED = 4  # as if nothing were drawn there
+
+
+class Annotation(NamedTuple):
+    id: int  # its value in the label image, if that holds its pixels
+    category: int  # a position in `Listing.categories`, or NO_CATEGORY
     crowd: bool
     box: Box  # for statistics and box AP; training takes boxes from the pixels
-    shape: bytes = b""  # see `shapes`; empty where a PNG holds the pixels
+    shape: bytes = b""  # see `shapes`; empty where the label image holds the pixels
     area: float | None = None  # as stated, to be checked
+    role: int = Role.MASK
+
+
+Encoding = Literal["colors", "values"]
 
 
 @dataclass
@@ -60,10 +102,13 @@ class Entry:
     height: int
     width: int
     file_size: int
-    label_path: str | None = None
+    label_path: str | None = None  # of its label image
     label_name: str | None = None
-    segments: list[Segment] = field(default_factory=list)
-    audited: bool = False  # its segments have been compared with its label's pixels
+    annotations: list[Annotation] = field(default_factory=list)
+    compared: bool = False  # its annotations are known to agree with its label image
+    encoding: Encoding = "colors"  # of the label image; see `label_images`
+    components: bool = False  # the label image is a class map, whose connected parts are numbered on reading
+    as_stored: bool = False  # the labels fit the pixels before their EXIF rotation, though sizes cannot show it
 
 
 class Problem(NamedTuple):
@@ -87,14 +132,9 @@ class Problems:
             self.listed.append(problem)
 
 
-@dataclass
-class Listing:
-    layout: Layout
-    categories: list[ListedCategory]
-    image_folder: Path
-    entries: list[Entry] = field(default_factory=list)
-    problems: Problems = field(default_factory=Problems)
-    watched: set[str] = field(default_factory=set)  # files and folders whose change makes this listing stale
+def spread(items: Sequence[T], count: int) -> Sequence[T]:
+    """At most `count` of the items, evenly spaced."""
+    return items[:: max(-(-len(items) // count), 1)]
 
 
 def read_each(read: Callable[[T], R], items: Sequence[T]) -> list[R | UnreadableImage]:

@@ -5,7 +5,7 @@ pycocotools trusts its input, and bad geometry corrupts its heap. Only what `pac
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -18,6 +18,7 @@ from upsnet.data.records import NO_BOX, Box
 MAX_POINTS = 100_000  # of one polygon
 MAX_PERIMETER = 2_000_000  # pixels; pycocotools allocates about 100 bytes for each
 
+_SPARSE = 8  # pixels from a shape's first to its last, for each that it covers
 _RLE, _POLYGONS = b"R", b"P"
 _END = array("d", [math.nan]).tobytes()  # of one polygon
 
@@ -38,11 +39,14 @@ class Packed(NamedTuple):
 
 def pack(segmentation: Any, stated_box: Box | None, height: int, width: int) -> Packed:
     """Check and pack the `segmentation` of a COCO annotation."""
-    if isinstance(segmentation, dict):
+    masks = segmentation if isinstance(segmentation, list) else [segmentation]
+    if masks and isinstance(masks[0], dict) and all(isinstance(mask, dict) for mask in masks):
         try:
-            return _pack_rle(segmentation, height, width)
+            rle = coco_mask.merge([_checked_rle(mask, height, width) for mask in masks])
         except BadShape as error:
             return Packed(b"", NO_BOX, [str(error)])
+        x, y, w, h = coco_mask.toBbox(rle).tolist()
+        return Packed(_RLE + rle["counts"], (x, y, x + w, y + h), [])
     if not isinstance(segmentation, list):
         return Packed(b"", NO_BOX, ["is neither polygons nor an RLE mask"])
     parts, boxes, faults = [], [], []
@@ -71,15 +75,72 @@ def to_rle(shape: bytes, height: int, width: int) -> dict[str, Any]:
     return coco_mask.merge(coco_mask.frPyObjects([polygon[:-1].tolist() for polygon in polygons], height, width))
 
 
-def paint(shapes: Sequence[bytes], is_thing: Sequence[bool], height: int, width: int) -> np.ndarray:
-    """int32 [H, W] with `i + 1` on shape i. Stuff goes first and then things, each from large to small."""
+def rectangle(box: Box) -> bytes:
+    """A box that lies in its image, as a packed shape."""
+    x1, y1, x2, y2 = box
+    return _POLYGONS + array("d", [x1, y1, x2, y1, x2, y2, x1, y2]).tobytes() + _END
+
+
+def area(shape: bytes, height: int, width: int) -> int:
+    return int(coco_mask.area(to_rle(shape, height, width)))
+
+
+def paint(shapes: Sequence[bytes], is_thing: Sequence[bool] | None, height: int, width: int) -> np.ndarray:
+    """int32 [H, W] with `i + 1` on shape i.
+
+    Stuff goes first and then things, each from large to small. Without `is_thing`, shapes go in their own order.
+    """
     runs = [_run_lengths(to_rle(shape, height, width)["counts"]) for shape in shapes]
+    areas = [int(lengths[1::2].sum()) for lengths in runs]
+    order = range(len(runs)) if is_thing is None else sorted(range(len(runs)), key=lambda i: (is_thing[i], -areas[i]))
     canvas = np.zeros(width * height, np.int32)  # column by column, as the runs go
-    for i in sorted(range(len(runs)), key=lambda i: (is_thing[i], -runs[i][1::2].sum())):
+    for i in order:
         span = runs[i][1 : len(runs[i]) // 2 * 2]  # from the shape's first pixel to its last
-        covered = np.repeat(np.arange(len(span)) % 2 == 0, span)
-        np.copyto(canvas[runs[i][0] :][: len(covered)], i + 1, where=covered)
+        if _SPARSE * areas[i] < span.sum():  # a small object in a tall image: address its pixels one by one
+            gaps = np.cumsum(runs[i][: len(span) : 2])
+            canvas[np.repeat(gaps, span[::2]) + np.arange(areas[i])] = i + 1
+        else:
+            covered = np.repeat(np.arange(len(span)) % 2 == 0, span)
+            np.copyto(canvas[runs[i][0] :][: len(covered)], i + 1, where=covered)
     return cv2.transpose(canvas.reshape(width, height))
+
+
+def mask_runs(mask: np.ndarray, origin: tuple[int, int], height: int, width: int) -> np.ndarray:
+    """COCO's `counts` for a crop [h, w] whose top left pixel is at `origin`, (x, y). What lies outside is cut off."""
+    x, y = origin
+    inside = mask[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)] != 0
+    columns, rows = np.nonzero(np.diff(inside.T, axis=1, prepend=False, append=False))
+    edges = (columns + max(x, 0)) * height + rows + max(y, 0) if inside.size else columns[:0]
+    return np.diff(edges, prepend=0, append=height * width)
+
+
+def scaled(segmentation: Any, x: float, y: float) -> Any:
+    """Polygons with their coordinates multiplied. Anything else is left for `pack` to judge."""
+    if not isinstance(segmentation, list) or not segmentation or isinstance(segmentation[0], dict):
+        return segmentation
+
+    def scale(polygon: list[Any]) -> list[float | None]:
+        return [None if (n := as_number(value)) is None else n * (x, y)[i % 2] for i, value in enumerate(polygon)]
+
+    return [scale(polygon) if isinstance(polygon, list) else polygon for polygon in _as_polygons(segmentation)]
+
+
+def coordinates(segmentation: Any) -> Iterator[tuple[float, float]]:
+    """The points of a `segmentation` that are pairs of finite numbers."""
+    for polygon in _as_polygons(segmentation) if isinstance(segmentation, list) else ():
+        numbers = [as_number(value) for value in polygon] if isinstance(polygon, list) else []
+        for x, y in zip(numbers[::2], numbers[1::2], strict=False):
+            if x is not None and y is not None:
+                yield x, y
+
+
+def extent(segmentation: Any, height: int, width: int) -> Box | None:
+    """The box around those points of unusable polygons that lie in the image."""
+    points = [(x, y) for x, y in coordinates(segmentation) if 0 <= x <= width and 0 <= y <= height]
+    if not points:
+        return None
+    xs, ys = zip(*points, strict=True)
+    return min(xs), min(ys), max(xs), max(ys)
 
 
 def _as_polygons(segmentation: list[Any]) -> list[Any]:
@@ -122,7 +183,7 @@ def _check_polygon(polygon: Any, stated_box: Box | None, height: int, width: int
     if len(xs) * (x2 - x1 + y2 - y1) > MAX_PERIMETER or x1 < 0 or y1 < 0 or x2 > width or y2 > height:
         _check_reach(points, height, width)
         x1, y1, x2, y2 = max(x1, 0), max(y1, 0), min(x2, width), min(y2, height)
-    if x2 <= x1 or y2 <= y1 or (x2 - x1 < 1 and y2 - y1 < 1):
+    if x2 <= x1 or y2 <= y1 or (x2 - x1 < 0.9 and y2 - y1 < 0.9):
         raise BadShape("has a polygon that covers less than a pixel of the image")
     return points, (x1, y1, x2, y2)
 
@@ -148,23 +209,32 @@ def _check_reach(points: array, height: int, width: int) -> None:
         raise ShapeTooLarge(f"has a polygon over {MAX_PERIMETER:,} pixels long")
 
 
-def _pack_rle(mask: dict[str, Any], height: int, width: int) -> Packed:
+def _checked_rle(mask: dict[str, Any], height: int, width: int) -> dict[str, Any]:
     size, counts = mask.get("size", [height, width]), mask.get("counts")
     if not isinstance(size, list) or [as_integer(side) for side in size] != [height, width]:
         raise BadShape(f"has a mask of `size` {size!r:.40} on an image of [{height}, {width}]")
     if isinstance(counts, str) and counts and counts.isascii():
-        runs = _run_lengths(counts.encode())
+        runs = _run_lengths(_without_quotes(counts).encode())
+    elif isinstance(counts, np.ndarray):
+        runs = counts
     elif isinstance(counts, list) and None not in (numbers := [as_integer(count) for count in counts]):
         runs = np.array(numbers, np.int64)
     else:
         raise BadShape("has a mask whose `counts` are neither a string nor whole numbers")
-    if not len(runs) or runs.min() < 0 or runs.max() > height * width or runs.sum() != height * width:
+    fits = len(runs) and runs.min() >= 0 and runs.max() <= height * width
+    if fits and len(runs) % 2 == 0 and runs.sum() < height * width:  # some encoders stop at the mask's last pixel
+        runs = np.append(runs, height * width - runs.sum())
+    if not fits or runs.sum() != height * width:
         raise BadShape("has a mask whose `counts` do not add up to its size")
     if not runs[1::2].any():
         raise BadShape("has an empty mask")
-    rle = coco_mask.frPyObjects({"size": [height, width], "counts": _without_empty_runs(runs)}, height, width)
-    x, y, w, h = coco_mask.toBbox(rle).tolist()
-    return Packed(_RLE + rle["counts"], (x, y, x + w, y + h), [])
+    return coco_mask.frPyObjects({"size": [height, width], "counts": _without_empty_runs(runs)}, height, width)
+
+
+def _without_quotes(counts: str) -> str:
+    """Undo `str(bytes)`, which scripts apply to pycocotools' output. No COCO string holds a quote."""
+    quoted = len(counts) > 3 and counts.startswith("b'") and counts.endswith("'")
+    return counts[2:-1].replace("\\\\", "\\") if quoted else counts
 
 
 def _without_empty_runs(runs: np.ndarray) -> list[int]:

@@ -11,16 +11,18 @@ from pycocotools import mask as coco_mask
 
 from upsnet.data import shapes
 from upsnet.data.fields import as_key
-from upsnet.data.images import read_image
+from upsnet.data.images import UnreadableImage, read_image
 from upsnet.data.index import Index
 from upsnet.data.labels import Interpretation, Labelled
-from upsnet.data.records import Entry
+from upsnet.data.records import Entry, Role, Source, read_each, spread
 from upsnet.structures import VOID, Categories
+
+_SAMPLED_IMAGES = 48  # that `unlabelled_fraction` is measured on
 
 
 class ImageInfo(NamedTuple):
-    id: int | str  # as the user wrote it
-    file_name: str  # likewise
+    id: int | str  # as the user wrote it; with a prefix where several exports are joined
+    file_name: str  # as the user wrote it
     path: Path
     label_name: str  # a safe and unique name for a PNG of results; the truth's own where it has one
     height: int
@@ -38,8 +40,9 @@ class SegmentTable(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The images that a split takes from one file."""
+    """The images that a split takes from one source."""
 
+    source: Source
     index: Index
     rows: np.ndarray  # ascending
     reading: Interpretation
@@ -47,7 +50,17 @@ class Part:
 
     @cached_property
     def rows_by_id(self) -> dict[str | None, int]:
-        return {as_key(self.index.entry(row, with_segments=False).id): row for row in self.rows.tolist()}
+        return {as_key(self.index.entry(row, with_annotations=False).id): row for row in self.rows.tolist()}
+
+    def is_remapped(self, categories: Categories) -> bool:
+        """Whether a category in use is ignored, dropped, or read as a class of another name."""
+        rows = zip(self.index.categories, self.index.usage, self.reading.classes.tolist(), strict=True)
+        return any(usage.segments and (k < 0 or categories[k].name != listed.name) for listed, usage, k in rows)
+
+    def segment_classes(self) -> np.ndarray:
+        """The class of each segment in the index, or a negative number if it is not learnt."""
+        classes = np.append(self.reading.classes, VOID).astype(np.int32)[self.index.segments["category"]]
+        return np.where(self.index.roles == Role.MASK, classes, VOID)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,49 +69,88 @@ class Split:
     categories: Categories  # in the model's order, under the ids of this split's own file
     parts: tuple[Part, ...]
     repairs: dict[str, int]  # how many problems of each kind were met on indexing
+    notes: tuple[str, ...] = ()  # the warnings given on opening the data: what was assumed, and what looks wrong
 
     def __len__(self) -> int:
         return sum(len(part.rows) for part in self.parts)
 
     @property
     def layout(self) -> str:
-        return self.parts[0].index.layout
+        return "+".join(dict.fromkeys(part.index.layout for part in self.parts))
 
     @property
     def labelled(self) -> bool:
-        return any(len(part.index.segments) for part in self.parts)
+        return any(part.index.num_masks for part in self.parts)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the labels, the images' names and sizes, and how they are read. It holds no paths."""
-        digest = hashlib.sha256(ascii(self.categories.members).encode())
+        """A hash of the annotations, the images' names and sizes, and how they are read. It holds no paths.
+
+        Checkpoints of every release store it. It misses an edit of a label image that keeps the file's size.
+        """
+        classes = self.categories
+        members = [f"Category(id={c.id}, name={c.name!a}, isthing={c.isthing}, color={c.color})" for c in classes]
+        digest = hashlib.sha256(f"({', '.join(members)}{',' * (len(members) == 1)})".encode())
         for part in self.parts:
-            digest.update(f"{part.index.fingerprint} {part.reading[1:]}".encode() + part.rows.astype("<i8").tobytes())
+            reading = part.reading
+            digest.update(f"{part.index.fingerprint} {reading[1:4]}".encode() + part.rows.astype("<i8").tobytes())
+            if part.is_remapped(classes):
+                digest.update(reading.classes.astype("<i8").tobytes())
         return digest.hexdigest()[:32]
+
+    @cached_property
+    def identity(self) -> str:
+        """As `fingerprint`, but it changes with every byte of a label image, and with a second file's truth for AP."""
+        parts = [*self.parts, *(part.instances for part in self.parts if part.instances)]
+        hashes = [self.fingerprint, *(part.index.identity for part in parts)]
+        return hashlib.sha256(" ".join(hashes).encode()).hexdigest()[:32]
+
+    @cached_property
+    def unlabelled_fraction(self) -> float:
+        """The fraction of the pixels that no label covers, in a spread of the images. Ignored regions do not count.
+
+        It is 0 where the class `background` takes those pixels.
+        """
+
+        def measure(i: int) -> float:
+            part, row = self.locate(i)
+            return float(np.mean(part.reading.segments(part.index.entry(row), mark_ignored=True).ids == 0))
+
+        results = read_each(measure, spread(range(len(self)), _SAMPLED_IMAGES))
+        fractions = [result for result in results if not isinstance(result, UnreadableImage)]
+        return float(np.mean(fractions)) if fractions else 0.0
 
     def info(self, i: int) -> ImageInfo:
         part, row = self.locate(i)
-        entry = part.index.entry(row, with_segments=False)
+        entry = part.index.entry(row, with_annotations=False)
         prefix = f"{self.parts.index(part)}_" if len(self.parts) > 1 else ""
+        id_ = f"{prefix}{entry.id}" if self.parts[0].source.export != self.parts[-1].source.export else entry.id
         name = f"{prefix}{entry.label_name}"
-        return ImageInfo(entry.id, entry.file_name, Path(entry.path), name, entry.height, entry.width)
+        return ImageInfo(id_, entry.file_name, Path(entry.path), name, entry.height, entry.width)
 
-    def read(self, i: int) -> Labelled:
-        """At the original size. Raises `UnreadableImage`."""
+    def read(self, i: int, mark_ignored: bool = False) -> Labelled:
+        """An image and its labels, at the original size. Raises `UnreadableImage`.
+
+        With `mark_ignored`, the id 0 is left to unlabelled pixels. Ignored regions are then the last segments, with
+        the class VOID, and `crowd` marks those of them that are objects.
+        """
         part, row = self.locate(i)
         entry = part.index.entry(row)
-        image = read_image(entry.path, (entry.height, entry.width))
-        segments = part.reading.segments(entry)
+        image = read_entry(entry)
+        segments = part.reading.segments(entry, mark_ignored)
         return Labelled(image, segments.ids, segments.classes, segments.crowd)
 
     def instances(self, i: int) -> list[dict[str, Any]] | None:
         """The whole, overlapping masks of the things, or None where the id map is the only truth.
 
         Each is a COCO annotation whose `category_id` is a class and whose `segmentation` is a compressed RLE mask.
+        Ignored objects are crowds. Objects that the id map lacks are left out, unless they come from a second file.
         """
         part, row = self.locate(i)
         entry = part.index.entry(row)
-        if part.index.layout == "coco_instances":
+        if part.index.num_masks and not part.index.has_label_images:
+            visible = set(part.reading.regions(entry)[1])
+            entry.annotations = [a for n, a in enumerate(entry.annotations) if n in visible]
             return _instances(entry, part.reading)
         if part.instances and as_key(entry.id) in part.instances.rows_by_id:
             other = part.instances.index.entry(part.instances.rows_by_id[as_key(entry.id)])
@@ -124,29 +176,34 @@ class Split:
         for part in self.parts:
             positions = np.full(len(part.index), -1, np.int32)
             positions[part.rows] = first + np.arange(len(part.rows))
-            image, segments = positions[part.index.segment_rows()], part.index.segments
-            classes = part.reading.classes.astype(np.int32)[segments["category"]]
+            image, segments, classes = positions[part.index.segment_rows()], part.index.segments, part.segment_classes()
             is_object = (classes >= self.categories.num_stuff) & ~(segments["crowd"] & part.reading.keep_crowds)
-            chosen = (image >= 0) & (classes != VOID)
+            chosen = (image >= 0) & (classes >= 0)
             tables.append([column[chosen] for column in (image, classes, is_object, segments["box"])])
             first += len(part.rows)
         return SegmentTable(*(np.concatenate(columns) for columns in zip(*tables, strict=True)))
 
 
+def read_entry(entry: Entry) -> np.ndarray:
+    """An entry's image, in the frame of its labels."""
+    return read_image(entry.path, (entry.height, entry.width), as_stored=entry.as_stored)
+
+
 def _instances(entry: Entry, reading: Interpretation) -> list[dict[str, Any]]:
     instances = []
-    for segment in entry.segments:
-        class_ = int(reading.classes[segment.category])
+    for annotation in entry.annotations:
+        class_ = reading.class_of(annotation)
         if class_ >= reading.num_stuff:
-            rle = shapes.to_rle(segment.shape, entry.height, entry.width)
-            x1, y1, x2, y2 = segment.box
+            x1, y1, x2, y2 = annotation.box
+            rle = shapes.to_rle(annotation.shape or shapes.rectangle(annotation.box), entry.height, entry.width)
+            ignored = annotation.role in (Role.IGNORED, Role.BOX)
             instances.append(
                 {
                     "category_id": class_,
                     "segmentation": rle,
                     "bbox": [x1, y1, x2 - x1, y2 - y1],
                     "area": int(coco_mask.area(rle)),
-                    "iscrowd": int(segment.crowd and reading.keep_crowds),
+                    "iscrowd": int(ignored or (annotation.crowd and reading.keep_crowds)),
                 }
             )
     return instances

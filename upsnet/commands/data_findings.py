@@ -1,0 +1,130 @@
+"""What `upsnet check-data` finds, as JSON has it and as text for people."""
+
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Column, Table
+
+from upsnet.config import Config
+from upsnet.console import console
+from upsnet.data.fitting import anchor_overlaps, fit_to_data, training_boxes
+from upsnet.data.inspection import FATAL, Inspection
+from upsnet.data.split import Split
+
+FORMAT_VERSION = 1
+_SHOWN = 20  # problems of one kind in the text for people
+
+
+def collect_findings(inspection: Inspection, config: Config) -> dict[str, Any]:
+    """The findings of a finished inspection. Objects are held against the training size and anchors of `config`."""
+    train = inspection.train
+    return {
+        "format_version": FORMAT_VERSION,
+        "trainable": inspection.trainable,
+        "train_split": train and train.name,
+        "val_split": inspection.val and inspection.val.name,
+        "stuff": [category.name for category in train.categories if not category.isthing] if train else [],
+        "things": [category.name for category in train.categories if category.isthing] if train else [],
+        "splits": {
+            name: {
+                "layout": counts.layout,
+                "images": counts.images,
+                "empty_images": counts.empty_images,
+                "segments": counts.segments.total(),
+                "ignored": counts.ignored,
+                "classes": {key: {"segments": n, "crowds": counts.crowds[key]} for key, n in counts.segments.items()},
+            }
+            for name, counts in inspection.counts.items()
+        },
+        "objects": train and _objects(fit_to_data(config, train), train),
+        "unlabelled_fraction": train and round(train.unlabelled_fraction, 3),
+        "warnings": inspection.opener.notes,
+        "problem_counts": {kind: count for kind, count in inspection.problems.counts.items() if count},
+        "problems": [problem._asdict() for problem in inspection.problems.listed],
+        "sheet": None,
+    }
+
+
+def _objects(config: Config, train: Split) -> dict[str, Any] | None:
+    """How a spread of the objects, at the training size, meets the anchors."""
+    boxes, rpn = training_boxes(train, train.segment_table(), config.data), config.model.rpn
+    if not len(boxes):
+        return None
+    overlaps = anchor_overlaps(boxes, rpn.anchor_sizes, rpn.anchor_ratios)
+    sizes = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+    return {
+        "training_size": float(np.median(config.data.sizes)),
+        "size_percentiles": {str(p): round(float(np.percentile(sizes, p)), 1) for p in (5, 50, 95)},
+        "anchor_sizes": rpn.anchor_sizes,
+        "share_by_anchor": (np.bincount(overlaps.argmax(axis=1), minlength=5) / len(boxes)).round(3).tolist(),
+        "share_poorly_covered": round(float((overlaps.max(axis=1) < 0.3).mean()), 3),
+    }
+
+
+def print_findings(findings: dict[str, Any]) -> None:
+    """Print the findings for people."""
+    if findings["splits"]:
+        console.print(_class_table(findings))
+    lines = [*_object_lines(findings["objects"]), *_problem_lines(findings)]
+    if (unlabelled := findings["unlabelled_fraction"] or 0) >= 0.005:
+        lines.append(f"{unlabelled:.0%} of the training pixels have no label.")
+    if findings["sheet"]:
+        lines.append(f"Labelled samples: {findings['sheet']}")
+    for line in lines:
+        console.print(line, soft_wrap=True)
+    if findings["trainable"]:
+        console.print("This data set can be trained on.", style="bold green")
+    else:
+        reasons = " ".join(problem["message"] for problem in findings["problems"] if problem["kind"] == FATAL)
+        console.print(f"This data set cannot be trained on. {reasons}", style="bold red", soft_wrap=True)
+
+
+def _class_table(findings: dict[str, Any]) -> Table:
+    splits = findings["splits"].values()
+    table = Table("", "", *(Column(name, justify="right") for name in findings["splits"]), box=box.SIMPLE_HEAD)
+    for total in ("images", "segments"):
+        table.add_row(total, "", *(f"{split[total]:,}" for split in splits), style="bold")
+    for key, label in (("empty_images", "images with no labels"), ("ignored", "ignored regions")):
+        if any(split[key] for split in splits):
+            table.add_row(label, "", *(f"{split[key]:,}" for split in splits))
+    kinds = dict.fromkeys(findings["stuff"], "stuff") | dict.fromkeys(findings["things"], "thing")
+    used = dict.fromkeys(name for split in splits for name in split["classes"])
+    for name in kinds | used:
+        if name in used:
+            table.add_row(name, kinds.get(name, ""), *(_cell(split["classes"].get(name)) for split in splits))
+    if unused := [name for name in kinds if name not in used]:
+        table.caption = f"No segments: {', '.join(unused[:8])}" + (f" and {len(unused) - 8} more" * (len(unused) > 8))
+    return table
+
+
+def _cell(counts: dict[str, int] | None) -> str:
+    if counts is None:
+        return "-"
+    return f"({counts['crowds']:,} iscrowd) " * bool(counts["crowds"]) + f"{counts['segments']:,}"
+
+
+def _object_lines(objects: dict[str, Any] | None) -> list[str]:
+    if objects is None:
+        return []
+    small, middle, large = objects["size_percentiles"].values()
+    fractions = zip(objects["anchor_sizes"], objects["share_by_anchor"], strict=True)
+    poor = objects["share_poorly_covered"]
+    return [
+        f"With the shorter side at {objects['training_size']:g} px, 90% of the objects are {small:g} to {large:g} px "
+        f"across; the median is {middle:g}.",
+        "Objects by best anchor: " + ", ".join(f"{size:g} px {part:.0%}" for size, part in fractions) + ".",
+        f"{poor:.0%} overlap no anchor by IoU 0.3."
+        + " Larger `data.sizes` would help with small ones." * (poor > 0.15),
+        "",
+    ]
+
+
+def _problem_lines(findings: dict[str, Any]) -> list[str]:
+    lines, warnings = [], "; but see the warnings above" * bool(findings["warnings"])
+    for kind, count in findings["problem_counts"].items():
+        if kind != FATAL:
+            lines.append(f"{kind.replace('_', ' ').capitalize()}: {count:,}")
+            lines += [f"  {problem['message']}" for problem in findings["problems"] if problem["kind"] == kind][:_SHOWN]
+            lines += [f"  and {count - _SHOWN:,} more; `--json` lists up to 1,000 of a kind"] * (count > _SHOWN)
+    return lines or [f"No problems in images or labels{warnings}."] * findings["trainable"]

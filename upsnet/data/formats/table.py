@@ -1,0 +1,47 @@
+"""The table of label formats."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from upsnet.data.formats import cityscapes, coco
+from upsnet.data.listing import Listing
+from upsnet.data.records import Source
+from upsnet.errors import InputError
+from upsnet.plugins import ADVICE, load_plugins
+
+
+class Format(NamedTuple):
+    name: str  # as `data.format` takes it
+    detect: Callable[[Path], list[Source]]
+    read: Callable[[Source, Listing], None]
+    exclusive: bool = True  # once it has found splits in a folder, the formats after it are not asked
+
+
+BUILT_IN = (
+    Format("cityscapes", cityscapes.detect, cityscapes.read, exclusive=False),  # its tools add COCO files to it
+    Format("coco", coco.detect, coco.read),
+)
+_registered: dict[str, Format] = {}
+
+
+def register_format(name: str, detect: Callable[[Path], list[Source]], read: Callable[[Source, Listing], None]) -> None:
+    """Add a label format, which is tried before the built-in ones. Registering a name again replaces it.
+
+    `detect(root)` gives a `Source` for each split under a folder, or none. It runs at every start, so it should be
+    quick. `read(source, listing)` fills in one split, and runs only when that split's files have changed.
+    """
+    _registered[name] = Format(name, detect, read)
+
+
+def all_formats() -> list[Format]:
+    """In the order in which they are tried."""
+    load_plugins()
+    return [*_registered.values(), *(row for row in BUILT_IN if row.name not in _registered)]
+
+
+def find_format(name: str) -> Format:
+    by_name = {row.name: row for row in all_formats()}
+    if name not in by_name:
+        raise InputError(f"`data.format` is `{name}`, but the formats are: {', '.join(by_name)}. {ADVICE}")
+    return by_name[name]

@@ -1,0 +1,162 @@
+"""Decoding every image and label of a data set, to find what the cheap checks at the start of training cannot."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from upsnet.config import DataConfig
+from upsnet.data.images import UnreadableImage
+from upsnet.data.index import Index
+from upsnet.data.label_images import compare_with_pixels
+from upsnet.data.labels import DROPPED, Interpretation
+from upsnet.data.listing import hidden_text
+from upsnet.data.opening import Opener
+from upsnet.data.records import UNREADABLE, Annotation, Entry, Problem, Problems, Role, Source, read_each
+from upsnet.data.selection import is_empty
+from upsnet.data.split import Split, read_entry
+from upsnet.errors import InputError
+from upsnet.structures import VOID
+
+FATAL = "cannot_train"
+_BATCH = 128  # images between two updates of the progress bar
+
+
+@dataclass
+class SplitCounts:
+    """What training would see of one split."""
+
+    layout: str
+    images: int = 0
+    empty_images: int = 0
+    ignored: int = 0  # regions
+    segments: Counter[str] = field(default_factory=Counter)  # by class name
+    crowds: Counter[str] = field(default_factory=Counter)
+
+
+class Inspection:
+    """Opens the data as training would, but afresh; `run` then reads all of it. Faults are collected, not raised."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self.config, self.opener = config, Opener(config, afresh=True)
+        self.problems = Problems()
+        self.counts: dict[str, SplitCounts] = {}
+        self.train: Split | None = None
+        self.val: Split | None = None
+        try:
+            self.train, self.val = self.opener.training()
+        except InputError as error:
+            self._note(FATAL, error)
+        self.indexes: dict[str, Index] = {}
+        for source in self._sources():
+            try:
+                self._add(self.opener.catalogue.name_of(source), self.opener.index(source))
+            except InputError as error:
+                self._note("unreadable_labels", error)
+        for part in self.val.parts if self.val else ():
+            if part.instances:
+                self._take_problems(part.instances.index)
+
+    @property
+    def trainable(self) -> bool:
+        return not self.problems.counts[FATAL]
+
+    def run(self, advance: Callable[[int], None]) -> None:
+        """Decode everything, telling `advance` how many more images are done."""
+        for name, index in self.indexes.items():
+            counts = self.counts[name] = SplitCounts(index.layout, empty_images=int(is_empty(index).sum()))
+            reading, names = self._reading(index)
+            for start in range(0, len(index), _BATCH):
+                entries = [index.entry(row) for row in range(start, min(start + _BATCH, len(index)))]
+                for entry, result in zip(entries, read_each(partial(_inspect, index, reading), entries), strict=True):
+                    if isinstance(result, UnreadableImage):
+                        self.problems.add(UNREADABLE, entry.file_name, entry.id, str(result))
+                    else:
+                        self._count(counts, reading, names, *result)
+                advance(len(entries))
+            self._judge(index, len(index) - counts.images)
+
+    def _sources(self) -> list[Source]:
+        """The splits that the config chooses, and all others that were found."""
+        catalogue, sources = self.opener.catalogue, dict[tuple[object, ...], Source]()
+        choices: list[Callable[[], list[Source]]] = [catalogue.training, catalogue.validation]
+        choices += [partial(lambda e, n: [e.source(n)], e, name) for e in catalogue.exports for name in e.names]
+        for choose in choices:
+            try:
+                for source in choose():
+                    sources.setdefault((source.labels, source.details), source)
+            except InputError as error:
+                self._note("unreadable_labels", error)
+        return list(sources.values())
+
+    def _reading(self, index: Index) -> tuple[Interpretation, list[str]]:
+        """How training reads a file, with the classes' names. A file that it does not read keeps its own categories."""
+        for split in filter(None, (self.train, self.val)):
+            for part in split.parts:
+                if part.index.path == index.path:
+                    return part.reading, [category.name for category in split.categories]
+        order = sorted(range(len(index.categories)), key=lambda i: index.categories[i].isthing is not False)
+        num_stuff = sum(category.isthing is False for category in index.categories)
+        reading = Interpretation(np.argsort(order), num_stuff, VOID, True, index.ordered)
+        return reading, [index.categories[i].name for i in order]
+
+    def _add(self, name: str, index: Index) -> None:
+        self.indexes[str(index.labels) if name in self.indexes else name] = index
+        self._take_problems(index)
+
+    def _take_problems(self, index: Index) -> None:
+        self.problems.counts.update(index.repairs)
+        self.problems.listed += index.problems()
+
+    def _note(self, kind: str, error: InputError) -> None:
+        if all(problem.message != str(error) for problem in self.problems.listed):
+            self.problems.append(Problem(kind, str(self.opener.catalogue.exports[0].root), None, str(error)))
+
+    def _count(
+        self,
+        counts: SplitCounts,
+        reading: Interpretation,
+        names: list[str],
+        visible: list[Annotation],
+        problems: list[Problem],
+    ) -> None:
+        for problem in problems:
+            self.problems.append(problem)
+        counts.images += 1
+        for annotation in visible:
+            class_ = reading.class_of(annotation)
+            if class_ == DROPPED or annotation.role == Role.UNLABELLED:
+                continue
+            if class_ == VOID or annotation.role in (Role.IGNORED, Role.BOX):
+                counts.ignored += 1
+                continue
+            counts.segments[names[class_]] += 1
+            is_thing = class_ >= reading.num_stuff
+            meant = reading.keep_crowds if is_thing else annotation.category in reading.crowd_stuff
+            counts.crowds[names[class_]] += annotation.crowd and meant
+
+    def _judge(self, index: Index, undecodable: int) -> None:
+        """Images that fail only when decoded would be met in the middle of a run, which bears a fraction of them."""
+        trained_on = self.train is not None and any(part.index.path == index.path for part in self.train.parts)
+        bearable = min(math.ceil(self.config.max_unreadable * len(index)), len(index) - 1)
+        if trained_on and undecodable > bearable:
+            text = f"{undecodable} images cannot be decoded. Replace them, or raise `data.max_unreadable`."
+            self.problems.add(FATAL, index.labels, None, text)
+
+
+def _inspect(index: Index, reading: Interpretation, entry: Entry) -> tuple[list[Annotation], list[Problem]]:
+    """The annotations that have pixels after painting, and the problems that indexing has not listed."""
+    read_entry(entry)
+    problems = Problems()
+    if entry.label_path and not entry.compared:
+        entry.annotations, problems.listed = compare_with_pixels(entry)
+        return entry.annotations, problems.listed
+    seen = set(reading.regions(entry)[1])
+    for i, annotation in enumerate(entry.annotations):
+        if i not in seen and annotation.shape and annotation.role == Role.MASK and reading.class_of(annotation) >= 0:
+            text = hidden_text(entry, annotation, index.categories[annotation.category].name)
+            problems.add("hidden_object", index.labels, entry.id, text)
+    return [annotation for i, annotation in enumerate(entry.annotations) if i in seen], problems.listed

@@ -1,0 +1,511 @@
+"""What a format's `read` fills in. The checks and repairs here are shared by every format."""
+
+import hashlib
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upsnet.data import shapes
+from upsnet.data.filenames import Finder, best_finder, stamp, walk
+from upsnet.data.images import Header, UnreadableImage, read_header, size_mismatch
+from upsnet.data.label_images import decode_label, number_components, read_values
+from upsnet.data.records import (
+    IGNORED,
+    NO_CATEGORY,
+    UNREADABLE,
+    Annotation,
+    Box,
+    Crowd,
+    Encoding,
+    Entry,
+    Ignored,
+    ListedCategory,
+    Problems,
+    Role,
+    Source,
+    read_each,
+    spread,
+)
+from upsnet.data.regions import Regions
+from upsnet.errors import InputError
+from upsnet.storage.atomic import replacing
+
+PAINTED_IMAGES = 500  # of a split, that are painted up front to find hidden objects; `check-data` does the rest
+_PAINTED_PIXELS = 500_000_000  # or fewer images, if they are large
+
+Id = int | str | None
+Name = str | int | Ignored  # of a category: its name, the id that `add_category` gave it, or IGNORED
+Meaning = Name | Crowd | None  # of a value in a label image; None is unlabelled
+
+
+class Listing:
+    """One split's categories, images and annotations.
+
+    A faulty image or shape is reported and left out, so a reader raises only for a file that it cannot read at all.
+    """
+
+    def __init__(self, source: Source, scratch: Path) -> None:
+        """`scratch` is the folder that embedded images are written to."""
+        self.source, self.layout = source, source.layout
+        self.image_folder = source.image_folders[0] if source.image_folders else source.labels.parent
+        self.ordered = False
+        """Set it if later shapes lie on top. Otherwise stuff is painted first, then things, from large to small."""
+        self.coco_flags = False
+        """`isthing` and `iscrowd` were read from fields that tools fill in without meaning them."""
+        self.frame = source.settings.label_frame
+        """Whether labels were drawn on photos turned `upright` by their EXIF tag, or as `stored`, if that is known."""
+        self.categories: list[ListedCategory] = []
+        self.problems = Problems()
+        self.assumptions: list[str] = []
+        self.stamps: dict[str, str] = {}  # of the files and folders whose change makes this listing stale
+        self.images: list[ImageLabels] = []
+        self._scratch = scratch
+        self._positions: dict[str | int, int] = {}  # of the categories, by name and by id
+        self._without_id: list[int] = []
+        self.watch(source.labels)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [image.entry for image in self.images if image]
+
+    def add_category(
+        self,
+        name: str,
+        id: int | None = None,
+        isthing: bool | None = None,
+        color: tuple[int, int, int] | None = None,
+        is_parent: bool = False,
+    ) -> None:
+        """Declare a category. Results carry its `id`; those without one are numbered in the order of their names."""
+        if (name if id is None else id) in self._positions:
+            return
+        position = len(self.categories)
+        self.categories.append(ListedCategory(id or 0, name, isthing, color, is_parent))
+        self._positions.setdefault(name, position)
+        if id is None:
+            self._without_id.append(position)
+        else:
+            self._positions[id] = position
+
+    def position(self, category: str | int) -> int | None:
+        """Where a category is in `categories`. A new name is declared, and an unknown id gives None."""
+        if isinstance(category, str):
+            self.add_category(category)
+        return self._positions.get(category)
+
+    def add_image(
+        self,
+        path: str | Path | UnreadableImage,
+        *,
+        name: str | None = None,
+        id: Id = None,
+        size: tuple[int, int] | None = None,
+        label_file: str | Path | None = None,
+        content: bytes | None = None,
+        header: Header | UnreadableImage | None = None,
+    ) -> "ImageLabels":
+        """Add an image, and return the object that takes its labels.
+
+        `size` is the height and width that the labels state. `label_file` is this image's own file of labels, which is
+        then watched and named in messages. `content` is an embedded image, which `path` then only names. `header`
+        saves reading it again. `name` and `id` go into results, and default to the path below the image folder.
+        """
+        if label_file is not None:
+            self.watch(label_file)
+        if name is None:
+            name = str(label_file or self.source.labels) if isinstance(path, UnreadableImage) else self._name(path)
+        entry = Entry(name if id is None else id, name, "", 0, 0, 0)
+        image = ImageLabels(self, entry, label_file or self.source.labels)
+        try:
+            if isinstance(path, UnreadableImage):
+                raise path
+            entry.path = str(path) if content is None else self._extract(str(path), content)
+            header = header or read_header(entry.path)
+            if isinstance(header, UnreadableImage):
+                raise header
+            entry.file_size, image.header = header.file_size, header
+            image.set_size(size)
+        except UnreadableImage as error:
+            image.discard(error)
+        else:
+            self.images.append(image)
+        return image
+
+    def find_images(
+        self, names: Sequence[str], base: Path | None = None, skip: Collection[Path] = ()
+    ) -> list[str | UnreadableImage]:
+        """The file of each name, or why there is none.
+
+        Names are matched leniently under the source's image folders, but for those in `skip`. They may also be paths
+        from `base`, which defaults to the labels' folder.
+        """
+        labels = self.source.labels
+        finder = best_finder(self.source.image_folders or (self.image_folder,), names, skip)
+        self.image_folder = finder.top
+        bases = [base or (labels if labels.is_dir() else labels.parent)]
+        if self.source.predicted:  # `predict` names its inputs as it was given them
+            return self.find_files(finder, names, [*bases, Path.cwd(), *bases[0].parents])
+        return self.find_files(finder, names, bases)
+
+    def find_files(self, finder: Finder, names: Sequence[str], bases: Sequence[Path]) -> list[str | UnreadableImage]:
+        """As `Finder.find_all`, and watch the folders that were searched."""
+        self.watch(finder.top, *finder.folders)
+        return finder.find_all(names, bases)
+
+    def walk(self, top: Path) -> Iterator[tuple[str, list[str]]]:
+        """Each folder under `top` with its files' names. The folders are watched, so that a new file is noticed."""
+        self.watch(top)
+        for folder, names in walk(top):
+            self.watch(folder)
+            yield folder, names
+
+    def watch(self, *paths: str | Path) -> None:
+        """Have the split read again when one of these files or folders changes, appears or goes."""
+        for path in map(str, paths):
+            if path not in self.stamps:
+                self.stamps[path] = stamp(path)
+
+    def assume(self, text: str) -> None:
+        """State a guess at every start, after the words "Assuming that". It should name the key that changes it."""
+        if text not in self.assumptions:
+            self.assumptions.append(text)
+
+    def report(self, kind: str, file: str | Path, text: str, id: Id = None) -> None:
+        """Record a fault that was repaired. Faults are counted by `kind`, and `text` follows the file's name."""
+        self.problems.add(kind, file, id, text)
+
+    def skip_image(self, name: str, message: str | UnreadableImage, id: Id = None) -> None:
+        """Record an image that cannot be used. It counts against `data.max_unreadable`."""
+        self.problems.add(UNREADABLE, name, name if id is None else id, str(message))
+
+    def read_label_images(self) -> None:
+        """Decode the label images added so far, in threads. A reader need only call this if it wants the outcome."""
+        waiting = [image for image in self.images if image and image.meaning and not image.entry.compared]
+        measured = read_each(_measure, [image.entry for image in waiting])
+        for image, result in zip(waiting, measured, strict=True):
+            try:
+                if isinstance(result, UnreadableImage):
+                    raise result
+                image.take_regions(*result)
+            except UnreadableImage as error:
+                image.discard(error)
+
+    def finish(self) -> None:
+        """Do what has to wait until the reader is done."""
+        self.read_label_images()
+        self.images = [image for image in self.images if image]
+        self._number_categories()
+        self._choose_frame()
+        self._report_repeated_files()
+        self._find_hidden_objects()
+
+    def _name(self, path: str | Path) -> str:
+        inside = Path(path).is_relative_to(self.image_folder)
+        return Path(path).relative_to(self.image_folder).as_posix() if inside else Path(path).name
+
+    def _extract(self, name: str, content: bytes) -> str:
+        """Write an embedded image to a file, so that everything after the reader sees a plain image."""
+        last = os.fsencode(name.replace("\\", "/").rpartition("/")[2].encode(errors="replace").decode())
+        safe = last.replace(b"\0", b"").lstrip(b".")[-150:].decode(errors="ignore") or "image"
+        path = self._scratch / hashlib.sha256(content).hexdigest()[:24] / safe
+        if not path.is_file() or path.read_bytes() != content:
+            with replacing(path) as partial:
+                partial.write_bytes(content)
+        self.watch(path)
+        return str(path)
+
+    def _number_categories(self) -> None:
+        first = max((category.id for category in self.categories), default=0) + 1
+        for id_, position in enumerate(sorted(self._without_id, key=lambda p: self.categories[p].name), first):
+            self.categories[position] = self.categories[position]._replace(id=id_)
+
+    def _choose_frame(self) -> None:
+        """Line up the labels of photos with an EXIF rotation, by one rule for the whole split.
+
+        Where the rotation swaps unequal sides, the labels' size shows their frame. The other photos follow those.
+        """
+        rotated = [image for image in self.images if image.header.orientation > 1]
+        telling = [i for i in rotated if i.size_is_stated and i.header.turned and i.header.height != i.header.width]
+        stored = sum((image.height, image.width) != image.header[:2] for image in telling)
+        frame = self.frame or ("stored" if 2 * stored > len(telling) else "upright")
+        doubtful = [image for image in {*rotated} - {*telling} if image.entry.annotations]
+        for image in doubtful:
+            stored_size = image.header[1::-1] if image.header.turned else image.header[:2]
+            image.entry.as_stored = frame == "stored" and (image.height, image.width) == stored_size
+        if self.frame is None and (doubtful or stored):
+            other = "upright" if frame == "stored" else "stored"
+            seen = (
+                "as stored, before their EXIF rotation" if frame == "stored" else "upright, after their EXIF rotation"
+            )
+            self.assume(f"labels were drawn on the turned photos {seen} (`data.label_frame={other}` if masks miss)")
+
+    def _report_repeated_files(self) -> None:
+        first: dict[str, Entry] = {}
+        for image in self.images:
+            entry = image.entry
+            if (other := first.setdefault(entry.path, entry)) is not entry:
+                text = f"{entry.file_name} is listed as image {other.id} and as image {entry.id}. Both are used."
+                self.report("image_listed_twice", image.file, text, entry.id)
+
+    def _find_hidden_objects(self) -> None:
+        """Paint a spread of the images, and all that have a shape twice, to find objects that are left no pixel."""
+        drawn = [image for image in self.images if any(a.shape for a in image.entry.annotations)]
+        pixels = sum(image.height * image.width for image in drawn) / max(len(drawn), 1)
+        chosen = set(spread(drawn, min(PAINTED_IMAGES, int(_PAINTED_PIXELS / max(pixels, 1)))))
+        has_things = any(category.isthing for category in self.categories)
+        stuff = {i for i, category in enumerate(self.categories) if has_things and category.isthing is False}
+        for image in drawn:
+            entry = image.entry
+            positions = [i for i, annotation in enumerate(entry.annotations) if annotation.shape]
+            packed = [entry.annotations[i].shape for i in positions]
+            if image not in chosen and len(set(packed)) == len(packed):
+                continue
+            is_thing = [entry.annotations[i].category not in stuff for i in positions]
+            painted = shapes.paint(packed, None if self.ordered else is_thing, entry.height, entry.width)
+            seen = set(Regions(painted).values.tolist())
+            for number, i in enumerate(positions, 1):
+                annotation = entry.annotations[i]
+                if number not in seen and annotation.role == Role.MASK:
+                    entry.annotations[i] = annotation._replace(role=Role.HIDDEN)
+                    text = hidden_text(entry, annotation, self.categories[annotation.category].name)
+                    self.report("hidden_object", image.file, text, entry.id)
+
+
+class ImageLabels:
+    """Takes the labels of one image. It is false if the image cannot be used, and then discards them.
+
+    Coordinates are continuous, in pixels: the top left pixel spans 0 to 1.
+    """
+
+    header: Header
+
+    def __init__(self, listing: Listing, entry: Entry, file: str | Path) -> None:
+        self.listing, self.entry, self.file = listing, entry, file
+        self.meaning: Callable[[int], Meaning] | None = None  # of the values in its label image
+        self.size_is_stated = False
+        self._usable, self._stretch = True, (1.0, 1.0)
+
+    def __bool__(self) -> bool:
+        return self._usable
+
+    @property
+    def height(self) -> int:
+        """In the frame that coordinates are given in."""
+        return round(self.entry.height / self._stretch[1])
+
+    @property
+    def width(self) -> int:
+        return round(self.entry.width / self._stretch[0])
+
+    def add_polygons(
+        self, category: Name, polygons: Sequence[Any], *, crowd: bool = False, ignore: bool = False, id: Id = None
+    ) -> None:
+        """Add one object or region. Each of its polygons is `[x, y, x, y, ...]` or `[[x, y], ...]`."""
+        self.add_segmentation(category, _as_lists(polygons), crowd=crowd, ignore=ignore, id=id)
+
+    def add_mask(
+        self,
+        category: Name,
+        mask: np.ndarray,
+        *,
+        origin: tuple[int, int] | None = None,
+        crowd: bool = False,
+        ignore: bool = False,
+        id: Id = None,
+    ) -> None:
+        """Add the nonzero pixels of a mask [H, W], or of a crop [h, w] whose top left pixel is at `origin`, (x, y)."""
+        if not self:
+            return
+        size = [self.entry.height, self.entry.width]
+        if origin is None and list(mask.shape) != size:
+            rle: dict[str, Any] = {"size": list(mask.shape)}
+        else:
+            rle = {"size": size, "counts": shapes.mask_runs(mask, origin or (0, 0), *size)}
+        self.add_segmentation(category, rle, crowd=crowd, ignore=ignore, id=id)
+
+    def add_mask_file(self, category: Name, path: str | Path, *, crowd: bool = False, ignore: bool = False) -> None:
+        """Add the nonzero pixels of an image file as one object. If the file is unreadable, the image is left out."""
+        if not self:
+            return
+        self.listing.watch(path)
+        try:
+            mask = read_values(path)
+            if mask.shape != (self.entry.height, self.entry.width):
+                if self.entry.annotations:
+                    raise size_mismatch(path, (self.entry.height, self.entry.width), mask.shape)
+                self.set_size((mask.shape[0], mask.shape[1]), of_pixels=True)
+        except UnreadableImage as error:
+            self.discard(error)
+        else:
+            self.add_mask(category, mask, crowd=crowd, ignore=ignore, id=Path(path).name)
+
+    def add_box(self, category: Name, box: Box | None, *, id: Id = None) -> None:
+        """Add an object that has only a box, `x1 y1 x2 y2`. No mask can be learnt from it, so its box is ignored."""
+        if self:
+            outcome = self._ignore_box(self._position(category, id), box)
+            self.report("no_mask", id, f"has no mask; a box is not enough. {outcome}")
+
+    def add_label_image(
+        self,
+        path: str | Path,
+        meaning: str | Mapping[int, Meaning] | Callable[[int], Meaning],
+        *,
+        components: bool = False,
+        encoding: Encoding = "values",
+    ) -> None:
+        """Take the labels from an image of values, which stays on disk and is decoded for each sample.
+
+        `meaning` gives each value's category, or `Crowd(category)`, IGNORED, or None for unlabelled. A plain name
+        makes every value but 0 an object of that class. With `components`, each connected part of a value is a
+        segment. `encoding="colors"` reads a palette's colours, not its indices. Shapes lie on top of the label image.
+        """
+        if isinstance(meaning, str):
+            self.meaning = lambda value: meaning if value else None
+        else:
+            self.meaning = meaning.get if isinstance(meaning, Mapping) else meaning
+        self.listing.watch(path)
+        self.entry.label_path, self.entry.encoding, self.entry.components = str(path), encoding, components
+
+    def add_segmentation(
+        self,
+        category: Name,
+        segmentation: Any,
+        *,
+        box: Box | None = None,
+        crowd: bool = False,
+        ignore: bool = False,
+        id: Id = None,
+    ) -> Box | None:
+        """Add one object or region in any of COCO's forms, and return its mask's box, or None if it has no mask.
+
+        `box` is the one that the file states. It is kept if it fits the mask, and is ignored if the mask is unusable.
+        """
+        if not self._usable:
+            return None
+        entry, position = self.entry, self._position(category, id)
+        if self._stretch != (1, 1):
+            segmentation = shapes.scaled(segmentation, *self._stretch)
+        try:
+            packed = shapes.pack(segmentation, box and self._stretched(box), entry.height, entry.width)
+        except shapes.ShapeTooLarge as error:
+            remedy = "Simplify it, or export it as an RLE mask."
+            raise InputError(f"{self.file}: {self._subject(id)} {error}. {remedy}") from error
+        if not packed.shape:
+            extent = shapes.extent(segmentation, entry.height, entry.width)
+            outcome = self._ignore_box(position, box or (extent and self._stretched(extent, undo=True)))
+            self.report("bad_shape", id, f"{(packed.faults or ['has no polygon'])[0]}. {outcome}")
+            return None
+        for fault in packed.faults:
+            self.report("bad_shape", id, f"{fault}. That polygon is dropped.")
+        agrees = box is not None and shapes.boxes_agree(stated := self._stretched(box), packed.box)
+        role = Role.IGNORED if ignore or position == NO_CATEGORY else Role.MASK
+        entry.annotations.append(
+            Annotation(0, position, crowd, stated if agrees else packed.box, packed.shape, None, role)
+        )
+        return box if agrees else self._stretched(packed.box, undo=True)
+
+    def report(self, kind: str, id: Id, text: str) -> None:
+        """Record a fault of one annotation. `text` follows the words "annotation ID of IMAGE"."""
+        self.listing.report(kind, self.file, f"{self._subject(id)} {text}", id)
+
+    def discard(self, reason: str | UnreadableImage) -> None:
+        """Leave this image out. `reason` is a whole message that names the file."""
+        if self._usable:
+            self._usable = False
+            self.listing.skip_image(self.entry.file_name, reason, self.entry.id)
+            self.listing.watch(*filter(None, [self.entry.path, self.entry.label_path]))
+
+    def set_size(self, size: tuple[int, int] | None, of_pixels: bool = False) -> None:
+        """Take the height and width of the labels, if they state one. Raises `UnreadableImage` if it does not fit."""
+        header, entry, frame = self.header, self.entry, self.listing.frame
+        height, width = upright = header.height, header.width
+        if size is None:
+            entry.height, entry.width = upright[::-1] if header.turned and frame == "stored" else upright
+            return
+        if not header.fits(*size):
+            raise size_mismatch(entry.path, upright, size)
+        self.size_is_stated = True
+        if size != upright and frame == "upright" and not of_pixels:
+            # Label Studio keeps percentages of the upright photo, and its export multiplies them by the stored sides.
+            size, self._stretch = upright, (width / height, height / width)
+        entry.height, entry.width = size
+
+    def take_regions(self, size: tuple[int, int], regions: list[tuple[int, int, Box, int]]) -> None:
+        """Make annotations of the label image's regions, each given as its id, its value, its box and its area."""
+        assert self.meaning is not None
+        entry = self.entry
+        if size != (entry.height, entry.width) and entry.annotations:
+            raise size_mismatch(entry.path, (entry.height, entry.width), size)
+        self.set_size(size, of_pixels=True)
+        entry.compared, annotations = True, []
+        for id_, value, box, area in regions:
+            meaning = self.meaning(value)
+            crowd = isinstance(meaning, Crowd)
+            category = meaning.category if isinstance(meaning, Crowd) else meaning
+            position = NO_CATEGORY if category is None else self._position(category, value)
+            if position != NO_CATEGORY:
+                annotations.append(Annotation(id_, position, crowd, box, area=area))
+            elif (category is None) != (id_ == 0):  # unlisted, 0 is unlabelled and any other id is void
+                role = Role.UNLABELLED if category is None else Role.IGNORED
+                annotations.append(Annotation(id_, NO_CATEGORY, False, box, area=area, role=role))
+        entry.annotations[:0] = annotations
+
+    def _position(self, category: Name, id_: Id) -> int:
+        if category is IGNORED:
+            return NO_CATEGORY
+        position = self.listing.position(category)
+        if position is None:
+            self.report("unknown_category", id_, f"is of category {category}, which is not listed. It is ignored.")
+        return NO_CATEGORY if position is None else position
+
+    def _ignore_box(self, position: int, box: Box | None) -> str:
+        """Keep an object that has no usable mask from being learnt as background. Returns what became of it."""
+        if box is not None:
+            x1, y1, x2, y2 = self._stretched(box)
+            x1, y1, x2, y2 = max(x1, 0), max(y1, 0), min(x2, self.entry.width), min(y2, self.entry.height)
+            if x1 < x2 and y1 < y2:
+                self.entry.annotations.append(Annotation(0, position, False, (x1, y1, x2, y2), role=Role.BOX))
+                return "Its box is ignored in training and scoring."
+        return "It is dropped."
+
+    def _stretched(self, box: Box, undo: bool = False) -> Box:
+        if self._stretch == (1, 1):
+            return box
+        x, y = self._stretch[::-1] if undo else self._stretch  # each factor is the other's inverse
+        return box[0] * x, box[1] * y, box[2] * x, box[3] * y
+
+    def _subject(self, id_: Id) -> str:
+        what = "segment" if self.entry.label_path else "annotation"
+        return f"{'an object' if id_ is None else f'{what} {id_}'} of {self.entry.file_name}"
+
+
+def hidden_text(entry: Entry, annotation: Annotation, name: str) -> str:
+    """Why painting leaves an annotation without a pixel."""
+    if sum(other.shape == annotation.shape for other in entry.annotations) > 1:
+        cause = "is drawn twice"
+    elif shapes.area(annotation.shape, entry.height, entry.width):
+        cause = "is wholly covered by other shapes"
+    else:
+        cause = "is thinner than a pixel"
+    x, y = (round(side) for side in annotation.box[:2])
+    return f"a `{name}` at x={x}, y={y} of {entry.file_name} {cause}. It is neither learnt nor scored."
+
+
+def _measure(entry: Entry) -> tuple[tuple[int, int], list[tuple[int, int, Box, int]]]:
+    """The size of an entry's label image, and the id, value, box and area of each region in it."""
+    values = decode_label(entry)
+    regions = Regions(number_components(values) if entry.components else values)
+    columns = regions.values.tolist(), regions.sample(values).tolist(), regions.boxes.tolist(), regions.areas.tolist()
+    return values.shape, [(id_, value, tuple(box), area) for id_, value, box, area in zip(*columns, strict=True)]
+
+
+def _as_lists(values: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        return values.tolist()
+    if isinstance(values, list | tuple):
+        nested = values and isinstance(values[0], list | tuple | np.ndarray)
+        return [_as_lists(value) for value in values] if nested else list(values)
+    return values

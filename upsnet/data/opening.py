@@ -1,0 +1,313 @@
+"""Opening the splits that a config names, with the checks that are cheap enough for every start."""
+
+import logging
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from upsnet.config import DataConfig
+from upsnet.data.cache import open_index
+from upsnet.data.catalogue import HOLDOUT, Catalogue
+from upsnet.data.classes import (
+    background_class,
+    check_class_keys,
+    derive_classes,
+    fates,
+    is_background,
+    match_classes,
+    with_ids_of,
+)
+from upsnet.data.index import Index
+from upsnet.data.labels import Interpretation
+from upsnet.data.records import UNREADABLE, Source
+from upsnet.data.selection import Parts, hold_out, is_empty, without_repeats
+from upsnet.data.split import Part, Split
+from upsnet.errors import InputError
+from upsnet.structures import VOID, Categories
+
+log = logging.getLogger(__name__)
+
+# Smaller fractions than these are usual, as in COCO, so they are stated without a warning.
+_MANY_CROWDS = 0.02
+_MANY_EMPTY_IMAGES = 0.05
+
+
+def open_training(config: DataConfig) -> tuple[Split, Split | None]:
+    """The training split, and the validation split unless there is none and none can be held out."""
+    train, val = Opener(config).training()
+    _log_repairs(train, val)
+    classes = train.categories
+    log.info(
+        "Data (%s): %d images in %s, %s; %d stuff and %d thing classes",
+        *(train.layout, len(train), train.name),
+        f"{len(val)} in {val.name}" if val else "no validation split",
+        *(classes.num_stuff, classes.num_things),
+    )
+    return train, val
+
+
+def open_training_as(config: DataConfig, categories: Categories) -> Split:
+    """The training split under a model's classes, with the images that training would hold out."""
+    opener = Opener(config)
+    train = opener.with_notes(opener.join(opener.catalogue.training(), categories))
+    _log_repairs(train)
+    return train
+
+
+def open_validation(config: DataConfig, categories: Categories | None) -> Split:
+    """The split to evaluate on, under a model's classes or else its own."""
+    val = Opener(config).validation(categories)
+    _log_repairs(val)
+    return val
+
+
+class Opener:
+    """Makes splits of the sources that a config chooses. It logs what it assumes, and leaves repairs to its caller."""
+
+    def __init__(self, config: DataConfig, afresh: bool = False) -> None:
+        """With `afresh`, no index from an earlier command is trusted."""
+        self.config, self.catalogue, self._afresh = config, Catalogue(config), afresh
+        self.notes: list[str] = []
+        self._indexes: dict[str, Index] = {}
+
+    def index(self, source: Source) -> Index:
+        if (key := ascii(source)) not in self._indexes:
+            self._indexes[key] = open_index(source, self._afresh)
+        return self._indexes[key]
+
+    def training(self) -> tuple[Split, Split | None]:
+        config, sources, val_sources = self.config, self.catalogue.training(), self.catalogue.validation()
+        check_class_keys([self.index(source) for source in (*sources, *val_sources)], config)
+        train = self.join(sources, None)
+        if val_sources and (val_sources != sources or config.val_split or config.val_labels):
+            scored = self._with_instances(self.join(val_sources, train.categories))
+            train = self._without_repeats(train, scored.parts)
+            val: Split | None = scored
+        else:
+            train, val = self._hold_out(train)
+        if val is not None and val_sources != sources:
+            self._note_shared_images(train, val)
+        return self.with_notes(train), val and self.with_notes(val)
+
+    def validation(self, categories: Categories | None) -> Split:
+        if sources := self.catalogue.validation():
+            val: Split | None = self._with_instances(self.join(sources, categories))
+        else:
+            sources = self.catalogue.training()
+            val = self._hold_out(self.join(sources, categories))[1]
+        if val is None:
+            raise InputError(f"{sources[0].labels}: there is no validation split. Name one with `data.val_split`.")
+        return self.with_notes(val)
+
+    def join(self, sources: list[Source], classes: Categories | None) -> Split:
+        """Join sources into a split. With no `classes` given, they come from its own labels."""
+        config, indexes = self.config, [self.index(source) for source in sources]
+        has_masks = any(index.num_masks for index in indexes)
+        for index in indexes:
+            _check_images(index, config)
+            _check_masks(index, needed=classes is None and not has_masks)
+        assumptions = [text for index in indexes for text in index.assumptions]
+        if classes is None:
+            classes, about_classes = derive_classes(indexes, config)
+            assumptions += about_classes
+        elif indexes[0].num_masks:
+            classes = with_ids_of(indexes[0], classes, config)
+        if new := [text for text in dict.fromkeys(assumptions) if all(text not in note for note in self.notes)]:
+            self._note(f"Assuming that {'; and that '.join(new)}.")
+        parts = tuple(self._part(source, classes) for source in sources)
+        for part in parts:
+            self._check_classes(part, classes)
+            self._note_crowds(part)
+            if part.source.predicted:
+                self._note(f"{part.index.labels}: these labels began as a model's predictions, and share its errors.")
+        repairs = dict(sum((Counter(index.repairs) for index in indexes), Counter()))
+        split = Split("+".join(map(self.catalogue.name_of, sources)), classes, parts, repairs)
+        return self._without_empty_images(self._without_repeats(split))
+
+    def with_notes(self, split: Split) -> Split:
+        return replace(split, notes=tuple(self.notes))
+
+    def _note(self, text: str, warn: bool = True) -> None:
+        if not warn:
+            log.info("%s", text)
+        elif text not in self.notes:
+            self.notes.append(text)
+            log.warning("%s", text)
+
+    def _part(self, source: Source, categories: Categories) -> Part:
+        index, background = self.index(source), background_class(categories)
+        classes = match_classes(index, categories, self.config)
+        listed = list(zip(index.categories, index.usage, classes.tolist(), strict=True))
+        drawn = any(usage.segments and class_ == background and is_background(c.name) for c, usage, class_ in listed)
+        fill = not drawn if self.config.background is None else self.config.background
+        keep_crowds = not self._crowds_are_objects(source, categories)
+        # Only a file that tells things from stuff can mean `iscrowd` on stuff.
+        means_it = keep_crowds and index.coco_flags and any(category.isthing for category in index.categories)
+        crowd_stuff = frozenset(
+            i
+            for i, (category, usage, class_) in enumerate(listed)
+            if means_it and usage.crowds and category.isthing is False and 0 <= class_ < categories.num_stuff
+        )
+        unlabelled = background if fill else VOID
+        reading = Interpretation(classes, categories.num_stuff, unlabelled, keep_crowds, index.ordered, crowd_stuff)
+        return Part(source, index, np.arange(len(index)), reading)
+
+    def _crowds_are_objects(self, source: Source, categories: Categories) -> bool:
+        """CVAT marks every brushed mask as a crowd. If one split of an export shows that, it holds for the others."""
+        if self.config.crowds_as_objects is not None:
+            return self.config.crowds_as_objects
+
+        def mostly_crowds(index: Index) -> bool:
+            crowds, total = _count_crowds(index, match_classes(index, categories, self.config), categories.num_stuff)
+            return index.coco_flags and 2 * crowds > total
+
+        index = self.index(source)
+        if not index.coco_flags or not any(usage.crowds for usage in index.usage):
+            return False
+        if mostly_crowds(index):
+            return True
+        for choose in (self.catalogue.training, self.catalogue.validation):
+            try:
+                if any(mostly_crowds(self.index(other)) for other in choose() if other.export == source.export):
+                    return True
+            except InputError as error:  # a split that is needed gives this error again when it is opened
+                log.debug("That split has no say in how crowds are read: %s", error)
+        return False
+
+    def _with_instances(self, split: Split) -> Split:
+        parts = []
+        for part in split.parts:
+            beside = self.catalogue.instances_beside(part.source)
+            parts.append(replace(part, instances=self._part(beside, split.categories)) if beside else part)
+        return replace(split, parts=tuple(parts))
+
+    def _hold_out(self, whole: Split) -> tuple[Split, Split | None]:
+        sides = hold_out(whole.parts, self.config.holdout)
+        if sides is None:
+            if self.config.val_split == HOLDOUT:
+                raise InputError("`data.val_split=holdout` needs `data.holdout` above 0, and at least two images.")
+            return whole, None
+        val = self._with_instances(Split(HOLDOUT, whole.categories, sides[1], {}))
+        reason = "" if self.config.val_split else "There is no validation split. "
+        log.info("%sHolding out %d of the %d images in %s (`data.holdout`).", reason, len(val), len(whole), whole.name)
+        return replace(whole, parts=sides[0]), val
+
+    def _without_repeats(self, split: Split, taken: Parts = ()) -> Split:
+        result = replace(split, parts=without_repeats(split.parts, taken))
+        for before, after in zip(split.parts, result.parts, strict=True):
+            if lost := len(before.rows) - len(after.rows):
+                whose = "validates on" if taken else "has labels for"
+                self._note(f"{before.index.labels}: leaving out {lost} images that another export {whose}.")
+        if not len(result):
+            raise InputError(f"{split.parts[0].index.labels}: all its images are validation images. Add others.")
+        return result
+
+    def _without_empty_images(self, split: Split) -> Split:
+        skip, empty = self.config.skip_empty_images, [is_empty(part.index)[part.rows] for part in split.parts]
+        count = sum(int(flags.sum()) for flags in empty)
+        if not count or count == len(split) or skip is False:
+            return split
+        found = f"{count} of the {len(split)} images in {split.name} have no labels"
+        if skip is None:
+            remedy = "`data.skip_empty_images=true` leaves them out if they are not labelled yet; `false` keeps them"
+            self._note(f"{found}, so they count as showing nothing. {remedy}.", count > _MANY_EMPTY_IMAGES * len(split))
+            return split
+        log.info("%s, and are left out (`data.skip_empty_images`).", found)
+        return replace(split, parts=tuple(replace(p, rows=p.rows[~e]) for p, e in zip(split.parts, empty, strict=True)))
+
+    def _check_classes(self, part: Part, categories: Categories) -> None:
+        index = part.index
+        rows = zip(index.usage, part.reading.classes, fates(index, self.config), strict=True)
+        unknown = [i for i, (usage, class_, fate) in enumerate(rows) if usage.segments and class_ == VOID and not fate]
+        names = ", ".join(index.categories[i].name for i in unknown[:10])
+        if 2 * sum(index.usage[i].segments for i in unknown) > index.num_masks:
+            known = ", ".join(category.name for category in categories.members[:10])
+            raise InputError(
+                f"{index.labels}: most segments are of classes that the model lacks ({names}), whose own include "
+                f"{known}. Classes are matched by name: set `data.rename` or `data.ignore`, or check `data.root`."
+            )
+        if unknown:
+            self._note(f"{index.labels}: the model has no class for these, so their pixels are ignored: {names}")
+
+    def _note_crowds(self, part: Part) -> None:
+        index, reading, undecided = part.index, part.reading, self.config.crowds_as_objects is None
+        crowds, total = _count_crowds(index, reading.classes, reading.num_stuff)
+        only_crowds = [
+            category.name
+            for category, usage, class_ in zip(index.categories, index.usage, reading.classes, strict=True)
+            if class_ >= reading.num_stuff and 0 < usage.crowds == usage.segments
+        ]
+        found = f"{index.labels}: {crowds} of {total} things " + (
+            "have `iscrowd` 1" if index.coco_flags else "are crowds"
+        )
+        if crowds and not reading.keep_crowds and undecided:
+            self._note(
+                f"{found}, as CVAT writes masks. Reading them as objects; `data.crowds_as_objects=false` does not."
+            )
+        elif crowds and reading.keep_crowds and (only_crowds or undecided):
+            lost = f", including every {', '.join(only_crowds)}" if only_crowds else ""
+            many = crowds > (_MANY_CROWDS if index.coco_flags else 0.1) * total
+            text = f"{found}{lost}. Crowds are not learnt as objects unless `data.crowds_as_objects=true`."
+            self._note(text, many or bool(only_crowds))
+        if reading.crowd_stuff and undecided:
+            names = ", ".join(index.categories[i].name for i in sorted(reading.crowd_stuff))
+            count = sum(index.usage[i].crowds for i in reading.crowd_stuff)
+            self._note(
+                f"{index.labels}: {count} segments of stuff ({names}) "
+                "have `iscrowd` 1. They are learnt, but PQ ignores them unless `data.crowds_as_objects=true`."
+            )
+
+    def _note_shared_images(self, train: Split, val: Split) -> None:
+        def files(split: Split) -> np.ndarray:
+            images = np.concatenate([part.index.images[part.rows] for part in split.parts])
+            return images["file_size"] << 32 | images["name_hash"]
+
+        if shared := int(np.isin(files(val), files(train)).sum()):
+            self._note(
+                f"{shared} images of {val.name} have the name and size of one in {train.name}: scores may flatter."
+            )
+
+
+def _count_crowds(index: Index, classes: np.ndarray, num_stuff: int) -> tuple[int, int]:
+    """How many of a file's things are marked as crowds, and how many there are."""
+    things = [usage for usage, class_ in zip(index.usage, classes, strict=True) if class_ >= num_stuff]
+    return sum(usage.crowds for usage in things), sum(usage.segments for usage in things)
+
+
+def _check_images(index: Index, config: DataConfig) -> None:
+    lost = index.repairs.get(UNREADABLE, 0)
+    total = lost + len(index)
+    if not total:
+        raise InputError(f"{index.image_folder}: holds no images.")
+    if lost > math.ceil(config.max_unreadable * total) or not len(index):
+        examples = [problem.message for problem in index.problems() if problem.kind == UNREADABLE][:5]
+        remedy = "raise `data.max_unreadable` to go on without them"
+        if not len(index):
+            remedy = "set `data.train_images` and `data.val_images` if the right images are elsewhere"
+        raise InputError(
+            f"{index.labels}: {lost} of its {total} images cannot be used. Mend them, or {remedy}. "
+            "`upsnet check-data` lists them all.\n  " + "\n  ".join(examples)
+        )
+
+
+def _check_masks(index: Index, needed: bool) -> None:
+    """Refuse a file with no masks, if some are needed or if it was meant to have some."""
+    cause = None if index.num_masks else next((p.message for p in index.problems() if p.kind != UNREADABLE), None)
+    if not index.num_masks and (needed or cause):
+        raise InputError(
+            f"{index.labels}: has no usable masks. Export polygons or masks, or choose another split."
+            + (f"\n  {cause}" if cause else "")
+        )
+
+
+def _log_repairs(*splits: Split | None) -> None:
+    for index in {part.index.path: part.index for split in splits if split for part in split.parts}.values():
+        problems = index.problems()
+        for kind, count in index.repairs.items():
+            messages = [p.message for p in problems if p.kind == kind][: 10 if kind == UNREADABLE else 1]
+            if count > len(messages):
+                messages[-1] += f" ({count - len(messages)} more like it; `upsnet check-data` lists them.)"
+            for message in messages:
+                log.warning("Leaving out %s" if kind == UNREADABLE else "%s", message)
