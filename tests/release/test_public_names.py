@@ -90,7 +90,8 @@ def test_a_command_has_the_same_flags(command, capsys):
 
 
 def test_every_key_has_the_same_default(empty):
-    free = ("format_version", "train.validate_every")  # how often a run validates does not change its model
+    # `auto` also lists newer keys, and how often a run validates does not change its model.
+    free = ("format_version", "auto", "train.validate_every")
     defaults = {key: value for key, value in SURFACE["defaults"].items() if key not in free}
     for word in words(defaults):
         assert load_config(empty, [word]) == load_config(empty), word
