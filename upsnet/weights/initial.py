@@ -15,6 +15,7 @@ from upsnet.model import ResNet, UPSNet
 from upsnet.model.backbone import backbone_class
 from upsnet.weights.hub import locate
 from upsnet.weights.model_file import StoredModel, model_from
+from upsnet.weights.rescaling import rescale_convolutions
 from upsnet.weights.stem import with_adapted_stem
 from upsnet.weights.tensor_file import read_tensors
 from upsnet.weights.warm_start import as_overrides, check_backbone, differences, warm_start
@@ -60,6 +61,8 @@ def initialise(model: UPSNet, config: Config) -> None:
             warm_start(model, config, model_from(state, metadata, weights))
         else:
             _load_backbone(model, state, weights)
+    if config.train.optimizer == "sgd":  # the others' steps do not depend on the gradient's size
+        rescale_convolutions(model.backbone)
 
 
 def _read_source(path: Path) -> StoredModel:
