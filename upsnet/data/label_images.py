@@ -1,32 +1,13 @@
 """Label images: reading their values, and comparing them with what a JSON file says of them."""
 
-from pathlib import Path
-
 import cv2
 import numpy as np
-import tifffile
 
-from upsnet.data.images import UnreadableImage, _opened, read_header, read_ids
+from upsnet.data.images import UnreadableImage, read_ids
+from upsnet.data.label_values import read_binary, read_values
 from upsnet.data.records import NO_BOX, Annotation, Entry, Problem, Problems
 from upsnet.data.regions import Regions
 from upsnet.data.shapes import boxes_agree
-
-
-def read_values(path: str | Path) -> np.ndarray:
-    """int32 [H, W]: a label image's palette indices or grey values.
-
-    A colour image gives `R + 256 G + 65536 B`, unless all its pixels are grey.
-    """
-    if Path(path).suffix.lower() in (".tif", ".tiff"):
-        values = _tiff_values(path)
-    else:
-        with _opened(path) as image:
-            values = np.asarray(image.getchannel(0)) if image.mode in ("P", "PA", "LA") else None
-            is_color = image.mode in ("RGB", "RGBA")
-        if values is None:
-            values = read_ids(path)
-            values = _grey_if_possible(values) if is_color else values
-    return values.astype(np.int32, copy=False)
 
 
 def read_label(entry: Entry) -> np.ndarray:
@@ -41,7 +22,7 @@ def read_label(entry: Entry) -> np.ndarray:
 
 def decode_label(entry: Entry) -> np.ndarray:
     """int32 [H, W]: the values of an entry's label image, by its encoding."""
-    return (read_ids if entry.encoding == "colors" else read_values)(str(entry.label_path))
+    return {"colors": read_ids, "values": read_values, "binary": read_binary}[entry.encoding](str(entry.label_path))
 
 
 def number_components(values: np.ndarray) -> np.ndarray:
@@ -92,26 +73,3 @@ def compare_with_pixels(entry: Entry) -> tuple[list[Annotation], list[Problem]]:
     for id_ in sorted(found.keys() - listed - {0}):
         problems.add("unlisted_segment", file, id_, f"segment {id_} is not in the JSON. Its pixels become void.")
     return annotations, problems.listed
-
-
-def _tiff_values(path: str | Path) -> np.ndarray:
-    read_header(path)  # refuses what is missing or too large, before any pixel is decoded
-    try:
-        values = tifffile.imread(path)
-    except Exception as error:  # tifffile and its codecs raise errors of many types on a damaged file
-        raise UnreadableImage(f"{path}: cannot be decoded ({error}). Replace it.") from error
-    values = values if values.ndim == 2 else values.squeeze()
-    if values.ndim == 3 and values.shape[2] in (3, 4) and values.dtype == np.uint8:
-        return _grey_if_possible(values[..., :3].astype(np.int32) @ np.array([1, 256, 65536], np.int32))
-    if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
-        raise UnreadableImage(f"{path}: has the shape {values.shape}. Save each label image as one plane of numbers.")
-    with np.errstate(invalid="ignore"):
-        whole = values.astype(np.int32)
-    if not np.array_equal(whole, values):
-        raise UnreadableImage(f"{path}: its values must be whole numbers below 2**31. Save it with integer pixels.")
-    return whole
-
-
-def _grey_if_possible(colors: np.ndarray) -> np.ndarray:
-    red = colors & 0xFF
-    return red if np.array_equal(red * 0x010101, colors) else colors

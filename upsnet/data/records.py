@@ -89,7 +89,7 @@ class Annotation(NamedTuple):
     role: int = Role.MASK
 
 
-Encoding = Literal["colors", "values"]
+Encoding = Literal["colors", "values", "binary"]
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from upsnet.data.formats import cityscapes, coco
+from upsnet.data.formats import cityscapes, coco, label_images, label_studio, labelme, mapillary, voc, yolo
 from upsnet.data.listing import Listing
 from upsnet.data.records import Source
 from upsnet.errors import InputError
@@ -18,9 +18,16 @@ class Format(NamedTuple):
     exclusive: bool = True  # once it has found splits in a folder, the formats after it are not asked
 
 
+# Where a folder holds several, a labelling tool's own files go before those that are usually converted from them.
 BUILT_IN = (
+    Format("mapillary", mapillary.detect, mapillary.read),  # COCO would claim its JSON files
     Format("cityscapes", cityscapes.detect, cityscapes.read, exclusive=False),  # its tools add COCO files to it
     Format("coco", coco.detect, coco.read),
+    Format("labelme", labelme.detect, labelme.read),
+    Format("label-studio", label_studio.detect, label_studio.read),
+    Format("voc", voc.detect, voc.read),
+    Format("yolo", yolo.detect, yolo.read),
+    Format("label-images", label_images.detect, label_images.read),  # last, as the others have such images too
 )
 _registered: dict[str, Format] = {}
 

@@ -1,0 +1,284 @@
+"""labelme, and the tools that share its files, such as AnyLabeling: a JSON file of shapes for each image.
+
+Shapes with one label and one `group_id` are one object, and later shapes lie on top.
+"""
+
+import base64
+import math
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from upsnet.data import shapes
+from upsnet.data.fields import as_flag, as_integer, as_key, as_number, glimpse, read_json
+from upsnet.data.filenames import walk
+from upsnet.data.formats import curves
+from upsnet.data.formats.folders import (
+    DEPTH,
+    FilesByStem,
+    common_folder,
+    files_under,
+    folded,
+    image_folders_near,
+    name_below,
+    split_name,
+    state_unlabelled,
+    with_suffix,
+)
+from upsnet.data.images import UnreadableImage, read_header
+from upsnet.data.label_values import read_embedded_mask
+from upsnet.data.listing import ImageLabels, Listing, Name
+from upsnet.data.records import IGNORED, Source, spread
+from upsnet.data.regions import Regions
+from upsnet.errors import InputError
+
+LINE_WIDTH = 10  # pixels, as in labelme's own converters
+
+_JSON = (".json",)
+_VOID, _ERASER = "__ignore__", "_background_"
+
+Json = dict[str, Any]
+
+
+@dataclass
+class _Shape:
+    number: int  # its place in the file, from 1
+    label: str
+    group: tuple[str, str | int]  # the same for the shapes of one object
+    segmentation: Any  # in one of COCO's forms
+    flags: set[str]
+
+
+def detect(root: Path) -> list[Source]:
+    by_split = defaultdict(list)
+    for folder, names in walk(root, depth=DEPTH):
+        if any(_is_labelme(Path(folder, name)) for name in spread(with_suffix(names, _JSON), 8)):
+            by_split[split_name(Path(folder), root)].append(Path(folder))
+    tops = {name: common_folder(folders) for name, folders in by_split.items()}
+    return [Source(name, top, image_folders_near(top, name, root), tuple(by_split[name])) for name, top in tops.items()]
+
+
+def read(source: Source, listing: Listing) -> None:
+    listing.ordered = True
+    reader = _Reader(listing)
+    unlabelled, lost = [], []
+    for folder in source.details:
+        images = FilesByStem(files_under(listing, folder, deep=False))
+        for stem, file in files_under(listing, folder, _JSON, deep=False):
+            if (document := reader.document(file)) and not reader.add_nearby(file, document, images.get(stem)):
+                lost.append((file, document))
+        unlabelled += [name_below(path, source.labels) for _, path in images.items()]
+    if lost:
+        names = [_written_name(file, document) for file, document in lost]
+        for (file, document), path in zip(lost, listing.find_images(names), strict=True):
+            reader.add(file, document, path)
+    used = {name_below(image.entry.path, source.labels) for image in listing.images} | reader.names
+    state_unlabelled(listing, [name for name in unlabelled if name not in used], "JSON file")
+    if reader.marks_stuff:
+        listing.categories[:] = [c._replace(isthing=c.name not in reader.stuff) for c in listing.categories]
+
+
+class _Reader:
+    def __init__(self, listing: Listing) -> None:
+        self.listing = listing
+        self.names: set[str] = set()  # of the images so far
+        self.stuff: set[str] = set()
+        self.marks_stuff = False  # some shape has the flag `stuff`, set or not
+
+    def document(self, file: str) -> Json | None:
+        """None for a file of another kind, and for a damaged one, which costs its image."""
+        self.listing.watch(file)
+        try:
+            document = read_json(Path(file))
+            if not isinstance(document, dict) or not document.keys() & {"shapes", "imagePath"}:
+                return None
+            listed = document.get("shapes")
+            if not isinstance(listed, list) or not all(isinstance(shape, dict) for shape in listed):
+                raise InputError(f"{file}: `shapes` must be a list of objects. Save it again in labelme.")
+        except InputError as error:
+            self.listing.skip_image(os.path.basename(file), str(error))
+            return None
+        return document
+
+    def add_nearby(self, file: str, document: Json, namesake: str | None) -> bool:
+        """Add the image if it is beside the file, at its `imagePath`, or embedded. Returns whether it is."""
+        written = os.path.normpath(os.path.join(os.path.dirname(file), _written_name(file, document)))
+        path = written if os.path.isfile(written) else None
+        if namesake and (path is None or _stem(path) != _stem(namesake)):  # the two were renamed or copied together
+            if path:
+                text = f"`imagePath` names {os.path.basename(path)}, but the image of this file's own name is used."
+                self.listing.report("other_image_named", file, text)
+            path = namesake
+        embedded = _decoded(document.get("imageData"))
+        if embedded and not (path and _fits(path, _size(document))):
+            self.add(file, document, os.path.splitext(file)[0] + os.path.splitext(path or written)[1], embedded)
+        elif path:
+            self.add(file, document, path)
+        return bool(path or embedded)
+
+    def add(self, file: str, document: Json, path: str | UnreadableImage, content: bytes | None = None) -> None:
+        top = self.listing.source.labels
+        name = name_below(os.path.splitext(file)[0], top) + (os.path.splitext(path)[1] if isinstance(path, str) else "")
+        self.names.add(name)
+        image = self.listing.add_image(path, name=name, size=_size(document), label_file=file, content=content)
+        drawn = [self._shape(image, number, shape) for number, shape in enumerate(document["shapes"], 1) if image]
+        if image:
+            _add_shapes(image, [shape for shape in drawn if shape])
+
+    def _shape(self, image: ImageLabels, number: int, shape: Json) -> _Shape | None:
+        kind = str(shape.get("shape_type") or "polygon")
+        if kind in ("point", "points"):
+            image.report("no_mask", number, "is a point, which has no area. It is dropped.")
+            return None
+        try:
+            segmentation = self._segmentation(kind, shape, image.height, image.width)
+        except shapes.BadShape as error:  # its place is unknown, so it cannot be ignored
+            image.discard(f"{image.file}: shape {number} {error}. Draw it again.")
+            return None
+        label = shape.get("label")
+        label = str(label).strip() if isinstance(label, str | int) else ""
+        if not label:
+            image.report("unknown_category", number, "has no `label`. It is ignored.")
+        written = shape["flags"] if isinstance(shape.get("flags"), dict) else {}
+        flags = {flag.lower() for flag, value in written.items() if as_flag(value)}
+        self.marks_stuff |= "stuff" in written
+        if "stuff" in flags:
+            self.stuff.add(label)
+        return _Shape(number, label or _VOID, (label, as_key(shape.get("group_id")) or number), segmentation, flags)
+
+    def _segmentation(self, kind: str, shape: Json, height: int, width: int) -> Any:
+        points = shape.get("points")
+        if kind == "rectangle":
+            self.listing.assume("rectangles are filled regions, as labelme reads them, and not boxes around objects")
+        if kind in ("polygon", "oriented_rectangle", "rotation") or (kind == "rectangle" and _count(points) == 4):
+            if not _count(points):
+                raise shapes.BadShape("has no `points`")
+            return [points]
+        corners = _corners(points)
+        (x1, y1), (x2, y2) = corners[0], corners[-1]
+        if kind == "rectangle":
+            return [[x1, y1, x2, y1, x2, y2, x1, y2]]
+        if kind == "circle":
+            return [curves.ellipse((x1, y1), (math.dist(corners[0], corners[-1]),) * 2)]
+        if kind == "mask":
+            mask, origin = read_embedded_mask(_decoded(shape.get("mask"))), (int(min(x1, x2)), int(min(y1, y2)))
+        elif kind in ("line", "linestrip"):
+            self.listing.assume(f"lines are {LINE_WIDTH} pixels wide, as labelme reads them")
+            mask, origin = _stroke(corners, height, width)
+        else:
+            raise shapes.BadShape(f"has the `shape_type` {kind!r:.40}, which is not read")
+        return {"size": [height, width], "counts": shapes.mask_runs(mask, origin, height, width)}
+
+
+def _add_shapes(image: ImageLabels, drawn: list[_Shape]) -> None:
+    objects: defaultdict[Any, list[_Shape]] = defaultdict(list)
+    for shape in drawn:
+        objects[shape.group].append(shape)
+    if all(len(parts) == 1 and parts[0].label != _ERASER for parts in objects.values()):
+        for shape in drawn:
+            _add_object(image, [shape], shape.segmentation)
+        return
+    # One object's parts can lie both under and over another's, so only painting shows what is left of each.
+    painted, packed = [], []
+    for shape in drawn:
+        if usable := _packed(shape, image):
+            painted.append(shape)
+            packed.append(usable)
+        elif shape.label != _ERASER:
+            _add_object(image, [shape], shape.segmentation)  # which reports its fault
+    numbers = {group: number for number, group in enumerate(objects, 1)}
+    owners = np.array([0, *(0 if s.label == _ERASER else numbers[s.group] for s in painted)], np.int32)
+    canvas = owners[shapes.paint(packed, None, image.height, image.width)]
+    regions = Regions(canvas)
+    boxes = dict(zip(regions.values.tolist(), regions.boxes.astype(int).tolist(), strict=True))
+    for group in dict.fromkeys(shape.group for shape in painted if shape.label != _ERASER):
+        if numbers[group] not in boxes:
+            text = "is wholly covered by other shapes. It is neither learnt nor scored."
+            image.report("hidden_object", objects[group][0].number, text)
+            continue
+        x1, y1, x2, y2 = boxes[numbers[group]]
+        runs = shapes.mask_runs(canvas[y1:y2, x1:x2] == numbers[group], (x1, y1), image.height, image.width)
+        _add_object(image, objects[group], {"size": [image.height, image.width], "counts": runs})
+
+
+def _add_object(image: ImageLabels, parts: list[_Shape], segmentation: Any) -> None:
+    category: Name = IGNORED if parts[0].label == _VOID else parts[0].label
+    flags = set().union(*(shape.flags for shape in parts))
+    crowd = not flags.isdisjoint({"crowd", "iscrowd"})
+    image.add_segmentation(category, segmentation, crowd=crowd, ignore="ignore" in flags, id=parts[0].number)
+
+
+def _packed(shape: _Shape, image: ImageLabels) -> bytes:
+    """Empty for a faulty shape."""
+    try:
+        return shapes.pack(shape.segmentation, None, image.height, image.width).shape
+    except shapes.ShapeTooLarge as error:
+        raise InputError(f"{image.file}: shape {shape.number} {error}. Simplify it.") from error
+
+
+def _stroke(corners: list[tuple[float, float]], height: int, width: int) -> tuple[np.ndarray, tuple[int, int]]:
+    """A line as the crop of a mask, and the crop's top left pixel."""
+    points = np.floor(corners).astype(np.int32)
+    low = np.clip(points.min(axis=0) - LINE_WIDTH, 0, (width - 1, height - 1))
+    high = np.clip(points.max(axis=0) + LINE_WIDTH, low + 1, (width, height))
+    mask = np.zeros((high - low)[::-1], np.uint8)
+    cv2.polylines(mask, [(points - low).astype(np.int32)], False, (1,), LINE_WIDTH - 1)
+    return mask, (int(low[0]), int(low[1]))
+
+
+def _count(points: Any) -> int:
+    return len(points) if isinstance(points, list) else 0
+
+
+def _corners(points: Any) -> list[tuple[float, float]]:
+    corners = []
+    for point in points if 2 <= _count(points) <= shapes.MAX_POINTS else [None]:
+        x, y = map(as_number, point) if _count(point) == 2 else (None, None)
+        if x is None or y is None or max(abs(x), abs(y)) > 1e6:
+            raise shapes.BadShape("needs two or more `points` that are pairs of numbers")
+        corners.append((x, y))
+    return corners
+
+
+def _is_labelme(file: Path) -> bool:
+    text = glimpse(file, 4096) if file.is_file() else b""
+    return text.startswith(b"{") and bool(
+        re.search(rb'"imagePath"\s*:|"shapes"\s*:\s*\[\s*\{\s*"(label|points)"', text)
+    )
+
+
+def _written_name(file: str, document: Json) -> str:
+    written = document.get("imagePath")
+    return written.replace("\\", "/") if isinstance(written, str) and written else f"{Path(file).stem}.jpg"
+
+
+def _stem(path: str) -> str:
+    return folded(Path(path).stem)
+
+
+def _size(document: Json) -> tuple[int, int] | None:
+    height, width = as_integer(document.get("imageHeight")), as_integer(document.get("imageWidth"))
+    return (height, width) if height and width else None
+
+
+def _fits(path: str, size: tuple[int, int] | None) -> bool:
+    """Whether a file is still the image that was labelled, as far as its size shows."""
+    try:
+        header = read_header(path)
+    except UnreadableImage:
+        return False
+    return size is None or header.fits(*size)
+
+
+def _decoded(text: Any) -> bytes:
+    """The bytes of a base64 field. Empty if it holds none."""
+    try:
+        return base64.b64decode(text) if isinstance(text, str) else b""
+    except ValueError:
+        return b""

@@ -1,0 +1,207 @@
+"""Pascal VOC: for each image a PNG of classes and, where objects are told apart, a PNG of objects."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from upsnet.data.filenames import role_of, walk
+from upsnet.data.formats.class_lists import BACKGROUND, NamedValue, find_class_list, numbered, read_text
+from upsnet.data.formats.folders import FilesByStem, files_under, name_below, split_name, state_unlabelled, with_suffix
+from upsnet.data.images import UnreadableImage, read_ids, size_mismatch
+from upsnet.data.label_values import pixel_kind, read_values
+from upsnet.data.listing import ImageLabels, Listing, Meaning
+from upsnet.data.records import IGNORED, Encoding, Source
+from upsnet.data.regions import Regions
+
+VOC_CLASSES = (
+    *(BACKGROUND, "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable"),
+    *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
+VOID_VALUE = 255
+
+_PNG = (".png",)
+# labelme once kept arrays in the folders with the plain names, and its PNGs in those that come first here.
+_CLASS_FOLDERS = ("SegmentationClassPNG", "SegmentationClass", "SegmentationClassAug")
+_OBJECT_FOLDERS = ("SegmentationObjectPNG", "SegmentationObject")
+
+
+class _Details(NamedTuple):
+    classes: Path
+    objects: Path | None
+
+
+def voc_color(value: int) -> tuple[int, int, int]:
+    """A value's colour in VOC's palette, which deals its bits out to red, green and blue from their highest bit."""
+    red, green, blue = (sum((value >> 3 * i + shift & 1) << 7 - i for i in range(8)) for shift in range(3))
+    return red, green, blue
+
+
+def detect(root: Path) -> list[Source]:
+    sources = []
+    found = (Path(folder) for folder, _ in walk(root, depth=4) if os.path.basename(folder) in _CLASS_FOLDERS)
+    for home in dict.fromkeys(folder.parent for folder in found if folder != root):
+        classes, objects = (_first_folder(home, names) for names in (_CLASS_FOLDERS, _OBJECT_FOLDERS))
+        images = _first_folder(home, ("JPEGImages", "images", "Images")) or home / "JPEGImages"
+        if classes is None or not any(with_suffix(names, _PNG) for _, names in walk(classes)):
+            continue
+        details, outer = tuple(_Details(classes, objects)), split_name(home, root)
+        lists = [
+            Path(folder, name)
+            for folder, names in walk(home / "ImageSets" / "Segmentation", depth=0)
+            for name in with_suffix(names, (".txt",))
+        ]
+        for file in lists:
+            is_whole = len(lists) == 1 and not role_of(file.stem)
+            sources.append(Source(outer if is_whole else file.stem, file, (images,), details))
+        if not lists:
+            sources.append(Source(outer, classes, (images,), details))
+    return sources
+
+
+def read(source: Source, listing: Listing) -> None:
+    details = _Details(*source.details)
+    classes = FilesByStem(files_under(listing, details.classes, _PNG))
+    objects = FilesByStem(files_under(listing, details.objects, _PNG) if details.objects else ())
+    images = FilesByStem(files_under(listing, listing.image_folder))
+    if source.labels.is_file():
+        stems = list(dict.fromkeys(_listed_stems(source.labels, images)))
+    else:
+        stems = [stem for stem, _ in classes.items()]
+        state_unlabelled(listing, [stem for stem, _ in images.items() if not classes.get(stem)], "PNG of classes")
+    is_labelled = any(classes.get(stem) for stem in stems)  # VOC's test split is not
+    reader = _Reader(listing, details.classes.parent)
+    for stem in stems:
+        path, class_file = images.get(stem), classes.get(stem)
+        if path is None:
+            listing.skip_image(stem, f"{source.labels}: {stem} has no image in {listing.image_folder}.")
+        elif class_file is None and is_labelled:
+            listing.skip_image(stem, f"{source.labels}: {stem} has no PNG in {details.classes}.")
+        elif (image := listing.add_image(path, name=name_below(path, listing.image_folder))) and class_file:
+            try:
+                reader.add_labels(image, class_file, objects.get(stem))
+            except UnreadableImage as error:
+                image.discard(error)
+    reader.finish()
+
+
+class _Reader:
+    def __init__(self, listing: Listing, home: Path) -> None:
+        self.listing = listing
+        named = find_class_list(listing, [home])[0]
+        self.has_own_colors = any(entry.color for entry in named)
+        if not named:
+            listing.assume("the classes are Pascal VOC's twenty (a labelmap.txt or `data.class_names` gives others)")
+        named = _with_background_first(named or numbered(VOC_CLASSES), listing)
+        named = [entry._replace(color=entry.color or voc_color(entry.value % 256)) for entry in named]
+        void = NamedValue(VOID_VALUE, "void", voc_color(VOID_VALUE))
+        self.tables: dict[Encoding, dict[int | None, NamedValue]] = {
+            "values": {entry.value: entry for entry in (void, *named)},
+            "colors": {entry.packed_color: entry for entry in (void, *reversed(named))},
+        }
+        for entry in named:
+            if not entry.is_void and not entry.is_background:
+                listing.add_category(entry.name, entry.value, color=entry.color)
+        self.things: set[int] = set()  # the classes that have objects
+        self.present: set[int] = set()
+        self.class_maps = 0  # images with no PNG of objects
+
+    def add_labels(self, image: ImageLabels, class_file: str, object_file: str | None) -> None:
+        self.listing.watch(class_file, *filter(None, [object_file]))
+        encoding, values = self._read_classes(class_file)
+        image.set_size((values.shape[0], values.shape[1]), of_pixels=True)
+        regions, table = Regions(values), self.tables[encoding]
+        entries = [table.get(value) for value in regions.values.tolist()]
+        for value, entry in zip(regions.values.tolist(), entries, strict=True):
+            if entry is None:
+                shown = value if encoding == "values" else ",".join(map(str, value.to_bytes(3, "little")))
+                text = f"holds {shown}, which the list of classes lacks. Those pixels are ignored."
+                self.listing.report("unknown_category", class_file, text, shown)
+        ids = [entry.value if entry and not entry.is_void and not entry.is_background else None for entry in entries]
+        self.present.update(id_ for id_ in ids if id_ is not None)
+        if object_file:
+            positions = regions.relabel(np.array([0 if id_ is None else i for i, id_ in enumerate(ids, 1)]))
+            self._add_objects(image, object_file, positions, ids)
+        else:
+            self.class_maps += 1
+
+        def meaning(value: int) -> Meaning:  # asked once every image has been added
+            entry = table.get(value)
+            if entry is None or entry.is_void or (object_file and entry.value in self.things):
+                return IGNORED  # objects lie on top of their class's pixels, and what they leave is of no known object
+            if entry.is_background:
+                return BACKGROUND if self.present - self.things else None
+            return entry.value
+
+        image.add_label_image(class_file, meaning, components=not object_file, encoding=encoding)
+
+    def finish(self) -> None:
+        listing, stuff = self.listing, self.present - self.things
+        listing.categories[:] = [
+            category._replace(isthing=bool(self.things) and category.id not in stuff) for category in listing.categories
+        ]
+        if stuff:
+            background = next((e.value for e in self.tables["values"].values() if e.is_background), None)
+            if background is not None:
+                listing.add_category(BACKGROUND, background, isthing=False)
+            listing.assume(
+                "classes with no objects in SegmentationObject are stuff "
+                "(`data.stuff=[a,b]` names the stuff, and each connected part of another class is then an object)"
+            )
+        if self.things and self.class_maps:
+            listing.assume(f"in the {self.class_maps} images with no PNG of objects, each connected part is an object")
+
+    def _read_classes(self, file: str) -> tuple[Encoding, np.ndarray]:
+        """A palette's indices are the classes, unless the list of classes has colours that explain all of it."""
+        kind = pixel_kind(file)
+        if kind == "color" or (kind == "palette" and self.has_own_colors):
+            colors = read_ids(file)
+            found = Regions(colors).values
+            if all(color in self.tables["colors"] for color in found.tolist()):
+                return "colors", colors
+            if kind == "color" and not np.array_equal(found, (found & 0xFF) * 0x010101):  # not grey saved as colour
+                return "colors", colors
+        return "values", read_values(file)
+
+    def _add_objects(self, image: ImageLabels, file: str, positions: np.ndarray, ids: list[int | None]) -> None:
+        """`positions` [H, W] holds `i + 1` on the pixels of the class `ids[i]`, and 0 on background and void."""
+        numbers = read_values(file)
+        if numbers.shape != positions.shape:
+            raise size_mismatch(file, positions.shape, numbers.shape)
+        is_object = (numbers != 0) & (positions != 0)
+        if pixel_kind(file) != "color":
+            is_object &= numbers != VOID_VALUE
+        pairs = np.where(is_object, numbers.astype(np.int64) << 32 | positions, 0)  # some tools number within a class
+        regions = Regions(pairs)
+        for pair, (x1, y1, x2, y2) in zip(regions.values.tolist(), regions.boxes.astype(int).tolist(), strict=True):
+            if pair and (id_ := ids[(pair & 0xFFFFFFFF) - 1]) is not None:
+                self.things.add(id_)
+                image.add_mask(id_, pairs[y1:y2, x1:x2] == pair, origin=(x1, y1), id=pair >> 32)
+
+
+def _with_background_first(named: list[NamedValue], listing: Listing) -> list[NamedValue]:
+    """Datumaro numbers the background 0 wherever its list has it, and adds one to a list that has none."""
+    if named[0].is_background or named[0].is_void or [entry.value for entry in named] != list(range(len(named))):
+        return named
+    background = next((entry for entry in named if entry.is_background), None)
+    if background is None:
+        listing.assume(f"the value 0 is background and 1 is `{named[0].name}`, as the list of classes lacks the first")
+    others = [entry for entry in named if entry is not background]
+    return [
+        entry._replace(value=value) for value, entry in enumerate([background or NamedValue(0, BACKGROUND), *others])
+    ]
+
+
+def _listed_stems(file: Path, images: FilesByStem) -> Iterator[str]:
+    """A line is an image's name without its suffix. Some lists have the suffix, quotes, or a path for each file."""
+    for line in read_text(file).splitlines():
+        name = line.strip().strip('"').replace("\\", "/")
+        if name and not name.startswith("#"):
+            spellings = name, os.path.splitext(name)[0], Path(name.split()[0]).stem
+            yield next((spelling for spelling in spellings if images.get(spelling)), name)
+
+
+def _first_folder(home: Path, names: tuple[str, ...]) -> Path | None:
+    return next((home / name for name in names if (home / name).is_dir()), None)
