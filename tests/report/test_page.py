@@ -63,7 +63,10 @@ def test_the_page_shows_the_whole_run(run):
     page = report(folder)
     titles = ["Loss", "Learning rate", "Validation PQ", "mask_loss"]
     assert page.values("aria-label") == [f"{title} by step" for title in titles]
-    assert page.values("id") == ["scores", "training", "classes", "events", "best", "worst", "origin", "config"]
+    assert page.values("id") == [
+        *("scores", "training", "classes", "lost", "errors", "confusion", "sizes", "areas", "images"),
+        *("events", "best", "worst", "origin", "config"),
+    ]
     for figure in (metrics["pq"], metrics["mask_ap"], metrics["per_class"]["road"]["pq"]):
         assert f"{figure:.2f}" in page.text
     assert all(text in page.text for text in ("Trained to step 99", "Skipped steps 1", "Data repairs 1", "unicorn"))
@@ -71,11 +74,11 @@ def test_the_page_shows_the_whole_run(run):
 
 def test_the_page_needs_no_other_file_and_users_text_stays_text(run):
     page = report(run[0])
-    assert len(page.values("src")) == 9
+    assert len(page.values("src")) == len(list(run[0].glob("eval/*/*.jpg"))) > 9
     assert all(address.startswith("data:") for address in page.values("src") + page.values("href"))
     assert "url(" not in page.text
     assert not {"u", "script"} & {tag for tag, _ in page.tags}
-    assert page.text.count(MARKUP) == 4
+    assert page.text.count(MARKUP) >= 9 and page.text.count('"><u>.png') >= 2
 
 
 def test_a_browser_shows_the_pictures_and_curves(run, tmp_path):
@@ -91,7 +94,7 @@ def test_a_browser_shows_the_pictures_and_curves(run, tmp_path):
     flags += " allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)
     command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/profile"]
     done = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, timeout=120)
-    assert "<title>9,3,true</title>" in done.stdout, done.stderr
+    assert f"<title>{len(list(run[0].glob('eval/*/*.jpg')))},3,true</title>" in done.stdout, done.stderr
 
 
 def test_a_run_that_never_took_a_step_has_a_page(tmp_path):

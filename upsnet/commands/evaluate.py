@@ -33,7 +33,7 @@ def print_scores(metrics: dict[str, Any]) -> None:
     from rich.table import Table
 
     from upsnet.console import console
-    from upsnet.evaluation.table import COLUMNS, class_rows, group_rows, percent
+    from upsnet.evaluation.table import CAUSES, COLUMNS, class_rows, group_rows, percent
 
     if not metrics or not class_rows(metrics):
         return
@@ -47,3 +47,7 @@ def print_scores(metrics: dict[str, Any]) -> None:
     for name, row in group_rows(metrics).items():
         table.add_row(name, *(percent(row[key]) for key in COLUMNS), style="bold" if row["leads"] else None)
     console.print(table)
+    name, lost = next((name, row["lost"]) for name, row in group_rows(metrics).items() if row["leads"])
+    if lost:
+        causes = ", ".join(f"{CAUSES[cause]} {points:.1f}" for cause, points in lost.items())
+        console.print(f"Points of PQ lost{' on things' if name == 'things' else ''}: {causes}", soft_wrap=True)

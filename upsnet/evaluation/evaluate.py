@@ -16,12 +16,13 @@ from upsnet.evaluation.average_precision import match
 from upsnet.evaluation.folders import MAIN_FOLDER
 from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights, inference_settings
 from upsnet.evaluation.masks import detected_instances, labelled_instances
-from upsnet.evaluation.metrics import Metrics, Scores, Totals, mean_percent, semantic_overlap
-from upsnet.evaluation.panoptic_quality import Tally, tally
+from upsnet.evaluation.metrics import Metrics, Scores, Totals, class_areas, mean_percent, semantic_overlap
+from upsnet.evaluation.panoptic_quality import Tally, match_segments, tally
 from upsnet.evaluation.ranks import Ranks, Skipped, evenly_spaced, map_images
 from upsnet.evaluation.records import SUBMISSION, as_stored
 from upsnet.evaluation.results import Output, open_results
 from upsnet.evaluation.table import summary
+from upsnet.evaluation.verdicts import judge
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.storage.integrity import tensor_checksum
 
@@ -39,7 +40,7 @@ class Quality(NamedTuple):
 @dataclass(frozen=True)
 class Scored:
     index: int
-    scores: Scores
+    scores: Scores | None  # None where the split has no labels
     output: Output
 
 
@@ -94,15 +95,20 @@ def _score(predictor: Predictor, split: Split, index: int, truth: Labelled) -> S
     found = predictor.segment(truth.image, detections=True)
     prediction = as_prediction(truth.image, found, categories)
     detected = [] if found.detections is None else detected_instances(found.detections, shape)
-    scores = Scores(Tally.empty(len(categories)))
-    if split.labelled:
-        instances = split.instances(index)
-        scores = Scores(
-            tally(truth, prediction),
-            semantic_overlap(truth, found.semantic.cpu().numpy(), len(categories)),
-            match(labelled_instances(truth, categories) if instances is None else instances, detected),
-        )
-    return Scored(index, scores, Output(shape, encode_ids(prediction.ids), prediction.segments, detected))
+    output = Output(shape, encode_ids(prediction.ids), prediction.classes, prediction.segments, detected)
+    if not split.labelled:
+        return Scored(index, None, output)
+    matching, instances = match_segments(truth, prediction), split.instances(index)
+    scores = Scores(
+        tally=matching.tally(),
+        verdicts=judge(matching),
+        areas=class_areas(matching),
+        unlabelled=(int((truth.ids == 0).sum()), truth.ids.size),
+        semantic=semantic_overlap(truth, found.semantic.cpu().numpy(), len(categories)),
+        matches=match(labelled_instances(truth, categories) if instances is None else instances, detected),
+        by_threshold={},
+    )
+    return Scored(index, scores, output)
 
 
 def _collect(outcomes: Iterator[Scored | Skipped], split: Split, identity: Identity, folder: Path) -> Metrics:
@@ -114,8 +120,9 @@ def _collect(outcomes: Iterator[Scored | Skipped], split: Split, identity: Ident
                     log.warning("%s", outcome.reason)
                     problems.append(outcome.reason)
                 else:
-                    totals.add(outcome.scores)
-                    results.add(outcome.index, outcome.output, mean_percent(outcome.scores.tally.qualities()["pq"]))
+                    results.add(outcome.index, outcome.output, outcome.scores)
+                    if outcome.scores:
+                        totals.add(outcome.scores)
                 bar.advance()
         counts = {
             "split": split.name,

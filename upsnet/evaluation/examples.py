@@ -10,6 +10,7 @@ from PIL import Image
 
 from upsnet.data.images import read_ids
 from upsnet.data.splits import Split, UnreadableImage
+from upsnet.evaluation.identity import Identity
 from upsnet.evaluation.records import EXAMPLES_JSON, as_stored, as_text
 from upsnet.inference.drawing import draw
 from upsnet.inference.prediction import Segment
@@ -62,7 +63,7 @@ class Examples:
         if len(self._ranked) > 2 * COUNT:
             del self._ranked[COUNT]
 
-    def write(self, folder: OutputFolder) -> None:
+    def write(self, folder: OutputFolder, identity: Identity) -> None:
         if not self._ranked:
             return
         half = (len(self._ranked) + 1) // 2
@@ -80,7 +81,8 @@ class Examples:
                     checksums[name] = save_picture(folder, name, picture)
                 file_name = self._split.info(candidate.index).file_name
                 listing[group].append({"file_name": file_name, "pq": candidate.pq, "pictures": files})
-        folder.write_text(EXAMPLES_JSON, as_text(as_stored({**listing, "checksums": checksums})))
+        record = as_stored({**identity.as_record(), **listing, "checksums": checksums})
+        folder.write_text(EXAMPLES_JSON, as_text(record))
 
     def _draw(self, candidate: _Candidate) -> list[np.ndarray]:
         truth, categories = self._split.read(candidate.index), self._split.categories

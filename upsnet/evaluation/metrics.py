@@ -1,17 +1,21 @@
 """From the scores of single images to the content of `metrics.json`."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from upsnet.data.splits import Labelled
 from upsnet.evaluation.average_precision import KINDS, THRESHOLDS, Matches, precision
-from upsnet.evaluation.panoptic_quality import Tally, count_pairs
+from upsnet.evaluation.panoptic_quality import Matching, Tally, count_pairs
+from upsnet.evaluation.table import CAUSES
+from upsnet.evaluation.verdicts import points_lost
 from upsnet.inference.coco_format import Record
 from upsnet.inference.drawing import class_color
 from upsnet.structures import Categories
+
+AREAS = ("labelled_area", "predicted_area", "predicted_on_unlabelled")  # the rows of `class_areas`
 
 Metrics = dict[str, Any]
 
@@ -21,8 +25,22 @@ class Scores:
     """One image's part of each metric."""
 
     tally: Tally
-    pixels: np.ndarray | None = None  # from `semantic_overlap`
-    matches: Matches = field(default_factory=dict)
+    verdicts: np.ndarray  # from `judge`
+    areas: np.ndarray  # from `class_areas`
+    unlabelled: tuple[int, int]  # the pixels without a label, and all pixels
+    semantic: np.ndarray  # from `semantic_overlap`
+    matches: Matches  # for AP
+    by_threshold: dict[float, Tally]  # empty for an image outside the subset that thresholds are tried on
+
+
+def class_areas(matching: Matching) -> np.ndarray:
+    """The pixels of each class that are labelled, predicted, and predicted where there is no label: int64 [3, C]."""
+    columns = [
+        (matching.true_classes, matching.true_area),
+        (matching.predicted_classes, matching.predicted_area),
+        (matching.predicted_classes, matching.on_void),
+    ]
+    return np.stack([np.bincount(*column, minlength=matching.num_classes) for column in columns]).astype(np.int64)
 
 
 def semantic_overlap(truth: Labelled, semantic: np.ndarray, num_classes: int) -> np.ndarray:
@@ -39,25 +57,38 @@ def mean_percent(fractions: np.ndarray) -> float | None:
     return round(100 * float(known.mean()), 4) if known.size else None
 
 
+def class_names(categories: Categories) -> list[str]:
+    """The classes' names, with the id added to any that is not unique."""
+    uses = Counter(category.name for category in categories)
+    return [c.name if uses[c.name] == 1 else f"{c.name} ({c.id})" for c in categories]
+
+
 class Totals:
+    """Adds up the scores of a split's images."""
+
     def __init__(self, categories: Categories) -> None:
         self._categories = categories
         self._tally = Tally.empty(len(categories))
-        self._pixels = np.zeros((2, len(categories)), np.int64)
+        self._lost = np.zeros((len(categories), len(CAUSES)))
+        self._areas = np.zeros((len(AREAS), len(categories)), np.int64)
+        self._unlabelled = np.zeros(2, np.int64)
+        self._semantic = np.zeros((2, len(categories)), np.int64)
         self._matches: dict[tuple[str, int], list[Record]] = defaultdict(list)
 
     def add(self, scores: Scores) -> None:
         self._tally += scores.tally
-        if scores.pixels is not None:
-            self._pixels += scores.pixels
+        self._lost += points_lost(scores.verdicts, len(self._categories))
+        self._areas += scores.areas
+        self._unlabelled += scores.unlabelled
+        self._semantic += scores.semantic
         for key, matches in scores.matches.items():
             self._matches[key].append(matches)
 
     def metrics(self) -> Metrics:
         """Every figure in percent, or None where nothing was there to score."""
         qualities, precisions = self._tally.qualities(), self._precisions()
-        iou = self._pixels[0] / np.where(self._pixels[1] > 0, self._pixels[1], np.nan)
-        stuff = self._categories.num_stuff
+        iou = self._semantic[0] / np.where(self._semantic[1] > 0, self._semantic[1], np.nan)
+        stuff, (unlabelled, pixels) = self._categories.num_stuff, self._unlabelled.tolist()
         groups = {"": slice(None), "_things": slice(stuff, None), "_stuff": slice(stuff)}
         return {
             **{
@@ -67,6 +98,7 @@ class Totals:
             },
             **{name: mean_percent(values) for name, values in precisions.items()},
             **{f"miou{group}": mean_percent(iou[part]) for group, part in groups.items()},
+            "unlabelled": round(100 * unlabelled / pixels, 4) if pixels else None,
             "per_class": self._per_class({**qualities, **precisions, "iou": iou}),
         }
 
@@ -80,14 +112,17 @@ class Totals:
         return columns
 
     def _per_class(self, columns: dict[str, np.ndarray]) -> dict[str, Record]:
-        uses = Counter(category.name for category in self._categories)
+        names, weights = class_names(self._categories), self._tally.weights()
+        lost = (100 * self._lost / weights[:, None]).tolist()
         return {
-            category.name if uses[category.name] == 1 else f"{category.name} ({category.id})": {
+            names[n]: {
                 "id": category.id,
                 "isthing": category.isthing,
                 "color": list(class_color(self._categories, n)),
                 **{name: mean_percent(values[n : n + 1]) for name, values in columns.items()},
                 **{name: int(getattr(self._tally, name)[n]) for name in ("tp", "fp", "fn")},
+                "lost": None if np.isnan(weights[n]) else dict(zip(CAUSES, lost[n], strict=True)),
+                **dict(zip(AREAS, self._areas[:, n].tolist(), strict=True)),
             }
             for n, category in enumerate(self._categories)
         }

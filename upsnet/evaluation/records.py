@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 METRICS_JSON = "metrics.json"
 INSTANCES_JSON = "instances.json"
 EXAMPLES_JSON = "examples.json"
+ANALYSIS_JSON = "analysis.json"
 SUBMISSION = "submission.zip"
 REPORT = "report.html"
 

@@ -7,11 +7,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from upsnet.data.splits import Split
+from upsnet.evaluation.analysis import Analysis
+from upsnet.evaluation.crops import CROPS_FOLDER, crop_files
 from upsnet.evaluation.examples import EXAMPLE_FILES, EXAMPLES_FOLDER, Examples
 from upsnet.evaluation.folders import make_way
 from upsnet.evaluation.identity import Identity
-from upsnet.evaluation.records import INSTANCES_JSON, METRICS_JSON, REPORT, SUBMISSION, Record, as_text
+from upsnet.evaluation.metrics import Scores, mean_percent
+from upsnet.evaluation.records import ANALYSIS_JSON, INSTANCES_JSON, METRICS_JSON, REPORT, SUBMISSION, Record, as_text
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, json_list, panoptic_json
 from upsnet.inference.prediction import Segment
 from upsnet.storage.atomic import remove_partial_files
@@ -26,6 +31,7 @@ class Output:
 
     shape: tuple[int, int]
     png: bytes
+    classes: np.ndarray  # [S], of the ids in the PNG
     segments: list[Segment]
     instances: list[Record]  # with class indices as `category_id`
 
@@ -37,9 +43,9 @@ class Results:
         self._folder, self._staging, self._split, self._lists = folder, staging, split, lists
         self._add_panoptic = lists.enter_context(panoptic_json(staging.claim(PANOPTIC_JSON), split.categories))
         self._add_instance = lists.enter_context(json_list(staging.claim(INSTANCES_JSON)))
-        self._examples = Examples(split)
+        self._examples, self._analysis = Examples(split), Analysis(split)
 
-    def add(self, index: int, output: Output, pq: float | None) -> None:
+    def add(self, index: int, output: Output, scores: Scores | None) -> None:
         info = self._split.info(index)
         png = self._staging.claim(f"{PANOPTIC_FOLDER}/{info.label_name}")
         png.write_bytes(output.png)
@@ -48,14 +54,18 @@ class Results:
         for instance in output.instances:
             category = self._split.categories[instance["category_id"]]
             self._add_instance({"image_id": info.id, **instance, "category_id": category.id})
-        if pq is not None:
-            self._examples.consider(index, pq, png, output.segments)
+        if scores is not None:
+            self._analysis.add(index, scores, png, output.classes)
+            if (pq := mean_percent(scores.tally.qualities()["pq"])) is not None:
+                self._examples.consider(index, pq, png, output.segments)
 
     def publish(self, metrics: Record, identity: Identity) -> None:
         """Finish the files, and put them in place of the last evaluation's."""
         self._lists.close()
-        self._examples.write(self._staging)
-        if not self._split.labelled:
+        if self._split.labelled:
+            self._examples.write(self._staging, identity)
+            self._analysis.write(self._staging, identity)
+        else:
             self._pack_submission()
         self._staging.write_text(METRICS_JSON, as_text(metrics))
         make_way(self._folder, identity)
@@ -78,9 +88,10 @@ class Results:
 def open_results(root: Path, split: Split) -> Iterator[Results]:
     """Take the folder, refusing at once if a file of the user's stands where a result belongs."""
     pngs = [f"{PANOPTIC_FOLDER}/{split.info(index).label_name}" for index in range(len(split))]
-    others = [METRICS_JSON, PANOPTIC_JSON, INSTANCES_JSON, *(EXAMPLE_FILES if split.labelled else [SUBMISSION])]
+    others = [METRICS_JSON, PANOPTIC_JSON, INSTANCES_JSON]
+    others += [ANALYSIS_JSON, *EXAMPLE_FILES, *crop_files(len(split.categories))] if split.labelled else [SUBMISSION]
     with open_output(root) as folder:
-        folder.check(others + pngs, subfolders=[PANOPTIC_FOLDER, EXAMPLES_FOLDER, STAGING])
+        folder.check(others + pngs, subfolders=[PANOPTIC_FOLDER, EXAMPLES_FOLDER, CROPS_FOLDER, STAGING])
         _discard(root / STAGING)  # left by an evaluation that was killed
         try:
             with ExitStack() as lists:

@@ -3,6 +3,14 @@
 from typing import Any
 
 COLUMNS = {"pq": "PQ", "sq": "SQ", "rq": "RQ", "iou": "IoU", "box_ap": "box AP", "mask_ap": "mask AP"}
+CAUSES = {  # of lost PQ, in the order of `verdicts.Cause`
+    "missed": "missed",
+    "false": "false",
+    "wrong_class": "wrong class",
+    "split": "split",
+    "merged": "merged",
+    "outline": "poor outline",
+}
 
 
 def percent(value: float | None) -> str:
@@ -33,6 +41,7 @@ def group_rows(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
             **{key: metrics[key + suffix] for key in ("pq", "sq", "rq")},
             "iou": metrics[f"miou{suffix}"],
             **{key: None if name == "stuff" else metrics[key] for key in ("box_ap", "mask_ap")},
+            "lost": _mean_lost([row for row in class_rows(metrics).values() if name in ("all", _kind(row))]),
             "leads": f"pq{suffix}" == headline_key(metrics),
         }
         for name, suffix in (("things", "_things"), ("stuff", "_stuff"), ("all", ""))
@@ -43,3 +52,14 @@ def class_rows(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The classes that were labelled or predicted, things first."""
     seen = [item for item in metrics["per_class"].items() if item[1]["pq"] is not None]
     return dict(sorted(seen, key=lambda item: not item[1]["isthing"]))
+
+
+def _kind(row: dict[str, Any]) -> str:
+    return "things" if row["isthing"] else "stuff"
+
+
+def _mean_lost(rows: list[dict[str, Any]]) -> dict[str, float] | None:
+    """The points of PQ that some classes lose to each cause, on average. Results of version 1 have none."""
+    if not rows or "lost" not in rows[0]:
+        return None
+    return {cause: sum(row["lost"][cause] for row in rows) / len(rows) for cause in CAUSES}

@@ -11,6 +11,7 @@ from upsnet.errors import InputError
 from upsnet.evaluation import table
 from upsnet.evaluation.records import EXAMPLES_JSON, METRICS_JSON, REPORT, read_if_sound, read_record
 from upsnet.report.charts import Chart, line_chart
+from upsnet.report.explanation import explain
 from upsnet.report.run_state import read_run_model, results_of
 from upsnet.report.templates import fill_template, picture_url
 from upsnet.storage.integrity import read_json_lines
@@ -95,6 +96,8 @@ def _render(name: str, results: Path | None, metrics: Row, steps: list[Row], eve
         metrics=metrics,
         headline=table.headline_key(metrics) if metrics else None,
         columns=table.COLUMNS,
+        causes=table.CAUSES,
+        why=explain(results, metrics) if results else None,
         class_rows=table.class_rows(metrics) if metrics else {},
         group_rows=table.group_rows(metrics) if metrics else {},
         main_charts=_main_charts(steps, events),

@@ -1,0 +1,65 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.evaluation.helpers import read_json
+from tests.report.test_page import Page
+from upsnet.cli import main
+from upsnet.data.scenes import write_scenes
+from upsnet.report.comparison import compare, open_entrant
+from upsnet.report.evaluate import Evaluation, evaluate
+
+RELEASE = Path(__file__).parents[1] / "release/0.1.0"
+DATA = f"data.root={RELEASE / 'scenes'}"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """A trained run of the first release, and a copy of its model that is scored so strictly that it finds nothing."""
+    root = tmp_path_factory.mktemp("runs")
+    shutil.copytree(RELEASE / "finished", root / "lenient")
+    (root / "<u>strict").mkdir()
+    evaluate(shutil.copy(root / "lenient/model.safetensors", root / "<u>strict"), [DATA, "test.score_threshold=1"])
+    open_entrant(root / "lenient", [DATA])
+    return root / "lenient", root / "<u>strict"
+
+
+def test_runs_stand_side_by_side_with_their_keys_and_an_interval(runs, tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr(Evaluation, "run")  # the stored results must serve
+    assert main(["compare", *map(str, runs), "--output", str(tmp_path)]) == 0
+    first, second = (open_entrant(run).metrics["pq"] for run in runs)
+    page = Page((tmp_path / "compare.html").read_text())
+    for text in (capsys.readouterr().out, page.text):
+        assert f"<u>strict against lenient: PQ {second - first:+.2f}" in text and "does not explain" in text
+        assert "test.score_threshold" in text and "test.size" not in text
+    assert "u" not in {tag for tag, _ in page.tags}
+
+
+def test_a_model_equals_itself_however_it_is_named(runs):
+    comparison = compare([open_entrant(runs[1] / name) for name in ("", "model.safetensors", "eval")])
+    assert comparison.scores[0].intervals == [None, (0, 0, 0), (0, 0, 0)]
+    assert (comparison.differing, comparison.warnings) == ({}, [])
+
+
+def test_other_data_is_flagged_and_gets_no_interval(runs, tmp_path):
+    write_scenes(tmp_path / "data", train=1, val=4, size=64, seed=7)
+    evaluate(runs[0] / "model.safetensors", {"data.root": tmp_path / "data", "output": tmp_path})
+    assert read_json(tmp_path / "eval/metrics.json")["images"] == open_entrant(runs[0]).metrics["images"]
+    comparison = compare([open_entrant(runs[0]), open_entrant(tmp_path / "eval")])
+    assert "other data" in comparison.warnings[0] and "other data" in comparison.write_page(tmp_path).read_text()
+    assert not comparison.verdicts() and not any(any(row.intervals) for row in comparison.scores + comparison.classes)
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["nowhere"], "nowhere: no such file"),
+        ([str(RELEASE / "finished/eval")], "no scores by image"),
+        ([str(RELEASE / "finished/eval"), "test.size=32"], "Give the model instead"),
+    ],
+)
+def test_what_cannot_be_compared_gets_one_message(runs, tmp_path, capsys, words, named):
+    assert main(["compare", *words, str(runs[0]), "--output", str(tmp_path / "page")]) == 2
+    assert named in capsys.readouterr().err
+    assert not (tmp_path / "page").exists()

@@ -1,0 +1,200 @@
+"""Several evaluations side by side: their scores, the keys in which they differ, and how sure the differences are."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from upsnet.config.changes import settings
+from upsnet.errors import InputError
+from upsnet.evaluation.bootstrap import Interval, image_sums, paired_intervals
+from upsnet.evaluation.folders import result_folders, stated_identity
+from upsnet.evaluation.identity import MODEL_FILE, holds_weights
+from upsnet.evaluation.ranks import Alone
+from upsnet.evaluation.records import ANALYSIS_JSON, METRICS_JSON, Record, read_if_sound, read_record
+from upsnet.evaluation.table import CAUSES, class_rows, group_rows, headline_key
+from upsnet.inference.predictor import Device
+from upsnet.report.evaluate import Evaluation, Request
+from upsnet.report.templates import fill_template
+from upsnet.storage.integrity import tensor_checksum
+from upsnet.storage.ownership import open_output
+from upsnet.weights.model_file import read_model
+
+log = logging.getLogger(__name__)
+
+PAGE = "compare.html"
+_GROUPS = {"pq": "PQ", "pq_things": "PQ things", "pq_stuff": "PQ stuff"}
+_OTHERS = {"sq": "SQ", "rq": "RQ", "box_ap": "box AP", "mask_ap": "mask AP", "miou": "mIoU"}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One side of a comparison."""
+
+    path: Path  # as the user gave it
+    metrics: Record
+    analysis: Record
+    keys: dict[str, Any]  # the config that it was trained with, if its weights are at hand, under those of the scoring
+
+
+class Row(NamedTuple):
+    title: str
+    values: list[float | None]  # of each entrant
+    intervals: list[Interval | None]  # of each entrant against the first, whose own is None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    names: list[str]
+    entrants: list[Entrant]
+    warnings: list[str]
+    scores: list[Row]  # the first is the one to lead with
+    classes: list[Row]
+    lost: list[Row]
+    differing: dict[str, list[str]]  # each key's values, as text
+
+    def verdicts(self) -> list[str]:
+        """A sentence on each entrant that can be set against the first."""
+        title, _, intervals = self.scores[0]
+        return [
+            f"{name} against {self.names[0]}: {title} {interval.difference:+.2f}, with a 95% interval from "
+            f"{interval.low:+.2f} to {interval.high:+.2f}. "
+            + ("The choice of images does not explain that." if interval.is_clear else "Other images might reverse it.")
+            for name, interval in zip(self.names, intervals, strict=True)
+            if interval
+        ]
+
+    def write_page(self, folder: Path) -> Path:
+        with open_output(folder) as output:
+            output.write_text(PAGE, fill_template(PAGE, name="Comparison", comparison=self))
+        return folder / PAGE
+
+
+def open_entrant(path: Path, overrides: Sequence[str] = (), device: Device = None) -> Entrant:
+    """The results of a run's folder, a model file or a folder of results. A model that has none is evaluated."""
+    path = path.expanduser()
+    if (path / METRICS_JSON).is_file():
+        if overrides:
+            raise InputError(f"{path} holds results, which `{overrides[0]}` cannot change. Give the model instead.")
+        return _from_results(path)
+    weights = path / MODEL_FILE if path.is_dir() else path
+    if not weights.is_file():
+        raise InputError(f"{weights}: no such file. Give a run's folder, a model file or a folder of results.")
+    stored = read_model(weights)
+    folder = None if overrides else _stored_results(weights.parent, tensor_checksum(stored.state))
+    if folder is None:
+        evaluation = Evaluation.open(Request.checked(weights, overrides))
+        identity, folder = evaluation.place()
+        if not ((earlier := stated_identity(folder)) and earlier.is_same(identity) and _has_analysis(folder)):
+            log.info("%s has no results to compare yet, so it is evaluated now.", weights)
+            evaluation.run(Alone(), device)
+    return _entrant(path, folder, settings(stored.config))
+
+
+def _stored_results(parent: Path, checksum: str) -> Path | None:
+    for folder in result_folders(parent):
+        if (identity := stated_identity(folder)) and identity.weights.checksum == checksum and _has_analysis(folder):
+            return folder
+    return None
+
+
+def _has_analysis(folder: Path) -> bool:
+    return read_if_sound(folder / ANALYSIS_JSON, warn=False) is not None
+
+
+def _from_results(folder: Path) -> Entrant:
+    identity = stated_identity(folder)
+    if identity and holds_weights(
+        weights := folder.resolve().parent / identity.weights.file, identity.weights.checksum
+    ):
+        return _entrant(folder, folder, settings(read_model(weights).config))
+    return _entrant(folder, folder, {})
+
+
+def _entrant(path: Path, folder: Path, trained: dict[str, Any]) -> Entrant:
+    metrics, analysis = read_record(folder / METRICS_JSON), read_record(folder / ANALYSIS_JSON)
+    if metrics is None or analysis is None or not class_rows(metrics):
+        raise InputError(f"{folder} has no scores by image to compare. Evaluate its model on a split with labels.")
+    return Entrant(path, metrics, analysis, trained | metrics["settings"])
+
+
+def compare(entrants: list[Entrant]) -> Comparison:
+    """Set each entrant against the first. One that was scored on other images or labels gets no intervals."""
+    first, names = entrants[0], _short_names([entrant.path for entrant in entrants])
+    leading = headline_key(first.metrics)
+    groups = sorted(_GROUPS, key=lambda key: key != leading)
+    classes = list(dict.fromkeys(name for entrant in entrants for name in class_rows(entrant.metrics)))
+    paired = [_same_data(first, entrant) for entrant in entrants]
+    warnings = [
+        f"{name} was scored on other data ({_describe_data(entrant)}) than {names[0]} ({_describe_data(first)}), so "
+        "their scores cannot be compared. Add `data.root=FOLDER` to score all on the same."
+        for name, entrant, same in zip(names, entrants, paired, strict=True)
+        if not same
+    ]
+    intervals = [
+        _intervals(first, entrant) if same and entrant is not first else {}
+        for entrant, same in zip(entrants, paired, strict=True)
+    ]
+
+    def row(title: str, values: list[float | None], key: tuple[str, str] | None = None) -> Row:
+        return Row(title, values, [found.get(key) if key else None for found in intervals])
+
+    scores = [row(_GROUPS[key], [each.metrics[key] for each in entrants], ("group", key)) for key in groups]
+    scores += [row(title, [each.metrics[key] for each in entrants]) for key, title in _OTHERS.items()]
+    by_class = [
+        row(name, [each.metrics["per_class"].get(name, {}).get("pq") for each in entrants], ("class", name))
+        for name in classes
+    ]
+    lost = [group_rows(each.metrics)["things" if leading == "pq_things" else "all"]["lost"] for each in entrants]
+    by_cause = [row(title, [points and points[cause] for points in lost]) for cause, title in CAUSES.items()]
+    return Comparison(names, entrants, warnings, scores, by_class, by_cause, _differing_keys(entrants))
+
+
+def _same_data(first: Entrant, second: Entrant) -> bool:
+    """Whether labels and images agree, down to which images could be read."""
+    facts = [
+        (each.metrics["data"]["fingerprint"], each.analysis["classes"], [row["id"] for row in each.analysis["images"]])
+        for each in (first, second)
+    ]
+    return facts[0] == facts[1]
+
+
+def _describe_data(entrant: Entrant) -> str:
+    data = entrant.metrics["data"]
+    return f"{entrant.metrics['images']} images of {data['split']} in {data['source']}, {data['fingerprint'][:8]}"
+
+
+def _intervals(first: Entrant, second: Entrant) -> dict[tuple[str, str], Interval | None]:
+    names = first.analysis["classes"]
+    things = [n for n, name in enumerate(names) if first.metrics["per_class"][name]["isthing"]]
+    groups = {
+        ("group", "pq"): list(range(len(names))),
+        ("group", "pq_things"): things,
+        ("group", "pq_stuff"): [n for n in range(len(names)) if n not in things],
+        **{("class", name): [n] for n, name in enumerate(names)},
+    }
+    sums = [image_sums(each.analysis["images"], len(names)) for each in (first, second)]
+    return dict(zip(groups, paired_intervals(sums[0], sums[1], list(groups.values())), strict=True))
+
+
+def _differing_keys(entrants: list[Entrant]) -> dict[str, list[str]]:
+    """The keys whose known values differ. Every run has an `output` of its own, so that is left out."""
+
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    return {
+        key: [text(each.keys[key]) if key in each.keys else "unknown" for each in entrants]
+        for key in dict.fromkeys(key for each in entrants for key in each.keys)
+        if key != "output" and len({text(each.keys[key]) for each in entrants if key in each.keys}) > 1
+    }
+
+
+def _short_names(paths: list[Path]) -> list[str]:
+    """The paths without the folders that they all share."""
+    whole = [Path(os.path.abspath(path)) for path in paths]
+    shared = os.path.commonpath([path.parent for path in whole])
+    return [str(path.relative_to(shared)) for path in whole]
