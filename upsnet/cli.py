@@ -19,6 +19,7 @@ ADVICE = "Close other programs, or use a machine with more."  # for a command th
 COMMANDS = {  # and their modules
     "train": "train",
     "eval": "evaluate",
+    "compare": "compare",
     "predict": "predict",
     "check-data": "check_data",
     "import": "import_checkpoint",

@@ -4,12 +4,13 @@ import json
 import runpy
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from PIL import Image
 
-from upsnet.config import DataConfig, load_config
+from upsnet.config import DataConfig, TestConfig, load_config
 from upsnet.data.splits import UnreadableImage, open_validation
 from upsnet.evaluation.evaluate import evaluate_split
 from upsnet.evaluation.identity import Data, Identity, Weights
@@ -17,6 +18,7 @@ from upsnet.evaluation.ranks import Alone
 from upsnet.model import Detections, Segmentation, UPSNet
 from upsnet.weights.model_file import save_model
 
+RELEASE = Path(__file__).parents[1] / "release/0.1.0"  # with a small trained model and its scenes
 TINY = Path(__file__).parents[1] / "tiny.yaml"
 
 
@@ -25,12 +27,19 @@ class Copyist:
 
     def __init__(self, split, sloppy=False):
         self.categories, self.sloppy, self.calls = split.categories, sloppy, 0
-        self.split, self.index_of = split, {}
+        self.split, self.index_of, self.test = split, {}, TestConfig()
         for index in range(len(split)):
             try:
                 self.index_of[zlib.crc32(split.read(index).image.tobytes())] = index
             except UnreadableImage:
                 continue
+
+    def raw(self, rgb, min_score=None, for_ap=False):
+        found = self.segment(rgb, for_ap)
+        return SimpleNamespace(found=found, instances=SimpleNamespace(scores=torch.zeros(0)))
+
+    def fuse(self, raw, size, test=None):
+        return raw.found
 
     def segment(self, rgb, detections=False):
         self.calls += 1

@@ -1,16 +1,14 @@
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.evaluation.helpers import read_json
+from tests.evaluation.helpers import RELEASE, read_json
 from tests.report.test_page import Page
 from upsnet.cli import main
 from upsnet.data.scenes import write_scenes
 from upsnet.report.comparison import compare, open_entrant
 from upsnet.report.evaluate import Evaluation, evaluate
 
-RELEASE = Path(__file__).parents[1] / "release/0.1.0"
 DATA = f"data.root={RELEASE / 'scenes'}"
 
 

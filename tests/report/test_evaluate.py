@@ -15,16 +15,16 @@ import numpy as np
 import pytest
 import torch
 
-from tests.evaluation.helpers import TINY, read_json, save_untrained_model, validation
+from tests.evaluation.helpers import RELEASE, TINY, read_json, save_untrained_model, validation
 from upsnet.cli import main
 from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
-from upsnet.evaluation.results import STAGING
+from upsnet.evaluation.results import STAGING, stored_metrics
 from upsnet.report import write_report
 from upsnet.report.evaluate import evaluate
 from upsnet.storage.integrity import tensor_checksum
-from upsnet.storage.ownership import OutputFolder
-from upsnet.weights.model_file import read_model
+from upsnet.storage.ownership import LEDGER, OutputFolder
+from upsnet.weights.model_file import read_model, save_model
 
 STARTED = {"step": 0, "kind": "started", "message": "Training from step 0"}
 
@@ -165,6 +165,35 @@ def test_the_users_report_and_files_among_the_leftovers_of_a_kill_survive(run, c
     evaluate(run / "model.safetensors")
     assert [path.name for path in (run / "eval" / STAGING).iterdir()] == ["mine.txt"]
     assert "my notes" in [path.read_text() for path in run.glob("report*.html")]
+
+
+def test_results_go_beside_a_folder_that_has_lost_its_ledger(data, run):
+    older = evaluate(run / "model.safetensors")
+    (run / "eval" / LEDGER).unlink()
+    newer = evaluate(train(data, run / "model.safetensors", seed=1))
+    results = stored_results(run)
+    assert (results.pop("eval"), list(results.values())) == (older, [newer])
+    assert shown(run / "report.html") == newer["weights"]["checksum"]
+    assert [stored_metrics(run, each["weights"]["checksum"]) for each in (older, newer)] == [older, None]
+
+
+def test_the_report_of_a_stopped_run_says_that_it_is_unfinished(run):
+    assert "unfinished" not in write_report(run).read_text()
+    stored = read_model(run / "model.safetensors")
+    (run / "model.safetensors").unlink()
+    save_model(run / "model.safetensors", stored.state, stored.config, stored.categories, step=3, unfinished=True)
+    evaluate(run / "model.safetensors")
+    assert "This run is unfinished: it was stopped" in (run / "report.html").read_text()
+
+
+def test_pq_by_threshold_is_what_an_evaluation_at_that_threshold_gives(tmp_path):
+    weights = shutil.copy(RELEASE / "finished/model.safetensors", tmp_path)
+    settings = {"data.root": RELEASE / "scenes", "output": tmp_path}
+    evaluate(weights, settings | {"test.score_threshold": 0.55})
+    curve = {row["threshold"]: row["pq"] for row in read_json(tmp_path / "eval/analysis.json")["by_threshold"]}
+    assert 0.55 in curve and curve[0.2] != curve[0.9]
+    for threshold in (0.2, 0.9):
+        assert evaluate(weights, settings | {"test.score_threshold": threshold})["pq"] == curve[threshold]
 
 
 def test_it_leaves_the_process_as_found_and_prints_no_results(run, capsys):

@@ -64,7 +64,7 @@ def test_the_page_shows_the_whole_run(run):
     titles = ["Loss", "Learning rate", "Validation PQ", "mask_loss"]
     assert page.values("aria-label") == [f"{title} by step" for title in titles]
     assert page.values("id") == [
-        *("scores", "training", "classes", "lost", "errors", "confusion", "sizes", "areas", "images"),
+        *("scores", "training", "classes", "lost", "errors", "confusion", "sizes", "thresholds", "areas", "images"),
         *("events", "best", "worst", "origin", "config"),
     ]
     for figure in (metrics["pq"], metrics["mask_ap"], metrics["per_class"]["road"]["pq"]):

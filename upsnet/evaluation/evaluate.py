@@ -12,15 +12,16 @@ from upsnet.console import progress
 from upsnet.data.images import encode_ids
 from upsnet.data.records import UNREADABLE
 from upsnet.data.splits import Labelled, Split
+from upsnet.evaluation import thresholds
 from upsnet.evaluation.average_precision import match
-from upsnet.evaluation.folders import MAIN_FOLDER
+from upsnet.evaluation.folders import choose_folder
 from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights, inference_settings
 from upsnet.evaluation.masks import detected_instances, labelled_instances
 from upsnet.evaluation.metrics import Metrics, Scores, Totals, class_areas, mean_percent, semantic_overlap
 from upsnet.evaluation.panoptic_quality import Tally, match_segments, tally
 from upsnet.evaluation.ranks import Ranks, Skipped, evenly_spaced, map_images
 from upsnet.evaluation.records import SUBMISSION, as_stored
-from upsnet.evaluation.results import Output, open_results
+from upsnet.evaluation.results import Output, has_room, open_results
 from upsnet.evaluation.table import summary
 from upsnet.evaluation.verdicts import judge
 from upsnet.inference.predictor import Predictor, as_prediction
@@ -63,7 +64,10 @@ def evaluate_run(predictor: Predictor, split: Split, config: Config, cluster: Ra
     """Score the model that a run has just saved, into the run's `eval/`."""
     weights = Weights(MODEL_FILE, tensor_checksum(predictor.model.state_dict()))
     identity = Identity(weights, Data.of(split, config), inference_settings(config))
-    return evaluate_split(predictor, split, identity, config.output / MAIN_FOLDER, cluster)
+    folder = config.output
+    if cluster.rank == 0:
+        folder = choose_folder(config.output, identity, partial(has_room, split), is_runs_own=True)
+    return evaluate_split(predictor, split, identity, folder, cluster)
 
 
 def evaluate(predictor: Predictor, split: Split, folder: Path | None, cluster: Ranks) -> Metrics:
@@ -77,9 +81,12 @@ def evaluate(predictor: Predictor, split: Split, folder: Path | None, cluster: R
 def evaluate_split(predictor: Predictor, split: Split, identity: Identity, folder: Path, cluster: Ranks) -> Metrics:
     """Score a split in full, and write the results to `folder`. Returns what `metrics.json` holds.
 
-    Every rank must call it, and gets the same metrics.
+    Every rank must call it, and gets the same metrics. Only the `folder` of rank 0 counts.
     """
-    outcomes = map_images(partial(_score, predictor, split), split, range(len(split)), cluster)
+    swept = set(
+        evenly_spaced(len(split), thresholds.MOST_IMAGES) if split.labelled and split.categories.num_things else ()
+    )
+    outcomes = map_images(partial(_score, predictor, split, swept), split, range(len(split)), cluster)
     if cluster.rank == 0:
         metrics = _collect(outcomes, split, identity, folder)
         _log_outcome(metrics, split, folder)
@@ -90,9 +97,11 @@ def evaluate_split(predictor: Predictor, split: Split, identity: Identity, folde
     return cluster.allgather(metrics)[0]
 
 
-def _score(predictor: Predictor, split: Split, index: int, truth: Labelled) -> Scored:
+def _score(predictor: Predictor, split: Split, swept: set[int], index: int, truth: Labelled) -> Scored:
+    """Run the model on one image and score it. If it is among `swept`, other score thresholds are tried too."""
     categories, shape = split.categories, (truth.image.shape[0], truth.image.shape[1])
-    found = predictor.segment(truth.image, detections=True)
+    raw = predictor.raw(truth.image, min(thresholds.THRESHOLDS) if index in swept else None, for_ap=True)
+    found = predictor.fuse(raw, shape)
     prediction = as_prediction(truth.image, found, categories)
     detected = [] if found.detections is None else detected_instances(found.detections, shape)
     output = Output(shape, encode_ids(prediction.ids), prediction.classes, prediction.segments, detected)
@@ -100,13 +109,13 @@ def _score(predictor: Predictor, split: Split, index: int, truth: Labelled) -> S
         return Scored(index, None, output)
     matching, instances = match_segments(truth, prediction), split.instances(index)
     scores = Scores(
-        tally=matching.tally(),
+        tally=(present := matching.tally()),
         verdicts=judge(matching),
         areas=class_areas(matching),
         unlabelled=(int((truth.ids == 0).sum()), truth.ids.size),
         semantic=semantic_overlap(truth, found.semantic.cpu().numpy(), len(categories)),
         matches=match(labelled_instances(truth, categories) if instances is None else instances, detected),
-        by_threshold={},
+        by_threshold=thresholds.tally_thresholds(predictor, raw, truth, categories, present) if index in swept else {},
     )
     return Scored(index, scores, output)
 

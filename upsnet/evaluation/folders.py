@@ -8,8 +8,10 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 import re
 import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from upsnet.evaluation.identity import MODEL_FILE, Identity, holds_weights
@@ -27,23 +29,28 @@ def result_folders(parent: Path) -> list[Path]:
     return [path.parent for path in [parent / MAIN_FOLDER / METRICS_JSON, *others] if path.is_file()]
 
 
-def choose_folder(parent: Path, identity: Identity, *, as_trained: bool) -> Path:
-    """The folder for these results. `as_trained` says that data and settings are those stored with the weights."""
-    main, is_run_model = parent / MAIN_FOLDER, identity.weights.file == MODEL_FILE
-    if is_run_folder(parent) and is_run_model and as_trained:
-        return main
+def choose_folder(parent: Path, identity: Identity, has_room: Callable[[Path], bool], *, is_runs_own: bool) -> Path:
+    """The folder for these results. It passes over any where the user's files leave no room for them.
+
+    A run's own results are those of its `model.safetensors`, on the data and with the settings of its training.
+    """
+    wanted = [parent / MAIN_FOLDER] if is_runs_own else _folders_open_to(identity, parent)
+    return next(filter(has_room, itertools.chain(wanted, _numbered(parent, _folder_name(identity)))))
+
+
+def _folders_open_to(identity: Identity, parent: Path) -> Iterator[Path]:
     for folder in result_folders(parent):
         if (earlier := stated_identity(folder)) and earlier.is_same(identity):
-            return folder
-    if is_run_model or not is_run_folder(parent):
+            yield folder
+    if identity.weights.file == MODEL_FILE or not is_run_folder(parent):
+        main = parent / MAIN_FOLDER
         earlier = stated_identity(main)
         if not (main / METRICS_JSON).exists() or (earlier and _is_superseded(earlier, identity, parent)):
-            return main
-    return parent / _folder_name(identity)
+            yield main
 
 
 def make_way(folder: OutputFolder, identity: Identity) -> None:
-    """Move the results in `folder` to one of their own, unless those of `identity` may replace them."""
+    """Copy the results in `folder` to one of their own, unless those of `identity` may replace them."""
     parent, metrics = folder.root.parent, read_if_sound(folder.root / METRICS_JSON, warn=False)
     if metrics is None:
         return
@@ -51,9 +58,8 @@ def make_way(folder: OutputFolder, identity: Identity) -> None:
     if earlier and _is_superseded(earlier, identity, parent):
         return
     stem = _folder_name(earlier) if earlier else f"{MAIN_FOLDER}-earlier"
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    with open_output(next(parent / name for name in names if not (parent / name).exists())) as target:
-        # A kill must not leave `metrics.json` beside a part of its files, so it is copied last and removed first.
+    with open_output(next(path for path in _numbered(parent, stem) if not os.path.lexists(path))) as target:
+        # `metrics.json` comes last, so that a kill cannot leave it beside a part of its files.
         for name in sorted(folder.names, key=lambda name: name == METRICS_JSON):
             if folder.is_free(name) and (folder.root / name).is_file():
                 shutil.copyfile(folder.root / name, target.claim(name))
@@ -76,3 +82,7 @@ def _folder_name(identity: Identity) -> str:
     facts = json.dumps([identity.weights.checksum, identity.data.fingerprint, identity.settings], sort_keys=True)
     words = [re.sub(r"\W+", "_", word)[:24] for word in (Path(identity.weights.file).stem, identity.data.split)]
     return "-".join([MAIN_FOLDER, *words, hashlib.sha256(facts.encode()).hexdigest()[:8]])
+
+
+def _numbered(parent: Path, name: str) -> Iterator[Path]:
+    return itertools.chain([parent / name], (parent / f"{name}-{number}" for number in itertools.count(2)))

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 from upsnet.config import Config
 from upsnet.config.changes import settings
 from upsnet.errors import InputError
-from upsnet.storage.integrity import tensor_checksum
 
 if TYPE_CHECKING:
     from upsnet.data.splits import Split
@@ -73,7 +72,7 @@ def holds_weights(path: Path, checksum: str) -> bool:
     from upsnet.weights.model_file import read_model  # imports torch
 
     try:
-        return path.is_file() and tensor_checksum(read_model(path).state) == checksum
+        return path.is_file() and read_model(path).checksum == checksum
     except InputError as error:
         log.debug("%s", error)
         return False

@@ -1,5 +1,7 @@
 """Writing the files of an evaluation. They replace the last one's only when all are there."""
 
+import logging
+import os
 import shutil
 import zipfile
 from collections.abc import Iterator
@@ -10,17 +12,29 @@ from pathlib import Path
 import numpy as np
 
 from upsnet.data.splits import Split
+from upsnet.errors import InputError
 from upsnet.evaluation.analysis import Analysis
 from upsnet.evaluation.crops import CROPS_FOLDER, crop_files
 from upsnet.evaluation.examples import EXAMPLE_FILES, EXAMPLES_FOLDER, Examples
-from upsnet.evaluation.folders import make_way
+from upsnet.evaluation.folders import MAIN_FOLDER, make_way
 from upsnet.evaluation.identity import Identity
 from upsnet.evaluation.metrics import Scores, mean_percent
-from upsnet.evaluation.records import ANALYSIS_JSON, INSTANCES_JSON, METRICS_JSON, REPORT, SUBMISSION, Record, as_text
+from upsnet.evaluation.records import (
+    ANALYSIS_JSON,
+    INSTANCES_JSON,
+    METRICS_JSON,
+    REPORT,
+    SUBMISSION,
+    Record,
+    as_text,
+    read_if_sound,
+)
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, json_list, panoptic_json
 from upsnet.inference.prediction import Segment
 from upsnet.storage.atomic import remove_partial_files
 from upsnet.storage.ownership import LEDGER, OutputFolder, open_output
+
+log = logging.getLogger(__name__)
 
 STAGING = ".upsnet-staging"
 
@@ -87,17 +101,42 @@ class Results:
 @contextmanager
 def open_results(root: Path, split: Split) -> Iterator[Results]:
     """Take the folder, refusing at once if a file of the user's stands where a result belongs."""
-    pngs = [f"{PANOPTIC_FOLDER}/{split.info(index).label_name}" for index in range(len(split))]
-    others = [METRICS_JSON, PANOPTIC_JSON, INSTANCES_JSON]
-    others += [ANALYSIS_JSON, *EXAMPLE_FILES, *crop_files(len(split.categories))] if split.labelled else [SUBMISSION]
     with open_output(root) as folder:
-        folder.check(others + pngs, subfolders=[PANOPTIC_FOLDER, EXAMPLES_FOLDER, CROPS_FOLDER, STAGING])
+        _check_room(folder, split)
         _discard(root / STAGING)  # left by an evaluation that was killed
         try:
             with ExitStack() as lists:
                 yield Results(folder, OutputFolder(root / STAGING), split, lists)
         finally:
             _discard(root / STAGING)
+
+
+def has_room(split: Split, root: Path) -> bool:
+    """Whether the results of a split can go to a folder without meeting a file that upsnet did not write."""
+    if os.path.lexists(root) and not root.is_dir():
+        return False
+    try:
+        _check_room(OutputFolder(root), split)
+    except InputError:
+        if root.is_dir():
+            log.warning("%s holds files that upsnet has no record of, so the results go to a folder beside it.", root)
+            return False
+        raise
+    return True
+
+
+def stored_metrics(run: Path, weights_checksum: str) -> Record | None:
+    """What a run's `eval/metrics.json` holds, if it is sound and does not name other weights."""
+    metrics = read_if_sound(run / MAIN_FOLDER / METRICS_JSON)
+    identity = Identity.stated_in(metrics or {})
+    return metrics if identity is None or identity.weights.checksum == weights_checksum else None
+
+
+def _check_room(folder: OutputFolder, split: Split) -> None:
+    pngs = [f"{PANOPTIC_FOLDER}/{split.info(index).label_name}" for index in range(len(split))]
+    others = [METRICS_JSON, PANOPTIC_JSON, INSTANCES_JSON]
+    others += [ANALYSIS_JSON, *EXAMPLE_FILES, *crop_files(len(split.categories))] if split.labelled else [SUBMISSION]
+    folder.check(others + pngs, subfolders=[PANOPTIC_FOLDER, EXAMPLES_FOLDER, CROPS_FOLDER, STAGING])
 
 
 def _discard(root: Path) -> None:

@@ -19,7 +19,6 @@ from upsnet.evaluation.table import CAUSES, class_rows, group_rows, headline_key
 from upsnet.inference.predictor import Device
 from upsnet.report.evaluate import Evaluation, Request
 from upsnet.report.templates import fill_template
-from upsnet.storage.integrity import tensor_checksum
 from upsnet.storage.ownership import open_output
 from upsnet.weights.model_file import read_model
 
@@ -84,7 +83,7 @@ def open_entrant(path: Path, overrides: Sequence[str] = (), device: Device = Non
     if not weights.is_file():
         raise InputError(f"{weights}: no such file. Give a run's folder, a model file or a folder of results.")
     stored = read_model(weights)
-    folder = None if overrides else _stored_results(weights.parent, tensor_checksum(stored.state))
+    folder = None if overrides else _stored_results(weights.parent, stored.checksum)
     if folder is None:
         evaluation = Evaluation.open(Request.checked(weights, overrides))
         identity, folder = evaluation.place()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,9 @@ from upsnet.config.loading import Overrides, command_line, find_experiment
 from upsnet.console import reporting
 from upsnet.errors import InputError, with_remedy
 from upsnet.evaluation.folders import MAIN_FOLDER, choose_folder
-from upsnet.evaluation.identity import Data, Identity, Weights, inference_settings
+from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights, inference_settings
 from upsnet.evaluation.ranks import Alone, Ranks
 from upsnet.report.page import update_reports
-from upsnet.storage.integrity import tensor_checksum
 from upsnet.storage.ownership import is_run_folder
 
 if TYPE_CHECKING:
@@ -60,9 +60,7 @@ class Request:
     @classmethod
     def checked(cls, weights: Path, overrides: Overrides = (), experiment: str | None = None) -> Request:
         """Refuse unknown keys and a bad experiment file, without reading the weights."""
-        keys = command_line(overrides).values
-        command_line([f"{key}=" for key in keys])
-        config, names_output = None, "output" in keys
+        config, names_output = None, "output" in command_line(overrides).values
         if experiment is not None:
             config, file = load_config(experiment), find_experiment(experiment)
             # A run's own config.yaml names the place where it was trained, which it may have left.
@@ -93,26 +91,26 @@ class Evaluation:
 
     def place(self) -> tuple[Identity, Path]:
         """The identity of the results, and the folder for them."""
+        from upsnet.evaluation.results import has_room
+
         weights, config, trained = self.request.weights, self.config, self.stored.config
         to_output = self.request.names_output or not os.access(weights.parent, os.W_OK)
         parent = config.output if to_output else weights.parent
         file = weights.name if parent.resolve() == weights.parent.resolve() else str(weights.absolute())
         settings = inference_settings(config)
-        identity = Identity(Weights(file, tensor_checksum(self.stored.state)), Data.of(self.split, config), settings)
+        identity = Identity(Weights(file, self.stored.checksum), Data.of(self.split, config), settings)
         if self.request.names_output:
             return identity, parent / MAIN_FOLDER
         as_trained = config.data == trained.data and settings == inference_settings(trained)
-        return identity, choose_folder(parent, identity, as_trained=as_trained)
+        is_runs_own = as_trained and file == MODEL_FILE and is_run_folder(parent)
+        return identity, choose_folder(parent, identity, partial(has_room, self.split), is_runs_own=is_runs_own)
 
     def run(self, cluster: Ranks, device: Device) -> dict[str, Any]:
         """Score the split, write the results and their report, and return the metrics. Every rank must call it."""
-        import torch
-
         from upsnet.evaluation.evaluate import evaluate_split
         from upsnet.inference.predictor import build_predictor
 
-        with torch.random.fork_rng(devices=[]):
-            predictor = build_predictor(self.stored, self.config, device)
+        predictor = build_predictor(self.stored, self.config, device)
         identity, folder = cluster.allgather(self.place() if cluster.rank == 0 else None)[0]
         metrics = evaluate_split(predictor, self.split, identity, folder, cluster)
         if not metrics["images"]:

@@ -8,7 +8,6 @@ from upsnet.errors import InputError
 from upsnet.evaluation.folders import MAIN_FOLDER, result_folders
 from upsnet.evaluation.identity import MODEL_FILE, Identity
 from upsnet.evaluation.records import METRICS_JSON, Record, read_if_sound
-from upsnet.storage.integrity import tensor_checksum
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ def read_run_model(run: Path) -> RunModel | None:
     except InputError as error:
         log.warning("%s The report shows no scores for it.", error)
         return None
-    return RunModel(tensor_checksum(stored.state), getattr(stored, "unfinished", False))
+    return RunModel(stored.checksum, stored.unfinished)
 
 
 def results_of(run: Path, model: RunModel, events: list[Record]) -> tuple[Path, Record] | None:

@@ -31,4 +31,8 @@ def picture_url(path: Path, checksum: int | None) -> str | None:
     if checksum not in (None, zlib.crc32(content)):
         log.warning("%s is damaged, so the report leaves it out. `upsnet eval` writes it again.", path)
         return None
+    return jpeg_url(content)
+
+
+def jpeg_url(content: bytes) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(content).decode()
