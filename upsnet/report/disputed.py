@@ -1,0 +1,76 @@
+"""The labels that a model most disputes, as `disputed.json` and as a page of close-ups."""
+
+import io
+import itertools
+import math
+from dataclasses import asdict
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from upsnet.config import Config
+from upsnet.data.splits import Labelled, Split, open_training_as
+from upsnet.evaluation.crops import Window, side_by_side
+from upsnet.evaluation.disputes import Dispute, find_disputes
+from upsnet.evaluation.identity import Data, Weights, inference_settings
+from upsnet.evaluation.records import Record, as_stored, as_text
+from upsnet.inference.drawing import class_color
+from upsnet.inference.predictor import Device, build_predictor
+from upsnet.report.templates import fill_template, jpeg_url
+from upsnet.storage.ownership import open_output
+from upsnet.structures import VOID
+from upsnet.weights.model_file import read_model
+
+LISTED = 200
+LISTING, PAGE = "disputed.json", "disputed.html"
+
+
+def write_disputed(weights: Path, config: Config, device: Device, folder: Path | None) -> tuple[Record, Path]:
+    """Rank the training labels that `config.data` names. Returns what `disputed.json` holds, and the page's path.
+
+    Unless given, the folder lies beside the weights, and is named after them and the data.
+    """
+    stored = read_model(weights)
+    split = open_training_as(config.data, stored.categories)
+    predictor = build_predictor(stored, stored.config, device)
+    data = Data(split.name, str(config.data.train_labels or config.data.root), split.fingerprint)
+    folder = folder or weights.parent / f"disputed-{stored.checksum}-{data.fingerprint[:8]}"
+    with open_output(folder) as output:
+        output.check([LISTING, PAGE])
+        disputes, labels = find_disputes(predictor, split, LISTED)
+        rows, pictures = _describe(disputes, split)
+        origin = {"weights": asdict(Weights(str(weights.absolute()), stored.checksum)), "data": asdict(data)}
+        record = as_stored({**origin, "settings": inference_settings(stored.config), "labels": labels, "disputed": rows})
+        output.write_text(LISTING, as_text(record))
+        output.write_text(PAGE, fill_template(PAGE, name="Disputed labels", record=record, pictures=pictures))
+    return record, folder / PAGE
+
+
+def _describe(disputes: list[Dispute], split: Split) -> tuple[list[Record], list[str]]:
+    """A row and a picture for each dispute, in their order. Each image is read once."""
+    described = {}
+    for index, group in itertools.groupby(sorted(disputes, key=lambda d: d.image), key=lambda d: d.image):
+        truth, info = split.read(index), split.info(index)
+        for dispute in group:
+            mask = truth.ids == dispute.segment
+            row = {
+                "image_id": info.id,
+                "file_name": info.file_name,
+                "bbox": list(cv2.boundingRect(mask.view(np.uint8))),
+                "area": int(mask.sum()),
+                "label": split.categories[dispute.label].name,
+                "suggestion": None if dispute.suggestion == VOID else split.categories[dispute.suggestion].name,
+                "probability": float(f"{math.exp(-np.logaddexp(0, dispute.log_odds)):.3g}"),
+            }
+            described[dispute] = row, _close_up(truth, mask, dispute.segment, class_color(split.categories, dispute.label))
+    return [described[dispute][0] for dispute in disputes], [described[dispute][1] for dispute in disputes]
+
+
+def _close_up(truth: Labelled, mask: np.ndarray, segment: int, color: tuple[int, int, int]) -> str:
+    """The bare photo beside the one with the label outlined, as a data URL."""
+    window, jpeg = Window.around(mask), io.BytesIO()
+    picture = side_by_side(window.photo(truth.image), window.marked(truth.image, truth.ids, {segment: color}, segment))
+    Image.fromarray(picture).save(jpeg, "JPEG", quality=85)
+    return jpeg_url(jpeg.getvalue())
