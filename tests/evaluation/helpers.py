@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from upsnet.config import DataConfig, TestConfig, load_config
-from upsnet.data.splits import UnreadableImage, open_validation
+from upsnet.config import DataConfig, ModelConfig, TestConfig, load_config
+from upsnet.data.images import UnreadableImage
+from upsnet.data.opening import open_validation
 from upsnet.evaluation.evaluate import evaluate_split
 from upsnet.evaluation.identity import Data, Identity, Weights
 from upsnet.evaluation.ranks import Alone
@@ -28,6 +29,7 @@ class Copyist:
     def __init__(self, split, sloppy=False):
         self.categories, self.sloppy, self.calls = split.categories, sloppy, 0
         self.split, self.index_of, self.test = split, {}, TestConfig()
+        self.model = SimpleNamespace(config=ModelConfig())
         for index in range(len(split)):
             try:
                 self.index_of[zlib.crc32(split.read(index).image.tobytes())] = index
@@ -86,7 +88,7 @@ def validation(root, categories=None, **settings):
 
 
 def evaluate(predictor, split, folder, cluster=None, checksum="00000000"):
-    identity = Identity(Weights("model.safetensors", checksum), Data(split.name, "data", split.fingerprint), {})
+    identity = Identity(Weights("model.safetensors", checksum), Data(split.name, "data", split.identity), {})
     return evaluate_split(predictor, split, identity, folder, cluster or Alone())
 
 

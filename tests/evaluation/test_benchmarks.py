@@ -18,6 +18,7 @@ from tests.evaluation.helpers import (
     validation,
 )
 from upsnet.cli import main
+from upsnet.commands.evaluate import print_scores
 from upsnet.structures import Categories, Category
 
 
@@ -45,6 +46,7 @@ def test_pq_on_facade_equals_the_reference_scorer_as_printed(assets, tmp_path, c
     expected = reference_pq(assets, assets / "data/facade/annotations/panoptic_val.json", tmp_path / "panoptic.json")
     assert_same_pq(metrics, expected)
     assert read_json(tmp_path / "metrics.json") == metrics
+    print_scores(metrics)
     printed = next(line.split() for line in capsys.readouterr().out.splitlines() if line.split()[:1] == ["all"])
     assert float(printed[1]) == pytest.approx(expected["pq"], abs=0.01)
 

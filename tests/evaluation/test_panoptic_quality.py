@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from upsnet.data.splits import Labelled
+from upsnet.data.labels import Labelled
 from upsnet.evaluation.metrics import semantic_overlap
 from upsnet.evaluation.panoptic_quality import tally
 from upsnet.inference.prediction import Prediction

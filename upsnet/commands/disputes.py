@@ -36,5 +36,7 @@ def _print_ranking(record: dict[str, Any]) -> None:
     for place, row in enumerate(rows, 1):
         names = row["label"], "no object" if row["suggestion"] is None else row["suggestion"]
         table.add_row(str(place), row["file_name"], str(row["bbox"])[1:-1], *names, f"{row['probability']:.2g}")
-    console.print(f"The {len(rows)} of {record['labels']} labels in {record['data']['split']} that least fit their class:")
+    console.print(
+        f"The {len(rows)} of {record['labels']} labels in {record['data']['split']} that least fit their class:"
+    )
     console.print(table)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from upsnet.data.splits import Split
+from upsnet.data.split import Split
 from upsnet.evaluation.crops import JudgedImage, write_crops
 from upsnet.evaluation.identity import Identity
 from upsnet.evaluation.metrics import Scores, class_names, mean_percent

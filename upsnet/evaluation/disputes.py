@@ -19,8 +19,9 @@ import numpy as np
 import torch
 
 from upsnet.console import progress
+from upsnet.data.labels import Labelled
 from upsnet.data.regions import Regions
-from upsnet.data.splits import Labelled, Split
+from upsnet.data.split import Split
 from upsnet.evaluation.ranks import Alone, Skipped, map_images
 from upsnet.inference.predictor import Predictor
 from upsnet.structures import VOID, Categories

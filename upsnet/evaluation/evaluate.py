@@ -10,12 +10,13 @@ from typing import NamedTuple
 from upsnet.config import Config
 from upsnet.console import progress
 from upsnet.data.images import encode_ids
+from upsnet.data.labels import Labelled
 from upsnet.data.records import UNREADABLE
-from upsnet.data.splits import Labelled, Split
+from upsnet.data.split import Split
 from upsnet.evaluation import thresholds
 from upsnet.evaluation.average_precision import match
 from upsnet.evaluation.folders import choose_folder
-from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights, inference_settings
+from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights
 from upsnet.evaluation.masks import detected_instances, labelled_instances
 from upsnet.evaluation.metrics import Metrics, Scores, Totals, class_areas, mean_percent, semantic_overlap
 from upsnet.evaluation.panoptic_quality import Tally, match_segments, tally
@@ -24,6 +25,7 @@ from upsnet.evaluation.records import SUBMISSION, as_stored
 from upsnet.evaluation.results import Output, has_room, open_results
 from upsnet.evaluation.table import summary
 from upsnet.evaluation.verdicts import judge
+from upsnet.inference.origin import inference_settings
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.storage.integrity import tensor_checksum
 
@@ -122,7 +124,7 @@ def _score(predictor: Predictor, split: Split, swept: set[int], index: int, trut
 
 def _collect(outcomes: Iterator[Scored | Skipped], split: Split, identity: Identity, folder: Path) -> Metrics:
     totals, problems = Totals(split.categories), []
-    with open_results(folder, split) as results:
+    with open_results(folder, split, identity) as results:
         with progress(len(split), f"Evaluating on {split.name}") as bar:
             for outcome in outcomes:
                 if isinstance(outcome, Skipped):
@@ -141,7 +143,7 @@ def _collect(outcomes: Iterator[Scored | Skipped], split: Split, identity: Ident
         }
         metrics = as_stored(identity.as_record() | counts | totals.metrics())
         if metrics["images"]:  # an evaluation of nothing must not displace a real one
-            results.publish(metrics, identity)
+            results.publish(metrics)
     return metrics
 
 

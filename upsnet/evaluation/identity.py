@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from upsnet.config import Config
-from upsnet.config.changes import settings
 from upsnet.errors import InputError
 
 if TYPE_CHECKING:
-    from upsnet.data.splits import Split
+    from upsnet.data.split import Split
 
 log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.safetensors"  # a run's own model
-_INFERENCE_KEYS = ("test.", "model.rpn.test_proposals", "model.rpn.nms_threshold")
 
 
 @dataclass(frozen=True)
@@ -33,9 +31,11 @@ class Data:
     fingerprint: str
 
     @classmethod
-    def of(cls, split: Split, config: Config) -> Self:
-        source = config.data.val_labels or config.data.root or config.data.train_labels
-        return cls(split.name, str(source), split.fingerprint)
+    def of(cls, split: Split, config: Config, *, training: bool = False) -> Self:
+        """The split that `config` names for validation, or else for training."""
+        data = config.data
+        source = (data.train_labels if training else data.val_labels) or data.root or data.train_labels
+        return cls(split.name, ", ".join(map(str, source if isinstance(source, tuple) else [source])), split.identity)
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,6 @@ class Identity:
 
     def is_same(self, other: Identity) -> bool:
         return self.is_same_test(other) and self.weights.checksum == other.weights.checksum
-
-
-def inference_settings(config: Config) -> dict[str, Any]:
-    """The dotted keys that change what given weights predict, with their values."""
-    return {key: value for key, value in settings(config).items() if key.startswith(_INFERENCE_KEYS)}
 
 
 def holds_weights(path: Path, checksum: str) -> bool:

@@ -3,9 +3,9 @@
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from upsnet.data.splits import Labelled
+from upsnet.data.labels import Labelled
 from upsnet.inference.coco_format import Record
-from upsnet.inference.regions import measure
+from upsnet.inference.measures import measure
 from upsnet.model import Detections
 from upsnet.structures import Categories
 

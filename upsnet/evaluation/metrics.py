@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from upsnet.data.splits import Labelled
+from upsnet.data.labels import Labelled
 from upsnet.evaluation.average_precision import KINDS, THRESHOLDS, Matches, precision
 from upsnet.evaluation.panoptic_quality import Matching, Tally, count_pairs
 from upsnet.evaluation.table import CAUSES

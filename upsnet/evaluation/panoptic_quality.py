@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from upsnet.data.splits import Labelled
+from upsnet.data.labels import Labelled
 from upsnet.inference.prediction import Prediction
 
 MATCH_IOU = 0.5

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
-    from upsnet.data.splits import Labelled, Split
+    from upsnet.data.labels import Labelled
+    from upsnet.data.split import Split
 
 IMAGES_PER_ROUND = 4  # on each rank
 T = TypeVar("T")
@@ -54,7 +55,7 @@ def map_images(
     work: Callable[[int, Labelled], T], split: Split, indices: Sequence[int], cluster: Ranks
 ) -> Iterator[T | Skipped]:
     """Yield `work(index, labelled image)` for each index, in order and on every rank, having run it on one."""
-    from upsnet.data.splits import UnreadableImage  # imports torch
+    from upsnet.data.images import UnreadableImage  # imports torch
 
     per_round = IMAGES_PER_ROUND * cluster.size
     with ThreadPoolExecutor(1) as reader:  # decodes the next image while the model runs

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from upsnet.data.splits import Split
+from upsnet.data.split import Split
 from upsnet.errors import InputError
 from upsnet.evaluation.analysis import Analysis
 from upsnet.evaluation.crops import CROPS_FOLDER, crop_files
@@ -26,6 +26,7 @@ from upsnet.evaluation.records import (
     REPORT,
     SUBMISSION,
     Record,
+    as_stored,
     as_text,
     read_if_sound,
 )
@@ -53,9 +54,13 @@ class Output:
 class Results:
     """Takes the images' outputs as they come, and holds them in a staging folder until `publish`."""
 
-    def __init__(self, folder: OutputFolder, staging: OutputFolder, split: Split, lists: ExitStack) -> None:
+    def __init__(
+        self, folder: OutputFolder, staging: OutputFolder, split: Split, identity: Identity, lists: ExitStack
+    ) -> None:
         self._folder, self._staging, self._split, self._lists = folder, staging, split, lists
-        self._add_panoptic = lists.enter_context(panoptic_json(staging.claim(PANOPTIC_JSON), split.categories))
+        self._identity = identity
+        listing = panoptic_json(staging.claim(PANOPTIC_JSON), split.categories, identity.as_record())
+        self._add_panoptic = lists.enter_context(listing)
         self._add_instance = lists.enter_context(json_list(staging.claim(INSTANCES_JSON)))
         self._examples, self._analysis = Examples(split), Analysis(split)
 
@@ -73,16 +78,16 @@ class Results:
             if (pq := mean_percent(scores.tally.qualities()["pq"])) is not None:
                 self._examples.consider(index, pq, png, output.segments)
 
-    def publish(self, metrics: Record, identity: Identity) -> None:
+    def publish(self, metrics: Record) -> None:
         """Finish the files, and put them in place of the last evaluation's."""
         self._lists.close()
         if self._split.labelled:
-            self._examples.write(self._staging, identity)
-            self._analysis.write(self._staging, identity)
+            self._examples.write(self._staging, self._identity)
+            self._analysis.write(self._staging, self._identity)
         else:
             self._pack_submission()
         self._staging.write_text(METRICS_JSON, as_text(metrics))
-        make_way(self._folder, identity)
+        make_way(self._folder, self._identity)
         # `metrics.json` goes first and comes last, so whatever stands beside it belongs to it.
         self._folder.remove(REPORT)
         self._folder.claim(METRICS_JSON).unlink(missing_ok=True)
@@ -99,14 +104,14 @@ class Results:
 
 
 @contextmanager
-def open_results(root: Path, split: Split) -> Iterator[Results]:
+def open_results(root: Path, split: Split, identity: Identity) -> Iterator[Results]:
     """Take the folder, refusing at once if a file of the user's stands where a result belongs."""
     with open_output(root) as folder:
         _check_room(folder, split)
         _discard(root / STAGING)  # left by an evaluation that was killed
         try:
             with ExitStack() as lists:
-                yield Results(folder, OutputFolder(root / STAGING), split, lists)
+                yield Results(folder, OutputFolder(root / STAGING), split, identity, lists)
         finally:
             _discard(root / STAGING)
 
@@ -128,8 +133,9 @@ def has_room(split: Split, root: Path) -> bool:
 def stored_metrics(run: Path, weights_checksum: str) -> Record | None:
     """What a run's `eval/metrics.json` holds, if it is sound and does not name other weights."""
     metrics = read_if_sound(run / MAIN_FOLDER / METRICS_JSON)
-    identity = Identity.stated_in(metrics or {})
-    return metrics if identity is None or identity.weights.checksum == weights_checksum else None
+    if metrics is None or ((identity := Identity.stated_in(metrics)) and identity.weights.checksum != weights_checksum):
+        return None
+    return as_stored(metrics)
 
 
 def _check_room(folder: OutputFolder, split: Split) -> None:

@@ -1,6 +1,6 @@
 """PQ at other score thresholds. The network runs once, and only the panoptic head runs again for each."""
 
-from upsnet.data.splits import Labelled
+from upsnet.data.labels import Labelled
 from upsnet.evaluation.panoptic_quality import Tally, tally
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.model import Raw

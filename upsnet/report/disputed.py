@@ -11,12 +11,15 @@ import numpy as np
 from PIL import Image
 
 from upsnet.config import Config
-from upsnet.data.splits import Labelled, Split, open_training_as
+from upsnet.data.labels import Labelled
+from upsnet.data.opening import open_training_as
+from upsnet.data.split import Split
 from upsnet.evaluation.crops import Window, side_by_side
 from upsnet.evaluation.disputes import Dispute, find_disputes
-from upsnet.evaluation.identity import Data, Weights, inference_settings
+from upsnet.evaluation.identity import Data, Weights
 from upsnet.evaluation.records import Record, as_stored, as_text
 from upsnet.inference.drawing import class_color
+from upsnet.inference.origin import inference_settings
 from upsnet.inference.predictor import Device, build_predictor
 from upsnet.report.templates import fill_template, jpeg_url
 from upsnet.storage.ownership import open_output
@@ -35,14 +38,16 @@ def write_disputed(weights: Path, config: Config, device: Device, folder: Path |
     stored = read_model(weights)
     split = open_training_as(config.data, stored.categories)
     predictor = build_predictor(stored, stored.config, device)
-    data = Data(split.name, str(config.data.train_labels or config.data.root), split.fingerprint)
+    data = Data.of(split, config, training=True)
     folder = folder or weights.parent / f"disputed-{stored.checksum}-{data.fingerprint[:8]}"
     with open_output(folder) as output:
         output.check([LISTING, PAGE])
         disputes, labels = find_disputes(predictor, split, LISTED)
         rows, pictures = _describe(disputes, split)
         origin = {"weights": asdict(Weights(str(weights.absolute()), stored.checksum)), "data": asdict(data)}
-        record = as_stored({**origin, "settings": inference_settings(stored.config), "labels": labels, "disputed": rows})
+        record = as_stored(
+            {**origin, "settings": inference_settings(stored.config), "labels": labels, "disputed": rows}
+        )
         output.write_text(LISTING, as_text(record))
         output.write_text(PAGE, fill_template(PAGE, name="Disputed labels", record=record, pictures=pictures))
     return record, folder / PAGE
@@ -64,7 +69,10 @@ def _describe(disputes: list[Dispute], split: Split) -> tuple[list[Record], list
                 "suggestion": None if dispute.suggestion == VOID else split.categories[dispute.suggestion].name,
                 "probability": float(f"{math.exp(-np.logaddexp(0, dispute.log_odds)):.3g}"),
             }
-            described[dispute] = row, _close_up(truth, mask, dispute.segment, class_color(split.categories, dispute.label))
+            described[dispute] = (
+                row,
+                _close_up(truth, mask, dispute.segment, class_color(split.categories, dispute.label)),
+            )
     return [described[dispute][0] for dispute in disputes], [described[dispute][1] for dispute in disputes]
 
 

@@ -17,13 +17,14 @@ from upsnet.config.loading import Overrides, command_line, find_experiment
 from upsnet.console import reporting
 from upsnet.errors import InputError, with_remedy
 from upsnet.evaluation.folders import MAIN_FOLDER, choose_folder
-from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights, inference_settings
+from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights
 from upsnet.evaluation.ranks import Alone, Ranks
+from upsnet.inference.origin import inference_settings
 from upsnet.report.page import update_reports
 from upsnet.storage.ownership import is_run_folder
 
 if TYPE_CHECKING:
-    from upsnet.data.splits import Split
+    from upsnet.data.split import Split
     from upsnet.inference.predictor import Device
     from upsnet.weights.model_file import StoredModel
 
@@ -81,7 +82,7 @@ class Evaluation:
     @classmethod
     def open(cls, request: Request) -> Evaluation:
         """The weights give the network and its classes. The experiment, or else their stored config, gives the rest."""
-        from upsnet.data.splits import open_validation
+        from upsnet.data.opening import open_validation
         from upsnet.inference.predictor import configure
         from upsnet.weights.model_file import read_model
 

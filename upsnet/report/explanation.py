@@ -16,7 +16,7 @@ MOST_IMAGES = 300  # in the table
 def explain(results: Path, metrics: Record) -> dict[str, Any] | None:
     """What the template shows of `analysis.json`, or None where there is no sound one."""
     analysis = read_if_sound(results / ANALYSIS_JSON)
-    if analysis is None:
+    if analysis is None or analysis["weights"] != metrics.get("weights"):
         return None
     key, shown = headline_key(metrics), list(class_rows(metrics))
     images = sorted(analysis["images"], key=lambda row: (row[key] is None, row[key] or 0, -row["fp"] - row["fn"]))
