@@ -1,11 +1,15 @@
 import json
+from pathlib import Path
 
 import pytest
 
-from tests.data.exports import instances, names, panoptic, write
+from tests.data.exports import DOG, annotation, id_map, instances, names, panoptic, rle, write
 from upsnet.commands.check_data import check_data
+from upsnet.data import listing
+from upsnet.data.cache import cache_folder
 from upsnet.data.formats import coco
-from upsnet.data.images import read_image
+from upsnet.data.images import encode_ids, read_image
+from upsnet.data.index import Index
 
 
 @pytest.fixture
@@ -40,8 +44,8 @@ def test_a_clean_data_set(tmp_path, check):
 def test_problems_past_the_cheap_checks_are_found_and_none_twice(tmp_path, check, monkeypatch):
     monkeypatch.setattr(coco, "COMPARED_IMAGES", 1)
     content = panoptic([f"{i}.png" for i in range(4)])
-    for annotation in content["annotations"][:2]:
-        annotation["segments_info"].append({"id": 5, "category_id": 2, "bbox": [0, 0, 1, 1]})
+    for item in content["annotations"][:2]:
+        item["segments_info"].append({"id": 5, "category_id": 2, "bbox": [0, 0, 1, 1]})
     write(tmp_path / "data", content)
     hollow(tmp_path / "data/train/3.png")
     code, report = check(tmp_path / "data")
@@ -77,3 +81,51 @@ def test_the_report_for_people_keeps_names_as_text_and_writes_nothing_among_the_
     text = capsys.readouterr().out
     assert "[/dog]" in text and "[red]b.jpg: no such file" in text and "can be trained on" in text
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_counts_are_of_what_training_sees_in_every_image(tmp_path, check, monkeypatch):
+    monkeypatch.setattr(listing, "PAINTED_IMAGES", 1)
+    content = instances(names(3))
+    content["annotations"][8:] = [annotation(1, 2, DOG, 4, 16, 8, 22) | {"segmentation": rle(4, 16, 8, 22)}]
+    content["annotations"][1]["segmentation"] = []
+    write(tmp_path / "data", content)
+    _, report = check(tmp_path / "data", "data.rename={dog: fox}")
+    counts = report["splits"]["train"]
+    assert {name: c["segments"] for name, c in counts["classes"].items()} == {"road": 2, "car": 3, "fox": 2}
+    assert (counts["ignored"], counts["empty_images"]) == (1, 1) and "1 of the 3 images" in report["warnings"][0]
+    assert report["problem_counts"] == {"no_mask": 1, "hidden_object": 1}
+
+
+def test_no_earlier_index_is_trusted(tmp_path, check, monkeypatch):
+    png = write(tmp_path / "data", panoptic()).with_suffix("") / "a.png"
+    assert check(tmp_path / "data")[1]["problems"] == []
+    monkeypatch.setattr(Index, "is_fresh", lambda self: True)  # as on a disk that keeps no dates
+    png.write_bytes(encode_ids(id_map() * (id_map() != 70_003)))
+    assert check(tmp_path / "data")[1]["problem_counts"] == {"segment_without_pixels": 1}
+
+
+def test_the_sheet_replaces_only_an_earlier_sheet(tmp_path, check):
+    write(tmp_path / "data", instances())
+    (tmp_path / "sheet.png").write_text("mine")
+    assert [check(tmp_path / "data")[1]["sheet"] for _ in range(2)] == [str(tmp_path / "sheet-2.png")] * 2
+    assert (tmp_path / "sheet.png").read_text() == "mine"
+
+
+def test_a_folder_that_cannot_be_written_costs_no_findings(tmp_path, capsys, monkeypatch):
+    write(tmp_path / "data", instances())
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").touch()  # permissions would not stop root
+    assert check_data([tmp_path / "data"], [], True, None) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["splits"]["train"]["images"] == 1 and Path(report["sheet"]).is_relative_to(cache_folder())
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_names_that_are_not_utf_8(tmp_path, capsys, monkeypatch, as_json):
+    root, content = tmp_path / "caf\udce9", instances(["\udcff.jpg", "gone\udcfe.jpg"])
+    content["categories"][2]["name"] = "dog\x1b[2J\udc80"
+    write(root, content, files=["\udcff.jpg"])
+    monkeypatch.chdir(tmp_path)
+    assert check_data([root], [], as_json, None) == 0
+    text = capsys.readouterr().out
+    assert "no such file" in text and "\x1b" not in text and list(tmp_path.glob("runs/check-data/caf*.jpg"))

@@ -79,3 +79,22 @@ def test_labels_without_images_name_the_missing_archive(tmp_path):
     write_frame(tmp_path, "train", images="elsewhere")
     with pytest.raises(InputError, match="Unpack leftImg8bit"):
         open_train(tmp_path)
+
+
+def test_a_frame_with_no_label_image_is_a_fault_unless_a_tool_exported_it(tmp_path):
+    write_frame(tmp_path, "train")
+    save_image(tmp_path / "leftImg8bit/train/bonn" / f"{NAME}_leftImg8bit.png")
+    assert open_train(tmp_path).repairs == {"unreadable_image": 1}
+    save_json(tmp_path / "dataset_meta.json", {"label_map": {"0": "background", "7": "bench", "26": "hammer"}})
+    split = open_train(tmp_path)
+    assert [split.info(i).id for i in range(2)] == [f"bonn/{NAME}", f"ulm/{NAME}"]
+    assert picture(split) == [("background", HEIGHT * WIDTH)]
+    assert picture(split, 1)[1:] == [("bench", 1), ("hammer", 3), ("hammer", 4), ("hammer crowd", 5)]
+
+
+@pytest.mark.parametrize("content", [[], {}, {"label_map": {"x": "a"}}, {"label_map": {"0": None}}], ids=str)
+def test_a_meta_file_with_no_usable_classes_is_refused(tmp_path, content):
+    write_frame(tmp_path, "train")
+    save_json(tmp_path / "dataset_meta.json", content)
+    with pytest.raises(InputError, match=r"dataset_meta\.json: .*`label_map`"):
+        open_train(tmp_path)

@@ -6,9 +6,11 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from tests.data.exports import PICTURE, instances, names, open_train, panoptic, picture, save_image, write
+from tests.data.exports import PICTURE, id_map, instances, names, open_train, panoptic, picture, save_image, write
+from tests.storage.full_disk import size_limit
 from upsnet.data import cache, index
 from upsnet.data.formats import coco
 from upsnet.errors import InputError
@@ -111,3 +113,44 @@ def test_the_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("UPSNET_CACHE", str(tmp_path / "file"))
     with pytest.raises(InputError, match="set UPSNET_CACHE"):
         open_train(tmp_path / "data")
+
+
+def test_a_zeroed_stretch_anywhere_gives_a_rebuild(tmp_path):
+    write(tmp_path, instances(names(2)))
+    first = open_train(tmp_path)
+    path = first.parts[0].index.path
+    whole = path.read_bytes()
+    for start in range(0, len(whole), 97):
+        path.unlink()
+        path.write_bytes((whole[:start] + bytes(16) + whole[start + 16 :])[: len(whole)])
+        assert open_train(tmp_path).identity == first.identity and path.read_bytes() == whole, start
+
+
+def test_a_label_image_mended_in_place_is_noticed_even_in_a_large_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_WATCHED_IMAGES", 0)
+    monkeypatch.setattr(coco, "COMPARED_IMAGES", 1)
+    png = write(tmp_path, panoptic(names(2))).with_suffix("") / "1.png"
+    ids, identities = id_map(), set()
+    for column in (0, 1):  # with no compression, the file keeps its size
+        ids[0] = np.where(np.arange(32) == column, 70_000, 0)
+        time.sleep(0.02)
+        save_image(png, ids.astype("<u4").view(np.uint8).reshape(24, 32, 4)[..., :3], compress_level=0)
+        identities.add(open_train(tmp_path).identity)
+    assert len(identities) == 2
+
+
+def test_a_full_cache_disk_gives_one_message_and_leaves_nothing(tmp_path, monkeypatch):
+    write(tmp_path / "data", instances(names(3)))
+    monkeypatch.setenv("UPSNET_CACHE", str(tmp_path / "cache"))
+    with size_limit(500), pytest.raises(InputError, match=r"cache: cannot store the index.*Free some space"):
+        open_train(tmp_path / "data")
+    assert not any(path.stat().st_size for path in tmp_path.glob("cache/indexes/*"))
+    assert len(open_train(tmp_path / "data")) == 3
+
+
+def test_a_worker_whose_index_was_deleted_says_so(tmp_path):
+    write(tmp_path, instances())
+    split = open_train(tmp_path)
+    split.parts[0].index.path.unlink()
+    with pytest.raises(InputError, match="lost while in use"):
+        pickle.loads(pickle.dumps(split))

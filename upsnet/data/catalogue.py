@@ -53,6 +53,12 @@ class Catalogue:
                 return replace(other, image_folders=source.image_folders)
         return None
 
+    def unused_predictions(self) -> list[Path]:
+        """The folders of predictions that lie under an export, and that `data.root` does not name."""
+        roots = [export.root for export in self.exports if export.root]
+        marks = (mark for root in roots for depth in (1, 2) for mark in root.glob("*/" * depth + PREDICTIONS_MARK))
+        return sorted({mark.parent for mark in marks} - {*roots})
+
     def _applies(self, purpose: Purpose, export: "Export") -> bool:
         """A split's name is for the exports that have it. If none has, each is asked, and refuses it."""
         having = [other for other in self.exports if any(map(other.matching, other.asked(purpose)))]

@@ -67,6 +67,7 @@ class Finder:
     def __init__(self, top: Path, skip: Collection[Path] = ()) -> None:
         self.top = top
         self.folders: list[str] = []
+        self.guessed: set[str] = set()  # names that were given a file of a slightly different name
         self._paths: defaultdict[str, list[str]] = defaultdict(list)
         for folder, names in walk(top, skip):
             self.folders.append(folder)
@@ -129,6 +130,7 @@ class Finder:
                 return direct, _shared_tail(path_parts(name), direct)
         if not paths:
             alike = self._lookalikes(name)
+            self.guessed.add(name)
             return alike[0] if len(alike) == 1 else self._missing(name), 0
         fit = max(_shared_tail(parts, path) for path in paths)
         closest = sorted(path for path in paths if _shared_tail(parts, path) == fit)

@@ -93,31 +93,36 @@ class Interpretation(NamedTuple):
         classes = [self.class_of(annotation) for annotation in annotations]
         drawn = [i for i, a in enumerate(annotations) if a.shape and classes[i] != DROPPED]
         boxes = [i for i, a in enumerate(annotations) if a.role == Role.BOX and classes[i] != DROPPED]
-        owners = dict(enumerate(drawn + boxes, first))
-        if drawn or not entry.label_path:
-            on_top = [classes[i] >= self.num_stuff or annotations[i].category == NO_CATEGORY for i in drawn]
-            packed = [annotations[i].shape for i in drawn]
-            ids = shapes.paint(packed, None if self.ordered else on_top, entry.height, entry.width)
+        owners = dict(enumerate(drawn + boxes, first))  # by the value in `ids`
         if entry.label_path:
             owners |= {a.id: i for i, a in enumerate(annotations) if not a.shape and a.role != Role.BOX}
-            below = read_label(entry)
-            if drawn:
-                ids = np.where(ids, ids.astype(np.int64) + (first - 1), below)
-            else:
-                ids = below.astype(np.int64) if boxes else below
+        ids = self._painted(entry, drawn, wide=bool(drawn or boxes))
+
+        def cover(area: np.ndarray, where: np.ndarray | bool, value: int, class_: int) -> None:
+            """A thing that has no mask covers stuff, as its mask would. Such stuff covers only what has no label."""
+            lowest = 0 if 0 <= class_ < self.num_stuff else self.num_stuff
+            spared = [v for v, i in owners.items() if classes[i] >= lowest and annotations[i].role != Role.BOX]
+            area[where & ~np.isin(area, spared)] = value
+
         for value, i in enumerate(boxes, first + len(drawn)):
-            # The box of a thing covers stuff, as its mask would. That of stuff covers only what has no label.
-            lowest = 0 if 0 <= classes[i] < self.num_stuff else self.num_stuff
             x1, y1, x2, y2 = annotations[i].box
-            window = ids[math.floor(y1) : math.ceil(y2), math.floor(x1) : math.ceil(x2)]
-            spared = [
-                other
-                for other in np.unique(window).tolist()
-                if other in owners and annotations[owners[other]].role != Role.BOX and classes[owners[other]] >= lowest
-            ]
-            window[~np.isin(window, spared)] = value
+            cover(ids[math.floor(y1) : math.ceil(y2), math.floor(x1) : math.ceil(x2)], True, value, classes[i])
         regions = Regions(ids)
+        seen = set(regions.values.tolist())
+        lost = [annotations[i].shape for value, i in enumerate(drawn, first) if value not in seen]
+        if thin := [shape for shape in lost if not shapes.area(shape, entry.height, entry.width)]:
+            cover(ids, shapes.outlines(thin, entry.height, entry.width), first + len(drawn + boxes), VOID)
+            regions = Regions(ids)
         return regions, [owners.get(value) for value in regions.values.tolist()]
+
+    def _painted(self, entry: Entry, drawn: list[int], wide: bool) -> np.ndarray:
+        """[H, W]: the drawn annotations, numbered from 1, or from `_PAINTED` where they lie on a label image."""
+        if entry.label_path and not wide:
+            return read_label(entry)
+        annotations = [entry.annotations[i] for i in drawn]
+        on_top = [self.class_of(a) >= self.num_stuff or a.category == NO_CATEGORY for a in annotations]
+        ids = shapes.paint([a.shape for a in annotations], None if self.ordered else on_top, entry.height, entry.width)
+        return np.where(ids, ids.astype(np.int64) + (_PAINTED - 1), read_label(entry)) if entry.label_path else ids
 
     def _meaning(self, annotation: Annotation, mark_ignored: bool) -> tuple[int, bool, bool]:
         """An annotation's class, its crowd flag, and whether it stays apart from its like."""

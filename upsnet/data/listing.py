@@ -10,7 +10,7 @@ import numpy as np
 
 from upsnet.data import shapes
 from upsnet.data.filenames import Finder, best_finder, stamp, walk
-from upsnet.data.images import Header, UnreadableImage, read_header, size_mismatch
+from upsnet.data.images import IMAGE_SUFFIXES, Header, UnreadableImage, read_header, size_mismatch
 from upsnet.data.label_images import decode_label, number_components, read_values
 from upsnet.data.records import (
     IGNORED,
@@ -153,7 +153,11 @@ class Listing:
     def find_files(self, finder: Finder, names: Sequence[str], bases: Sequence[Path]) -> list[str | UnreadableImage]:
         """As `Finder.find_all`, and watch the folders that were searched."""
         self.watch(finder.top, *finder.folders)
-        return finder.find_all(names, bases)
+        paths = finder.find_all(names, bases)
+        for name, path in zip(names, paths, strict=True) if finder.guessed else ():
+            if name in finder.guessed and isinstance(path, str) and Path(name).suffix.lower() in IMAGE_SUFFIXES:
+                self.report("other_file_name", self.source.labels, f"{name} is missing, so {path} is used.", name)
+        return paths
 
     def walk(self, top: Path) -> Iterator[tuple[str, list[str]]]:
         """Each folder under `top` with its files' names. The folders are watched, so that a new file is noticed."""
@@ -269,8 +273,8 @@ class Listing:
             for number, i in enumerate(positions, 1):
                 annotation = entry.annotations[i]
                 if number not in seen and annotation.role == Role.MASK:
-                    entry.annotations[i] = annotation._replace(role=Role.HIDDEN)
                     text = hidden_text(entry, annotation, self.categories[annotation.category].name)
+                    entry.annotations[i] = annotation._replace(role=Role.HIDDEN)
                     self.report("hidden_object", image.file, text, entry.id)
 
 
@@ -483,15 +487,18 @@ class ImageLabels:
 
 
 def hidden_text(entry: Entry, annotation: Annotation, name: str) -> str:
-    """Why painting leaves an annotation without a pixel."""
-    if sum(other.shape == annotation.shape for other in entry.annotations) > 1:
-        cause = "is drawn twice"
-    elif shapes.area(annotation.shape, entry.height, entry.width):
-        cause = "is wholly covered by other shapes"
+    """Why painting leaves an annotation without a pixel, and what becomes of it."""
+    twins = [other for other in entry.annotations if other.shape == annotation.shape and other is not annotation]
+    if not shapes.area(annotation.shape, entry.height, entry.width):
+        fate = "is thinner than a pixel. The pixels along it are ignored"
+    elif any(twin.category == annotation.category for twin in twins):
+        fate = "is drawn twice. It counts once"
+    elif twins:
+        fate = "has the very shape of another class's label. Only that one counts"
     else:
-        cause = "is thinner than a pixel"
+        fate = "is wholly covered by other shapes. It is neither learnt nor scored"
     x, y = (round(side) for side in annotation.box[:2])
-    return f"a `{name}` at x={x}, y={y} of {entry.file_name} {cause}. It is neither learnt nor scored."
+    return f"a `{name}` at x={x}, y={y} of {entry.file_name} {fate}."
 
 
 def _measure(entry: Entry) -> tuple[tuple[int, int], list[tuple[int, int, Box, int]]]:

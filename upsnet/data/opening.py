@@ -81,6 +81,9 @@ class Opener:
         config, sources, val_sources = self.config, self.catalogue.training(), self.catalogue.validation()
         check_class_keys([self.index(source) for source in (*sources, *val_sources)], config)
         train = self.join(sources, None)
+        self._note_unlisted_classes(train)
+        if unused := ", ".join(map(str, self.catalogue.unused_predictions())):
+            self._note(f"Predictions are labels only when `data.root` lists their folder. These are not used: {unused}")
         if val_sources and (val_sources != sources or config.val_split or config.val_labels):
             scored = self._with_instances(self.join(val_sources, train.categories))
             train = self._without_repeats(train, scored.parts)
@@ -258,6 +261,16 @@ class Opener:
                 f"{index.labels}: {count} segments of stuff ({names}) "
                 "have `iscrowd` 1. They are learnt, but PQ ignores them unless `data.crowds_as_objects=true`."
             )
+
+    def _note_unlisted_classes(self, train: Split) -> None:
+        """An export that never heard of a class teaches that its objects are background."""
+        for part in train.parts if len(self.catalogue.exports) > 1 else ():
+            known = {*part.reading.classes.tolist(), background_class(train.categories)}
+            if lacking := ", ".join([c.name for i, c in enumerate(train.categories) if i not in known][:10]):
+                self._note(
+                    f"{part.index.labels} lacks classes that another export has: {lacking}. If its images show any, "
+                    "label them. If it calls them otherwise, set `data.rename`."
+                )
 
     def _note_shared_images(self, train: Split, val: Split) -> None:
         def files(split: Split) -> np.ndarray:

@@ -70,9 +70,14 @@ def to_rle(shape: bytes, height: int, width: int) -> dict[str, Any]:
     """A packed shape as a compressed COCO mask."""
     if shape[:1] == _RLE:
         return {"size": [height, width], "counts": shape[1:]}
-    numbers = np.frombuffer(shape[1:])
-    polygons = np.split(numbers, np.flatnonzero(np.isnan(numbers)) + 1)[:-1]
-    return coco_mask.merge(coco_mask.frPyObjects([polygon[:-1].tolist() for polygon in polygons], height, width))
+    return coco_mask.merge(coco_mask.frPyObjects([polygon.tolist() for polygon in _unpacked(shape)], height, width))
+
+
+def outlines(shapes: Sequence[bytes], height: int, width: int) -> np.ndarray:
+    """bool [H, W]: the pixels within about one of these polygons' edges."""
+    canvas = np.zeros((height, width), np.uint8)
+    corners = [np.floor(polygon).astype(np.int32).reshape(-1, 2) for shape in shapes for polygon in _unpacked(shape)]
+    return cv2.polylines(canvas, corners, isClosed=True, color=(1,), thickness=2).astype(bool)
 
 
 def rectangle(box: Box) -> bytes:
@@ -141,6 +146,11 @@ def extent(segmentation: Any, height: int, width: int) -> Box | None:
         return None
     xs, ys = zip(*points, strict=True)
     return min(xs), min(ys), max(xs), max(ys)
+
+
+def _unpacked(shape: bytes) -> list[np.ndarray]:
+    numbers = np.frombuffer(shape[1:])
+    return [polygon[:-1] for polygon in np.split(numbers, np.flatnonzero(np.isnan(numbers)) + 1)[:-1]]
 
 
 def _as_polygons(segmentation: list[Any]) -> list[Any]:

@@ -70,7 +70,9 @@ class _Reader:
             paths = self.listing.find_files(Finder(label_folder), list(label_names.values()), [self.file.parent])
             self.listing.watch(*(path for path in paths if isinstance(path, str)))
             labels = dict(zip(label_names, _with_headers(paths), strict=True))
-            skip += [label_folder] * (label_folder not in self.source.image_folders)
+            # The folder above may hold the label PNGs of other splits, which must not be taken for images.
+            for folder in (label_folder, label_folder.parent):
+                skip += [folder] * (not any(other.is_relative_to(folder) for other in self.source.image_folders))
         files = _with_headers(self.listing.find_images(names, skip=skip))
         for (key, info), file in zip(self.images.items(), files, strict=True):
             if key in labels:
