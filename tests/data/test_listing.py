@@ -1,7 +1,6 @@
 """The interface that every label format fills in, tried through formats of the tests' own."""
 
 import io
-import math
 import pickle
 import sys
 from pathlib import Path
@@ -54,7 +53,11 @@ def test_the_example_is_found_through_the_plugin_variable_and_workers_need_no_pl
     split = pickle.loads(pickled)
     areas = dict(picture(split))
     assert split.layout == "circles" and not table._registered
-    assert (areas["colony"], areas["dust"]) == pytest.approx((math.pi * 64, math.pi * 9), abs=6)
+    y, x = np.mgrid[:HEIGHT, :WIDTH] + 0.5
+    assert (areas["colony"], areas["dust"]) == (
+        (np.hypot(x - 12, y - 12) < 8).sum(),
+        (np.hypot(x - 26, y - 5) < 3).sum(),
+    )
 
 
 def test_an_unknown_format_is_refused_with_the_known_ones(tmp_path):
