@@ -1,4 +1,7 @@
-"""UPSNet panoptic segmentation. `upsnet.load(path)(image)` segments an image with a trained model."""
+"""UPSNet panoptic segmentation.
+
+`upsnet.train` trains a model, `upsnet.evaluate` scores one, and `upsnet.load(path)(image)` segments an image.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from upsnet.inference.predictor import load
+    from upsnet.report.evaluate import evaluate
+    from upsnet.training.api import train
 
-__version__ = "0.1.0"
-__all__ = ["load"]
+__version__ = "0.2.0"
+__all__ = ["evaluate", "load", "train"]
+_HOMES = {"evaluate": "report.evaluate", "load": "inference.predictor", "train": "training.api"}
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `upsnet --help` should not.
-    if name == "load":
-        return importlib.import_module("upsnet.inference.predictor").load
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"upsnet.{_HOMES[name]}"), name)
     if name in ("nms", "operators"):
         return importlib.import_module(f"upsnet.{name}")
     raise AttributeError(f"module 'upsnet' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

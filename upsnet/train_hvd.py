@@ -1,4 +1,4 @@
-"""Train UPSNet: `horovodrun -np 16 python upsnet/train_hvd.py --cfg EXPERIMENT [key=value ...]`."""
+"""Train UPSNet: `horovodrun -np 8 python upsnet/train_hvd.py --cfg EXPERIMENT [key=value ...]`, or under `torchrun`."""
 
 import sys
 

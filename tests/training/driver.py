@@ -1,10 +1,11 @@
-"""The `upsnet` command, with the faults in $FAULTS patched in. Loader workers import this file too, and get them.
+"""The `upsnet` command, with the faults in $FAULTS patched in. Loader workers get them as a plugin.
 
 With `--serve` it forks one such process for each request on its input, which spares the seconds that imports take.
 """
 
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -19,7 +20,9 @@ def serve():
     import contextlib
     import signal
 
-    import torch.utils.tensorboard  # noqa: F401
+    import torch._dynamo
+    import torch._inductor.config  # noqa: F401
+    from tensorboard.summary.writer import record_writer  # noqa: F401
 
     import upsnet.training.run  # noqa: F401
 
@@ -49,7 +52,11 @@ def _become(arguments, environment, folder, name):
     return arguments
 
 
-arguments = serve() if sys.argv[1:] == ["--serve"] and __name__ == "__main__" else sys.argv[1:]
-faults.install(json.loads(os.environ.get("FAULTS", "[]")))
 if __name__ == "__main__":
-    sys.exit(main(arguments))
+    arguments = serve() if sys.argv[1:] == ["--serve"] else sys.argv[1:]
+    faults.install()
+    os.environ["UPSNET_PLUGINS"] = "tests.training.worker_faults"
+    if arguments[0] == "--script":  # a user's script, in place of the command
+        runpy.run_path(arguments[1], run_name="__main__")
+    else:
+        sys.exit(main(arguments))

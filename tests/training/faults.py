@@ -3,36 +3,47 @@
     [{"do": "nan_output", "samples": [5]}, {"do": "hang", "at": "loader", "samples": [9], "once": true}]
 
 A fault strikes whichever process meets one of its sample numbers: `at` the pass (the default), in the `loader`, or
-while the next `checkpoint` is written. `once` holds over all processes and restarts in the working directory.
+while the next `checkpoint` or `model` is written. With no samples, it strikes the `ranks` that it lists: `at` the
+`worker_start`, the engine's `first_sum` or its `shutdown`.
+ `once` holds over all processes and restarts in the working directory.
 """
 
 import ctypes
+import json
 import os
 import resource
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
 
+from upsnet.cluster import connected
+from upsnet.cluster.failure import RankLost
+from upsnet.cluster.horovod_engine import HorovodEngine
+from upsnet.cluster.launcher import Launcher
+from upsnet.cluster.torch_engine import TorchEngine
 from upsnet.data.samples import TrainingSamples
 from upsnet.model import UPSNet
 from upsnet.structures import VOID
-from upsnet.training import checkpoint
 
 NAN = float("nan")
 
 
-def install(faults):
-    draw, losses, save_file = TrainingSamples.draw, UPSNet.losses, checkpoint.save_file
+@cache
+def install():
+    faults = json.loads(os.environ.get("FAULTS", "[]"))
+    draw, losses, write_bytes = TrainingSamples.draw, UPSNet.losses, Path.write_bytes
     met = set()
 
     def striking(place, numbers):
         for index, fault in enumerate(faults):
-            if fault.get("at", "pass") == place and set(fault["samples"]) & set(numbers):
+            if fault.get("at", "pass") == place and set(fault.get("samples") or fault["ranks"]) & set(numbers):
                 marker = Path(f"struck-{index}-{fault['do']}")
                 if not (fault.get("once") and marker.exists()):
                     marker.write_text(str(time.time()))
@@ -60,19 +71,38 @@ def install(faults):
                     _act(fault, model=self)
             return losses(self, batch)
 
-    def faulty_save(tensors, path, metadata):
-        save_file(tensors, path, metadata)
-        for fault in striking("checkpoint", met):
-            os.truncate(path, os.path.getsize(path) // 2)
+    def faulty_write(path, content):
+        write_bytes(path, content)
+        place = "checkpoint" if path.parent.name == "checkpoints" else path.name.lstrip(".").partition(".")[0]
+        for fault in striking(place, met):
+            os.truncate(path, len(content) // 2)
             _act(fault)
 
-    TrainingSamples.draw, UPSNet.losses, checkpoint.save_file = faulty_draw, faulty_losses, faulty_save
+    def with_faults(method, place, when=lambda *arguments: True):
+        def faulty(engine, *arguments):
+            for fault in striking(place, [engine.rank]) if when(*arguments) else ():
+                _act(fault)
+            return method(engine, *arguments)
+
+        return faulty
+
+    TrainingSamples.draw, UPSNet.losses, Path.write_bytes = faulty_draw, faulty_losses, faulty_write
+    for engine in (HorovodEngine, TorchEngine):
+        engine.start_sum = with_faults(engine.start_sum, "first_sum", lambda _, name: name == "first")
+        engine.disconnect, engine.abort = (with_faults(each, "shutdown") for each in (engine.disconnect, engine.abort))
+    for fault in faults:
+        for name, seconds in fault.get("limits", {}).items():
+            setattr(connected, name, seconds)
+    for fault in striking("worker_start", [Launcher.detect().rank]) if sys.argv[0] == "-c" else ():
+        _act(fault)
 
 
 def _act(fault, model=None, path=None):
     match fault["do"]:
         case "raise":
             raise ZeroDivisionError("the injected error")
+        case "engine_error":
+            raise RankLost from RuntimeError("ncclSystemError")
         case "signal":
             os.kill(os.getpid(), signal.Signals[fault["name"]])
         case "signal_group":
@@ -94,6 +124,11 @@ def _act(fault, model=None, path=None):
             subprocess.run(fault["command"], check=True)
         case "wait_for":
             while not Path(fault["path"]).exists():
+                time.sleep(0.02)
+        case "wait_for_hosts":
+            from horovod.common.elastic import notification_manager
+
+            while not any(engine.hosts_changed for engine in notification_manager._listeners):
                 time.sleep(0.02)
         case "truncate_image":
             path.write_bytes(path.read_bytes()[:100])

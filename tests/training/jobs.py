@@ -15,6 +15,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from upsnet.storage.integrity import parse_record
+
 ROOT = Path(__file__).parents[2]
 TINY, DRIVER = ROOT / "tests/tiny.yaml", ROOT / "tests/training/driver.py"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -100,7 +102,8 @@ class Job:
 class Workplace:
     """A working directory for the jobs of one scenario. They train into its folder `run`."""
 
-    def __init__(self, folder, data, server):
+    def __init__(self, folder, data, server, engine="horovod"):
+        self.engine = engine
         self.folder, self.run, self.data, self._server, self.jobs = folder, folder / "run", data, server, []
 
     def arguments(self, *settings):
@@ -115,9 +118,9 @@ class Workplace:
         ]
 
     def start(self, *settings, ranks=1, faults=(), by_rank=None, arguments=None, environment=None):
-        """Ranks meet over Gloo, as under horovodrun. No launcher ends them, so they must see to that themselves."""
+        """Ranks meet over Gloo, through either engine. No launcher ends them, so they must see to that themselves."""
         job = self._new_job()
-        for rank, variables in enumerate(_gloo_variables(job, ranks) if ranks > 1 else [{}]):
+        for rank, variables in enumerate(ENGINES[self.engine](job, ranks) if ranks > 1 else [{}]):
             job.names.append(f"{job.tag}-{rank}")
             request = {
                 "arguments": arguments or self.arguments(*settings, *(by_rank or {}).get(rank, ())),
@@ -134,7 +137,12 @@ class Workplace:
     def launch(self, launcher, *settings, faults=(), script=None, environment=None):
         """Start through a real launcher: `driver.py`, or else the given script, as users do."""
         job, arguments = self._new_job(), self.arguments(*settings)
-        command = [*launcher, sys.executable, *([script, *arguments[1:]] if script else [DRIVER, *arguments])]
+        python = [] if "torchrun" in launcher else [sys.executable]
+        command = [*launcher, *python, *([script, *arguments[1:]] if script else [DRIVER, *arguments])]
+        return self.run_command(command, faults=faults, environment=environment, job=job)
+
+    def run_command(self, command, faults=(), environment=None, job=None):
+        job = job or self._new_job()
         variables = os.environ | ENVIRONMENT | {"FAULTS": json.dumps(faults), "JOB_TAG": job.tag} | (environment or {})
         variables = {name: value for name, value in variables.items() if value is not None}
         with (self.folder / f"{job.tag}.out").open("w") as output:
@@ -148,7 +156,7 @@ class Workplace:
 
     def lines(self, name="metrics.jsonl"):
         text = (self.run / name).read_text() if (self.run / name).exists() else ""
-        return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+        return [parse_record(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
 
     def steps(self):
         return [line["step"] for line in self.lines()]
@@ -167,7 +175,9 @@ class Workplace:
         return {name: tensor.clone() for name, tensor in load_file(self.checkpoints()[-1]).items()}
 
     def files(self):
-        return {path: path.read_bytes() for path in self.run.rglob("*") if path.is_file() and path.name != ".lock"}
+        return {
+            path: path.read_bytes() for path in self.run.rglob("*") if path.is_file() and not path.name.endswith("lock")
+        }
 
     def seconds_from_fault_to(self, result):
         return result.ended - max(float(path.read_text()) for path in self.folder.glob("struck-*"))
@@ -180,7 +190,7 @@ class Workplace:
         return found
 
 
-def _gloo_variables(job, ranks):
+def _horovod_variables(job, ranks):
     pytest.importorskip("horovod", reason="Horovod is not installed; run `make horovod`")
     from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
     from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
@@ -191,6 +201,15 @@ def _gloo_variables(job, ranks):
     port = job.rendezvous.start()
     job.rendezvous.init(slots)
     return [create_run_env_vars("127.0.0.1", ["lo"], str(port)) | create_slot_env_vars(slot) for slot in slots]
+
+
+def _torch_variables(job, ranks):
+    shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
+    shared["UPSNET_RENDEZVOUS"] = str(job.folder / f"{job.tag}.store")
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+ENGINES = {"horovod": _horovod_variables, "torch": _torch_variables}
 
 
 def assert_identical(ours, theirs):

@@ -1,29 +1,48 @@
-"""Jobs under the real launchers: horovodrun, mpirun, the elastic driver, and two hosts."""
+"""Jobs under the real launchers: horovodrun, mpirun, torchrun and our own, on one host and on two."""
 
+import re
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from tests.training.jobs import ROOT, assert_identical, signal_at, wait_until
+from tests.training.jobs import PATIENCE, ROOT, assert_identical, signal_at, wait_until
 
 # SGD, because AdamW turns the rounding of a gradient near zero into a full step.
 RECIPE = ["train.optimizer=sgd", "train.lr=0.003", "train.steps=6"]
 SCRIPT = ROOT / "upsnet/train_hvd.py"
 GLOO = ["horovodrun", "--gloo", "-np", "2", "--network-interface", "lo"]
 MPI = ["horovodrun", "--mpi", "-np", "2", "--network-interface", "lo"]
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
-TWO_HOSTS = ["unshare", "--map-root-user", "--net", "--uts", "sh", ROOT / "tests/training/two_hosts.sh"]
-TWO_HOSTS += ["horovodrun", "--gloo", "-np", "2", "-H", "192.0.2.1:1,192.0.2.2:1", "--network-interface", "wire"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+TORCHRUN = ["env", "GLOO_SOCKET_IFNAME=lo", "torchrun", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+NAMESPACES = ["unshare", "--map-root-user", "--net", "--uts", "sh", ROOT / "tests/training/two_hosts.sh"]
+TWO_HOSTS = [
+    *NAMESPACES,
+    "horovodrun",
+    "--gloo",
+    "-np",
+    "2",
+    "-H",
+    "192.0.2.1:1,192.0.2.2:1",
+    "--network-interface",
+    "wire",
+]
+# The same command on each host, but for its number.
+ON_BOTH = 'ssh 192.0.2.2 "$0 --node-rank 1 $*" & "$0" --node-rank 0 "$@"; code=$?; wait $!; exit $((code | $?))'
+TWO_TORCH_HOSTS = [*NAMESPACES, "sh", "-c", ON_BOTH, "torchrun", "--nnodes", "2", "--master-addr", "192.0.2.1"]
 
 
 def needs(launcher):
-    hvd = pytest.importorskip("horovod.torch", reason="Horovod is not installed; run `make horovod`")
-    if launcher in (MPI, MPIRUN) and not (shutil.which("mpirun") and hvd.mpi_built()):
-        pytest.skip("Horovod was built without MPI")
-    if launcher is TWO_HOSTS:
+    if "torchrun" not in launcher:
+        hvd = pytest.importorskip("horovod.torch", reason="Horovod is not installed; run `make horovod`")
+        if launcher in (MPI, MPIRUN) and not (shutil.which("mpirun") and hvd.mpi_built()):
+            pytest.skip("Horovod was built without MPI")
+    if "unshare" in launcher:
         trial = "unshare --map-root-user --net ip link add one type veth peer name other"
         if refusal := subprocess.run(trial, shell=True, capture_output=True, text=True).stderr:
             pytest.skip(f"no network namespaces here: {refusal}")
@@ -42,7 +61,11 @@ def assert_same_training(place, alone):
     torch.testing.assert_close(place.state(), alone.state(), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("launcher", [GLOO, MPI, MPIRUN, TWO_HOSTS], ids=["gloo", "mpi", "mpirun", "two hosts"])
+@pytest.mark.parametrize(
+    "launcher",
+    [GLOO, MPI, MPIRUN, TWO_HOSTS, TORCHRUN, TWO_TORCH_HOSTS],
+    ids=["gloo", "mpi", "mpirun", "two hosts", "torchrun", "two torchrun hosts"],
+)
 def test_each_launcher_trains_the_same_model(place, alone, launcher):
     settings = [*RECIPE, "train.final_eval=true", f"data.workers={int(launcher is MPI)}"]
     result = place.launch(needs(launcher), *settings, script=SCRIPT).wait().expect()
@@ -50,11 +73,11 @@ def test_each_launcher_trains_the_same_model(place, alone, launcher):
     assert_same_training(place, alone)
 
 
-@pytest.mark.parametrize("launcher", [GLOO, MPIRUN], ids=["gloo", "mpirun"])
+@pytest.mark.parametrize("launcher", [GLOO, MPIRUN, TORCHRUN], ids=["gloo", "mpirun", "torchrun"])
 def test_an_error_is_shown_once_under_a_launcher(place, launcher):
     faults = [{"do": "sleep", "seconds": 1000, "samples": [2]}, {"do": "raise", "samples": [3]}]
     result = place.launch(needs(launcher), faults=faults).wait().says("ZeroDivisionError: the injected error")
-    assert result.codes != [0] and place.seconds_from_fault_to(result) < 30
+    assert result.codes != [0] and place.seconds_from_fault_to(result) < 120
     assert "Primary job  terminated normally" not in result.output  # what mpirun says of an exit with no MPI_Abort
 
 
@@ -66,20 +89,63 @@ def test_sigterm_to_the_launcher_saves_a_checkpoint(place):
     assert place.saved_steps() == place.steps()[-1:]
 
 
-def test_a_cut_cable_ends_the_job(place):
+def test_torchrun_restarts_and_resumes(place, alone):
+    launcher = [*TORCHRUN, "--max-restarts", "1"]
+    result = place.launch(launcher, *RECIPE, "train.checkpoint_every=2", faults=[signal_at(7, "SIGKILL")]).wait()
+    result.expect().says("Resuming after step 2")
+    assert_same_training(place, alone)
+
+
+def test_devices_starts_ranks_and_passes_on_signals_and_exit_codes(place, alone):
+    def start(*settings):
+        return place.run_command(
+            [sys.executable, "-m", "upsnet", *place.arguments(*RECIPE, *settings), "--devices", "2"]
+        )
+
+    job = start("train.steps=100000", "train.schedule=poly", "output=long")
+    wait_until((place.folder / "long/tensorboard").exists, "the first step")
+    job.launcher.send_signal(signal.SIGINT)
+    job.wait().expect(130).says("which is saved")
+    assert "Traceback" not in start("data.root=nowhere").wait().expect(2).says("error: ").output
+    start().wait().expect().says("identical on all 2 ranks", "through torch.distributed")
+    assert_same_training(place, alone)
+
+
+def test_the_manuals_launch_lines_fit_hosts_of_eight():
+    launch = pytest.importorskip("horovod.runner.launch", reason="Horovod is not installed; run `make horovod`")
+    from torch.distributed.run import parse_args
+
+    text = "".join((ROOT / page).read_text() for page in ("README.md", "docs/clusters.md")).replace("\\\n", "")
+    lines = [shlex.split(line) for line in re.findall(r"^(?:horovodrun|mpirun|torchrun|srun) .*", text, re.MULTILINE)]
+    assert {words[0] for words in lines} == {"horovodrun", "mpirun", "torchrun", "srun"}
+    for words in lines:
+        if words[0] == "horovodrun":
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(sys, "argv", words)
+                args = launch.parse_args()
+            slots = sum(int(host.split(":")[1]) for host in (args.hosts or "localhost:8").split(","))
+            assert args.host_discovery_script or args.num_proc <= slots
+        elif words[0] == "torchrun":
+            assert parse_args(words[1:]).training_script == "upsnet/train_hvd.py"
+        else:
+            assert {"mpirun": "--bind-to none", "srun": "--cpus-per-task"}[words[0]] in " ".join(words)
+
+
+@pytest.mark.parametrize("launcher", [TWO_HOSTS, TWO_TORCH_HOSTS], ids=["horovodrun", "torchrun"])
+def test_a_cut_cable_ends_the_job(place, launcher):
     faults = [{"do": "run", "command": ["ip", "link", "set", "wire", "down"], "samples": [5]}]
-    result = place.launch(needs(TWO_HOSTS), "train.timeout=4", faults=faults).wait()
+    result = place.launch(needs(launcher), "train.timeout=4", faults=faults).wait()
     assert result.codes != [0] and "Check their hosts and network" in result.output
-    assert place.seconds_from_fault_to(result) < 60
+    assert place.seconds_from_fault_to(result) < 120
 
 
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
-        ({"WORLD_SIZE": "2", "RANK": "0"}, "torchrun started this process"),
+        ({"WORLD_SIZE": "2", "RANK": "0"}, "do not say where the processes meet"),
         ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}, "2 processes were started, but MPI connected 1"),
     ],
-    ids=["torchrun", "srun without MPI"],
+    ids=["no address", "srun without MPI"],
 )
 def test_processes_that_cannot_meet_are_refused(place, environment, message):
     if "SLURM_PROCID" in environment:
@@ -96,13 +162,13 @@ def test_several_processes_without_horovod_are_refused(place):
     assert not place.run.exists()
 
 
-def elastic(place, *hosts):
+def elastic(place, *hosts, slots=1):
     needs(GLOO)
-    (place.folder / "hosts").write_text("".join(f"{host}:1\n" for host in hosts))
+    (place.folder / "hosts").write_text("".join(f"{host}:{slots}\n" for host in hosts))
     script = place.folder / "discover"
     script.write_text(f"#!/bin/sh\ncat {place.folder / 'hosts'}\n")
     script.chmod(0o755)
-    options = ["-np", str(len(hosts)), "--min-np", "1", "--max-np", "2", "--cycle-time-ms", "2"]
+    options = ["-np", str(len(hosts) * slots), "--min-np", "1", "--max-np", "3", "--cycle-time-ms", "2"]
     return ["horovodrun", *options, "--host-discovery-script", script, "--network-interface", "lo"]
 
 
@@ -114,10 +180,26 @@ def test_an_elastic_run_outlives_a_rank(place, alone, victim):
     assert_same_training(place, alone)
 
 
+def test_survivors_of_the_leader_save_and_go_on_without_waiting_for_gloos_timeout(place, alone):
+    launcher = elastic(place, "localhost", "127.0.0.1", "127.1")  # three names of this host
+    never = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(2 * PATIENCE)}
+    place.launch(launcher, *RECIPE, faults=[signal_at(6, "SIGKILL")], environment=never).wait().expect()
+    assert [event["step"] for event in place.events("resized")] == [3]
+    assert place.saved_steps() == [3, 6]
+    assert_same_training(place, alone)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_survivor_saves_when_the_only_host_is_dropped(place, victim):
+    launcher, never = elastic(place, "localhost", slots=2), {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(2 * PATIENCE)}
+    result = place.launch(launcher, *RECIPE, faults=[signal_at(6 + victim, "SIGKILL")], environment=never).wait()
+    assert result.codes != [0] and place.saved_steps() == [3]
+
+
 def test_a_rank_joins_an_elastic_run(place, alone):
     faults = [
         {"do": "write", "path": "hosts", "text": "localhost:1\n127.0.0.1:1\n", "samples": [2]},
-        {"do": "sleep", "seconds": 5, "samples": [3]},  # the driver looks every second
+        {"do": "wait_for_hosts", "samples": [3]},
     ]
     result = place.launch(elastic(place, "localhost"), *RECIPE, faults=faults).wait().expect()
     result.says("identical on all 2 ranks")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.training.jobs import assert_finite
+from tests.training.jobs import assert_finite, assert_identical, signal_at
 from upsnet.config import load_config
 from upsnet.data.scenes import write_scenes
 
@@ -47,9 +47,12 @@ def test_tensorboard_has_the_metrics(alone):
     assert [point.value for point in points] == pytest.approx([line["loss"] for line in alone.lines()])
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_ranks_train_and_score_as_one_process_does(place, alone, ranks):
+@pytest.mark.parametrize(
+    ("engine", "ranks"), [("horovod", 2), ("horovod", 3), ("horovod", 4), ("torch", 3), ("torch", 4)]
+)
+def test_ranks_train_and_score_as_one_process_does(new_workplace, alone, engine, ranks):
     """3 does not divide the batch; 2 does not divide the validation set, and 4 outnumbers it."""
+    place = new_workplace(engine)
     result = place.train(*RECIPE, "train.final_eval=true", ranks=ranks, faults=EMPTY_IMAGES).expect()
     result.says(f"identical on all {ranks} ranks", "Training from step 0")
     assert place.events("skipped_step") == []
@@ -61,6 +64,21 @@ def test_ranks_train_and_score_as_one_process_does(place, alone, ranks):
     assert (ours["images"], ours["miou"]) == (3, pytest.approx(theirs["miou"], abs=0.05))
     written = json.loads((place.run / "eval/panoptic.json").read_text())["annotations"]
     assert sorted(annotation["image_id"] for annotation in written) == [13, 14, 15]
+
+
+@pytest.mark.parametrize("setting", ["train.compress_gradients=false", "train.compress_gradients=true"])
+def test_the_engines_give_the_same_weights_and_resume_each_others_runs(new_workplace, setting):
+    # Wide enough for several buckets; and images without things leave some heads, and so some buckets, to the end.
+    settings = [*RECIPE, setting, "model.backbone.width=32"]
+    whole, mixed = new_workplace("horovod"), new_workplace("torch")
+    whole.train(*settings, ranks=2, faults=EMPTY_IMAGES).expect().says("through Horovod")
+    faults = [*EMPTY_IMAGES, signal_at(0, "SIGUSR1"), signal_at(4, "SIGUSR1")]
+    for step, engine in enumerate(["torch", "horovod", "torch"], start=1):
+        mixed.engine = engine
+        result = mixed.train(*settings, ranks=2, faults=faults).expect()
+        assert mixed.saved_steps()[-1] == step and f"through {engine}" in result.output.lower()
+    assert_identical(mixed.state(), whole.state())
+    assert mixed.lines() == whole.lines()
 
 
 def test_several_images_in_a_pass_give_the_same_losses(place, alone):
@@ -91,11 +109,11 @@ def test_a_batch_override_scales_the_recipe_and_is_logged_once(place):
     assert place.steps() == [1, 2]
 
 
-def test_bad_starts_are_refused_once_and_leave_nothing(place, tmp_path):
+def test_bad_starts_are_refused_once_and_leave_nothing(ranks_place, tmp_path):
     def refused(message, *settings, **options):
-        result = place.train(*settings, ranks=2, **options).expect(2).says(message, "error: ")
+        result = ranks_place.train(*settings, ranks=2, **options).expect(2).says(message, "error: ")
         assert "Traceback" not in result.output
-        assert not place.run.exists()
+        assert not ranks_place.run.exists()
 
     refused("Did you mean `train.lr`", "train.lrr=1")
     refused("Rank 1: ", by_rank={1: ["data.root=nowhere"]})

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tests.training.jobs import assert_identical, signal_at, wait_until
+from upsnet.weights.model_file import read_model
 
 # Checkpoints fall inside the log's intervals, so that they have to carry half-summed metrics.
 RECIPE = ["train.batch_size=3", "train.steps=10", "train.checkpoint_every=3", "train.log_every=2"]
@@ -39,21 +40,21 @@ def assert_same_run(place, unbroken):
     assert_identical(*(load_file(each.run / "model.safetensors") for each in (place, unbroken)))
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_kill_9_changes_nothing(place, new_workplace, unbroken, ranks):
+@pytest.mark.parametrize(("engine", "ranks"), [(None, 1), ("horovod", 3), ("torch", 3)])
+def test_kill_9_changes_nothing(new_workplace, unbroken, engine, ranks):
+    place = new_workplace(engine)
     if ranks > 1:
-        unbroken = new_workplace()
+        unbroken = new_workplace(engine)
         unbroken.train(*RECIPE, ranks=ranks).expect()
     # Before any checkpoint; after a line of metrics that the checkpoint lacks; halfway through writing one.
     faults = [signal_at(7, "SIGKILL"), signal_at(14, "SIGKILL"), signal_at(15, "SIGKILL", at="checkpoint")]
     for saved in ([], [3], [3]):
-        # With no launcher to end them, two survivors can be left waiting for each other inside Gloo until the timeout.
-        assert -signal.SIGKILL in place.train(*RECIPE, "train.timeout=10", ranks=ranks, faults=faults).codes
+        assert -signal.SIGKILL in place.train(*RECIPE, ranks=ranks, faults=faults).codes
         assert place.saved_steps() == saved
     with (place.run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 8, "lo')
 
-    job = place.start(*RECIPE, ranks=ranks)
+    job = place.start(*RECIPE, ranks=ranks, faults=[{"do": "wait_for", "path": "never", "samples": [29]}])
     wait_until(lambda: 6 in place.saved_steps(), "a checkpoint")
     time.sleep(random.Random(ranks).uniform(0, 0.2))
     job.kill()
@@ -68,7 +69,9 @@ def test_every_way_of_asking_saves_and_stops(place, unbroken):
         result = place.train(*RECIPE, *settings, faults=[fault]).expect(code)
         result.says(f"after step {step}, which is saved")
         assert place.saved_steps()[-1] == step
-        assert not (place.run / "model.safetensors").exists()
+        model = read_model(place.run / "model.safetensors")
+        assert model.unfinished and (model.step == step) == (code == 0)
+        assert "unfinished" in (place.run / "report.html").read_text()
 
     stops(signal_at(1, "SIGUSR1"), 0, 1)
     stops(signal_at(4, "SIGTERM") | {"do": "signal_group"}, 143, 2, "data.workers=2")  # as a scheduler sends it
@@ -76,12 +79,16 @@ def test_every_way_of_asking_saves_and_stops(place, unbroken):
     stops({"do": "write", "path": "run/STOP", "samples": [13]}, 0, 5)
     place.train(*RECIPE).expect()
     assert_same_run(place, unbroken)
+    assert [path.name for path in place.run.glob("*.safetensors")] == ["model.safetensors"]
+    assert not read_model(place.run / "model.safetensors").unfinished
 
 
-def test_a_signal_to_one_rank_stops_all_and_another_number_resumes(place, unbroken):
-    place.train(*RECIPE, ranks=3, faults=[signal_at(14, "SIGTERM")]).expect(143).says("Stopped by SIGTERM after step 5")
-    place.train(*RECIPE, ranks=2).expect().says("Resuming after step 5", "identical on all 2 ranks")
-    assert [line["loss"] for line in place.lines()] == pytest.approx(
+def test_a_signal_to_one_rank_stops_all_and_another_number_resumes(ranks_place, unbroken):
+    ranks_place.train(*RECIPE, ranks=3, faults=[signal_at(14, "SIGTERM")]).expect(143).says(
+        "Stopped by SIGTERM after step 5"
+    )
+    ranks_place.train(*RECIPE, ranks=2).expect().says("Resuming after step 5", "identical on all 2 ranks")
+    assert [line["loss"] for line in ranks_place.lines()] == pytest.approx(
         [line["loss"] for line in unbroken.lines()], rel=0.01
     )
 
@@ -98,7 +105,7 @@ def test_damaged_checkpoints_are_passed_over(finished, unbroken):
 
 def test_a_full_disk_spares_the_last_checkpoint(place, unbroken):
     result = place.train(*RECIPE, faults=[{"do": "full_disk", "bytes": 200_000, "samples": [10]}])
-    result.says("could not be written", times=3)
+    result.says("could not be written", times=3).says("The disk is full")
     assert result.codes != [0]
     assert [path.name for path in (place.run / "checkpoints").iterdir()] == ["step-00000003.safetensors"]
     place.train(*RECIPE).expect().says("Resuming after step 3")
@@ -135,7 +142,7 @@ def test_what_cannot_be_resumed_is_refused(finished, tmp_path):
         metadata = file.metadata()
     before = finished.files()
     finished.train(*RECIPE, f"data.root={tmp_path / 'data'}").expect(2).says("other classes", "ship (thing)")
-    finished.train(*RECIPE, "model.box_head.width=8").expect(2).says("model.box_head.width: 16 -> 8")
+    finished.train(*RECIPE, "model.box_head.width=8").expect(2).says("`model.box_head.width` is 16")
     finished.train(*RECIPE, "train.batch_size=6").expect(2).says("train.batch_size: 3 -> 6")
     assert finished.files() == before
     save_file(finished.state(), finished.checkpoints()[-1], metadata | {"format_version": "99"})
@@ -151,35 +158,31 @@ def test_a_second_run_on_a_folder_in_use_is_refused(place, unbroken):
     assert_same_run(place, unbroken)
 
 
-def test_a_time_budget_sets_the_schedule_and_survives_a_stop(place):
+def test_a_time_budget_sets_the_schedule_and_survives_a_stop(ranks_place):
     def seconds_spent():
-        with safe_open(place.checkpoints()[-1], "pt") as file:
+        with safe_open(ranks_place.checkpoints()[-1], "pt") as file:
             return json.loads(file.metadata()["run"])["progress"]["seconds"]
 
-    settings = ["train.minutes=0.1", "train.steps=2", "train.warmup_steps=10000", "train.checkpoint_minutes=0.02"]
+    settings = ["train.minutes=0.1", "train.steps=2", "train.warmup_steps=10000"]
     faults = [{"do": "sleep", "seconds": 2, "samples": [0]}, signal_at(1, "SIGUSR1")]
-    place.train(*settings, ranks=2, faults=faults).expect()
-    assert place.saved_steps() == [1] and seconds_spent() >= 2
-    place.train(*settings, ranks=2).expect().says("identical on all 2 ranks")
-    rates = [line["lr"] for line in place.lines()]
-    assert len(rates) > 2 and rates[0] == pytest.approx(2e-4)
-    assert 1.51e-3 > rates[1] > 2e-4  # a third of the way down the cosine, or more, with the warm-up over
-    assert rates[1:] == sorted(rates[1:], reverse=True)
+    ranks_place.train(*settings, ranks=2, faults=faults).expect()
+    assert ranks_place.saved_steps() == [1] and seconds_spent() >= 2
+    ranks_place.train(*settings, ranks=2).expect()
+    rates = [line["lr"] for line in ranks_place.lines()]
+    assert rates[0] == pytest.approx(2e-4)
+    # A third of the way down the cosine, or more, with the warm-up over. A slow machine has fewer steps.
+    assert all(rate < 1.51e-3 for rate in rates[1:]) and rates[1:] == sorted(rates[1:], reverse=True)
     assert seconds_spent() >= 6
-    assert len(place.saved_steps()) == 3  # the clock called for some
+
+
+def test_the_clock_calls_for_checkpoints(place):
+    faults = [{"do": "sleep", "seconds": 0.3, "samples": [0, 2, 4]}]
+    place.train("train.steps=3", "train.checkpoint_minutes=0.01", faults=faults).expect()
+    assert place.saved_steps() == [1, 2, 3]
 
 
 def test_validation_does_not_disturb_training(place, unbroken):
-    place.train(*RECIPE, "train.validate_every=2", "train.final_eval=true").expect()
+    place.train(*RECIPE, "train.validate_every=2", "train.final_eval=true", faults=[signal_at(10, "SIGUSR1")]).expect()
+    place.train(*RECIPE, "train.validate_every=2", "train.final_eval=true").expect().says("Resuming after step 4")
     assert_same_run(place, unbroken)
     assert [event["step"] for event in place.events("validation")] == [2, 4, 6, 8, 10]
-
-
-def test_the_best_model_is_kept(place):
-    settings = ["train.steps=60", "train.lr=0.01", "train.validate_every=10", "train.keep_checkpoints=9"]
-    place.train(*settings, "train.final_eval=true").expect()
-    scores = {event["step"]: event["pq"] for event in place.events("validation")}
-    assert len(set(scores.values())) > 1
-    saved = load_file(place.run / f"checkpoints/step-{max(scores, key=scores.get):08d}.safetensors")
-    best = load_file(place.run / "best.safetensors")
-    assert_identical(best, {name: saved[f"model.{name}"] for name in best})

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from upsnet.config import TrainConfig
+from upsnet.model import ParameterGroup
 from upsnet.training.solver import Solver, orthogonalised
 
 
@@ -11,38 +12,38 @@ def kernel():
     return torch.randn(8, 6, 3, 3).contiguous(memory_format=torch.channels_last)
 
 
-def after_three_steps(optimizer, name, reference):
+def after_three_steps(optimizer, hidden_matrix, reference):
     """How far we and `reference` move one kernel, which it sees as a matrix."""
     torch.manual_seed(0)
     start = kernel()
     ours, theirs = start.clone(), start.flatten(1).clone().requires_grad_()
-    solver = Solver({name: ours}, TrainConfig(optimizer=optimizer, weight_decay=0.1))
+    group = ParameterGroup(pretrained=False, lr_scale=1, bias=False, decays=True, hidden_matrix=hidden_matrix)
+    solver = Solver({"kernel": ours}, {"kernel": group}, TrainConfig(optimizer=optimizer, weight_decay=0.1))
     reference = reference([theirs], lr=0.01, weight_decay=0.1)
     for gradient in (kernel() for _ in range(3)):
-        solver.update({name: gradient}, 0.01)
+        solver.update({"kernel": gradient}, 0.01)
         theirs.grad = gradient.flatten(1)
         reference.step()
     return (ours - start).flatten(1), theirs.detach() - start.flatten(1)
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "name", "reference"),
+    ("optimizer", "hidden_matrix", "reference"),
     [
-        ("sgd", "fpn.outputs.0.weight", lambda weights, **rates: torch.optim.SGD(weights, momentum=0.9, **rates)),
-        ("adamw", "fpn.outputs.0.weight", torch.optim.AdamW),
-        ("muon", "backbone.stem.weight", torch.optim.AdamW),
-        ("muon", "semantic_head.logits.weight", torch.optim.AdamW),
+        ("sgd", True, lambda weights, **rates: torch.optim.SGD(weights, momentum=0.9, **rates)),
+        ("adamw", True, torch.optim.AdamW),
+        ("muon", False, torch.optim.AdamW),
     ],
 )
-def test_updates_equal_those_of_torch(optimizer, name, reference):
-    torch.testing.assert_close(*after_three_steps(optimizer, name, reference))
+def test_updates_equal_those_of_torch(optimizer, hidden_matrix, reference):
+    torch.testing.assert_close(*after_three_steps(optimizer, hidden_matrix, reference))
 
 
 def test_muon_equals_that_of_torch_up_to_its_bfloat16():
     def muon(weights, **rates):
         return torch.optim.Muon(weights, momentum=0.9, adjust_lr_fn="match_rms_adamw", **rates)
 
-    ours, theirs = after_three_steps("muon", "fpn.outputs.0.weight", muon)
+    ours, theirs = after_three_steps("muon", True, muon)
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 

@@ -19,10 +19,10 @@ def run(args: Namespace) -> None:
     from upsnet.report.evaluate import Evaluation, Request
 
     request = Request.checked(args.weights, args.settings, args.cfg)  # before the seconds that torch takes to import
-    from upsnet.training.cluster import join
+    from upsnet.cluster.job import join
 
-    with join() as cluster:
-        metrics = Evaluation.open(request).run(cluster, args.device or cluster.device)
+    with join(args.device, memory_advice=MEMORY_ADVICE) as cluster:
+        metrics = Evaluation.open(request).run(cluster, cluster.device)
         if cluster.rank == 0:
             print_scores(metrics)
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from upsnet.commands.arguments import add_settings
+from upsnet.commands.arguments import add_settings, check_settings
 
 SUMMARY = "rerun a bad step, and name the first module with a non-finite value"
 
@@ -14,6 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    check_settings(args.settings)
+    from upsnet.console import console
     from upsnet.training.replay import replay
 
-    replay(args.record, args.settings)
+    console.print(replay(args.record, args.settings), soft_wrap=True)

@@ -1,1 +1,5 @@
-"""Training, in one process or on many ranks. Start reading at `run.py`, then `loop.py`."""
+"""Training. `api` starts a run, `run` assembles it, and `loop` takes the steps.
+
+Hooks act between steps on every rank: `reporting`, `stopping`, `saving` and `validation`. The `callbacks` only watch,
+on the leader.
+"""

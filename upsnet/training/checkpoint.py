@@ -7,22 +7,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from upsnet.config import Config
 from upsnet.config.loading import config_from_tree
-from upsnet.errors import InputError
-from upsnet.storage.atomic import replacing
+from upsnet.storage.atomic import remove_partial_files, replacing
+from upsnet.storage.integrity import ChecksumError, tensor_checksum
+from upsnet.storage.migrations import check_version, current_version, migrate
+from upsnet.storage.ownership import set_aside
+from upsnet.structures import Categories
 from upsnet.training.guard import Health
-from upsnet.training.state import Progress, TrainingState, all_finite, checksum
+from upsnet.training.state import DataIdentity, Progress, TrainingState, all_finite
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
-
-
-class _Damaged(Exception):
-    pass
+_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -32,83 +31,102 @@ class Checkpoint:
     progress: Progress
     config: Config
     classes: list[str]
-    fingerprint: str  # of the training data
+    data: DataIdentity
 
 
-def class_names(state: TrainingState) -> list[str]:
-    return [f"{category.name} ({'thing' if category.isthing else 'stuff'})" for category in state.categories]
+def class_names(categories: Categories) -> list[str]:
+    return [f"{category.name} ({'thing' if category.isthing else 'stuff'})" for category in categories]
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, fingerprint: str) -> None:
-        self.folder, self._fingerprint = folder, fingerprint
+    """A run's `checkpoints` folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def save(self, state: TrainingState) -> bool:
-        """Return whether it worked. If not, the earlier checkpoints stand and the run may go on."""
-        path = self.folder / f"step-{state.progress.step:08d}.safetensors"
+        """Write a checkpoint, and only then drop the oldest. Returns whether it worked."""
+        path = self._path(state.progress.step)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state.tensors().items()}
         if not all_finite(tensors):
             log.warning("%s is not written: the weights are not finite. Earlier checkpoints stand.", path)
             return False
+        version = current_version("checkpoint")
         description = json.dumps(
             {
+                "format_version": version,
                 "progress": asdict(state.progress),
                 "config": state.config.model_dump(mode="json"),
-                "classes": class_names(state),
-                "fingerprint": self._fingerprint,
+                "classes": class_names(state.categories),
+                "data": state.data._asdict(),
             }
         )
-        metadata = {"format_version": str(FORMAT_VERSION), "run": description, "crc32": checksum(tensors, description)}
+        metadata = {"format_version": str(version), "run": description, "crc32": tensor_checksum(tensors, description)}
         try:
             with replacing(path) as partial:
-                save_file(tensors, partial, metadata)
-        except (OSError, SafetensorError) as error:
+                partial.write_bytes(save(tensors, metadata))
+        except OSError as error:
             log.warning("%s could not be written (%s). Earlier checkpoints stand; free some disk space.", path, error)
             return False
-        self._prune(state.config.train.keep_checkpoints, state.progress.health.healthy_step)
+        self._prune(state)
         return True
 
     def newest(self, up_to_step: int | None = None) -> Checkpoint | None:
         """The newest sound checkpoint. Damaged ones are set aside, so that they never count as kept."""
-        for step, path in self._by_step().items():
+        for step in self.steps():
             if up_to_step is None or step <= up_to_step:
                 try:
-                    return _read(path)
-                except (_Damaged, SafetensorError) as error:
-                    aside = path.replace(path.with_suffix(".damaged"))
+                    return _read(path := self._path(step))
+                except (ChecksumError, SafetensorError) as error:
+                    aside = set_aside(path, "damaged")
                     log.warning("%s is damaged (%s), so it is now %s and not used.", path, error, aside.name)
         return None
 
-    def discard_after(self, step: int) -> None:
-        for later, path in self._by_step().items():
-            if later > step:
-                path.unlink()
-
-    def _prune(self, keep: int, healthy_step: int) -> None:
-        saved = self._by_step()
-        to_roll_back_to = next((step for step in saved if step <= healthy_step), None)
-        for step in list(saved)[keep:]:
-            if step != to_roll_back_to:
-                saved[step].unlink()
-
-    def _by_step(self) -> dict[int, Path]:
+    def steps(self) -> list[int]:
         """Newest first."""
-        names = (re.fullmatch(r"step-(\d+)\.safetensors", path.name) for path in self.folder.glob("step-*"))
-        return dict(sorted(((int(name[1]), self.folder / name[0]) for name in names if name), reverse=True))
+        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def foreign_files(self) -> list[Path]:
+        """The sound files that have a checkpoint's name and were written by something else."""
+        return [path for path in map(self._path, self.steps()) if _is_foreign(path)]
+
+    def discard_after(self, step: int) -> None:
+        for later in self.steps():
+            if later > step:
+                self._path(later).unlink()
+
+    def remove_partial_files(self) -> None:
+        remove_partial_files(self.folder, _NAME.fullmatch)
+
+    def _prune(self, state: TrainingState) -> None:
+        steps = [step for step in self.steps() if step <= state.progress.step]
+        to_roll_back_to = next((step for step in steps if step <= state.progress.health.healthy_step), None)
+        for step in steps[state.config.train.keep_checkpoints :]:
+            if step != to_roll_back_to:
+                self._path(step).unlink()
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}.safetensors"
+
+
+def _is_foreign(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return not {"run", "crc32"} & (file.metadata() or {}).keys()
+    except SafetensorError:
+        return False  # damaged, and then only ever renamed
 
 
 def _read(path: Path) -> Checkpoint:
     with safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
-        version = metadata.get("format_version", "")
-        if version.isdigit() and int(version) > FORMAT_VERSION:
-            raise InputError(
-                f"{path}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
-            )
+        if (version := metadata.get("format_version", "")).isdigit() and int(version):
+            check_version("checkpoint", int(version), path)
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if checksum(tensors, metadata.get("run", "")) != metadata.get("crc32"):
-        raise _Damaged("its checksum does not match")
-    run = json.loads(metadata["run"])
+    if tensor_checksum(tensors, metadata.get("run", "")) != metadata.get("crc32"):
+        raise ChecksumError
+    run = migrate("checkpoint", json.loads(metadata["run"]), path)
     progress = Progress(**run["progress"] | {"health": Health(**run["progress"]["health"])})
     config = config_from_tree(run["config"], str(path))
-    return Checkpoint(path, tensors, progress, config, run["classes"], run["fingerprint"])
+    return Checkpoint(path, tensors, progress, config, run["classes"], DataIdentity(**run["data"]))

@@ -1,8 +1,6 @@
-"""The run's folder, which only rank 0 touches, and only one run at a time."""
+"""The run's folder, which only the leader touches, and only one run at a time."""
 
-import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,79 +8,128 @@ from filelock import FileLock, Timeout
 
 from upsnet.config import Config
 from upsnet.errors import InputError
-from upsnet.storage.atomic import write_text
+from upsnet.storage.atomic import remove_partial_files
+from upsnet.storage.integrity import tensor_checksum
+from upsnet.storage.ownership import RUN_FILES, OutputFolder, is_run_folder, set_aside
 from upsnet.training.checkpoint import Checkpoints
+from upsnet.training.logs import JsonLines
+from upsnet.training.records import BadStepRecords
+from upsnet.training.state import TrainingState
+from upsnet.weights.model_file import StoredModel, model_bytes, read_model
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1  # of the two .jsonl files; the event `started` states it
 LOCK_SECONDS = 6  # the ranks of a launcher that was killed live on for five
+MODEL, BEST, STOP, LOCK = "model.safetensors", "best.safetensors", "STOP", ".lock"
 
 
-class JsonLines:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def read(self) -> list[dict[str, Any]]:
-        """The complete lines: a crash can tear the last, and a power cut can leave zeros in it."""
-        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-        return [json.loads(line) for line in lines if line.startswith(b"{") and line.endswith(b"}\n")]
-
-    def write(self, rows: list[dict[str, Any]]) -> None:
-        write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))
-
-    def append(self, row: dict[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-
-    def sync(self) -> None:
-        with self.path.open("ab") as file:
-            os.fsync(file.fileno())
+class FolderInUse(InputError):
+    pass
 
 
 class RunFolder:
-    def __init__(self, path: Path, fingerprint: str) -> None:
+    def __init__(self, path: Path, lock_seconds: float = LOCK_SECONDS) -> None:
         self.path = path
-        self.model, self.best, self.stop = path / "model.safetensors", path / "best.safetensors", path / "STOP"
-        self.bad_steps = path / "bad_steps"
-        self.checkpoints = Checkpoints(path / "checkpoints", fingerprint)
-        self.metrics, self._event_file = JsonLines(path / "metrics.jsonl"), JsonLines(path / "events.jsonl")
-        self._lock = FileLock(path / ".lock")
+        self.model, self.best, self.stop = path / MODEL, path / BEST, path / STOP
+        self.checkpoints, self.bad_steps = Checkpoints(path / "checkpoints"), BadStepRecords(path / "bad_steps")
+        self._check_ownership()
+        self._lock = FileLock(path / LOCK)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=LOCK_SECONDS)
+            self._lock.acquire(timeout=lock_seconds)
         except Timeout as error:
-            raise InputError(
+            raise FolderInUse(
                 f"{path} is in use by another run. Choose another `output`, or stop that run with `touch {self.stop}`."
             ) from error
         except OSError as error:
             raise InputError(f"`output`: cannot write to {path} ({error.strerror}). Choose another folder.") from error
-        self.events = self._event_file.read()
+        self.metrics, self.events = JsonLines(path / "metrics.jsonl"), JsonLines(path / "events.jsonl")
 
     def close(self) -> None:
         self._lock.release()
 
+    @property
+    def files(self) -> OutputFolder:
+        """The record of what is ours, read afresh because `upsnet eval` may write here too."""
+        return OutputFolder(self.path)
+
     def begin(self, config: Config, step: int) -> None:
         """Get ready to train on from `step`, clearing what an earlier attempt left beyond it."""
-        for folder in (self.path, self.checkpoints.folder, self.bad_steps):
-            for unfinished in (*folder.glob(".*.partial"), *folder.glob(".tmp*")):
-                unfinished.unlink()
-        write_text(self.path / "config.yaml", config.to_yaml())
+        remove_partial_files(self.path, RUN_FILES.__contains__)
+        self.checkpoints.remove_partial_files()
+        self.bad_steps.remove_partial_files()
+        files = self.files
+        files.write_text("config.yaml", config.to_yaml())
+        for name in ("train.log", "metrics.jsonl", "events.jsonl"):
+            files.claim(name)
         self.rewind(step)
-        if step == 0:
-            self.events = []
-            for stale in (self.best, *self.bad_steps.glob("step-*.json"), *self.bad_steps.glob("weights-*")):
-                stale.unlink(missing_ok=True)
-        self._event_file.write(self.events)
+        if step == 0 and not self.best.exists():
+            self.bad_steps.remove_records()
+            self.events.records = []
+        self.events.replace(self.events.records)
 
     def rewind(self, step: int) -> None:
-        self.metrics.write([row for row in self.metrics.read() if row["step"] <= step])
+        self.metrics.replace([line for line in self.metrics.records if line.get("step", 0) <= step])
 
     def record(self, step: int, kind: str, message: str, **values: Any) -> None:
         """Add an event, unless these steps are being repeated after a crash and it is there already."""
         event = {"step": step, "kind": kind, "message": message, **values}
-        if event not in self.events:
+        if event not in self.events.records:
             self.events.append(event)
-            self._event_file.append(event)
 
-    def has(self, kind: str, step: int) -> bool:
-        return any(event["kind"] == kind and event["step"] == step for event in self.events)
+    def events_of(self, kind: str, **values: Any) -> list[dict[str, Any]]:
+        """The events of a kind that have these values, oldest first."""
+        wanted = {"kind": kind, **values}
+        return [event for event in self.events.records if all(event.get(k) == v for k, v in wanted.items())]
+
+    def validations(self, identity: str | None) -> list[dict[str, Any]]:
+        """The validation events on this data, oldest first. Those of version 1 do not say which they were on."""
+        return [event for event in self.events_of("validation") if event.get("data", identity) == identity]
+
+    def save_checkpoint(self, state: TrainingState) -> bool:
+        """Return whether it worked. If not, the earlier checkpoints stand and the run may go on."""
+        self.metrics.file.flush(to_disk=True)  # so that no checkpoint is ahead of its metrics
+        return self.checkpoints.save(state)
+
+    def save_model(self, state: TrainingState) -> None:
+        """Write `model.safetensors`. Other weights there are replaced only if they are unfinished and older."""
+        old, step = self.read(self.model), state.progress.step
+        self._remove_report()
+        superseded = old is None or (old.unfinished and (old.step or 0) < step)
+        if old and not superseded and old.checksum != tensor_checksum(state.model.state_dict()):
+            log.info("The earlier model is kept as %s", set_aside(self.model))
+        self._write(MODEL, state, unfinished=not state.is_finished)
+
+    def save_best(self, state: TrainingState) -> None:
+        self._write(BEST, state, unfinished=False)
+
+    @staticmethod
+    def read(path: Path) -> StoredModel | None:
+        """One of the run's model files, if it is there and sound. A damaged one is set aside."""
+        try:
+            return read_model(path) if path.exists() else None
+        except InputError as error:
+            log.warning("%s It is now %s.", error, set_aside(path, "damaged").name)
+            return None
+
+    def _remove_report(self) -> None:
+        """Take the report away, so that not even a crash leaves it beside a model that it does not describe."""
+        files = self.files
+        if files.has_changed("report.html"):
+            log.warning("The report was edited or damaged, and is kept as %s", set_aside(self.path / "report.html"))
+        files.remove("report.html")
+
+    def _write(self, name: str, state: TrainingState, unfinished: bool) -> None:
+        weights, step = state.model.state_dict(), state.progress.step
+        content = model_bytes(weights, state.config, state.categories, step=step, unfinished=unfinished)
+        self.files.write_bytes(name, content)
+
+    def _check_ownership(self) -> None:
+        """Refuse a folder in which the run would replace a file of the user's."""
+        in_the_way = [*self.checkpoints.foreign_files()]
+        if (lock := self.path / LOCK).is_file() and lock.stat().st_size:  # taking a lock empties its file
+            in_the_way.append(lock)
+        if not is_run_folder(self.path) and not self.checkpoints.steps():
+            in_the_way += [*self.bad_steps.files(), *[self.stop] * self.stop.exists()]
+        names = [*RUN_FILES, *(path.relative_to(self.path).as_posix() for path in in_the_way)]
+        self.files.check(names, subfolders=["checkpoints", "bad_steps", "tensorboard", "eval"])

@@ -10,9 +10,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from upsnet.training.cluster import Cluster
+from upsnet.cluster.ranks import Cluster
 
 BUCKET_VALUES = 2 << 20  # 8 MB
+ALIGNMENT = 4  # values: NCCL and the fused optimisers are fastest on 16-byte boundaries
+
+
+def _aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class _Bucket:
 class Gradients:
     def __init__(self, parameters: dict[str, nn.Parameter], cluster: Cluster, compress: bool) -> None:
         self._cluster, self._compress = cluster, compress
-        self.flat = torch.zeros(sum(p.numel() for p in parameters.values()), device=cluster.device)
+        self.flat = torch.zeros(sum(_aligned(p.numel()) for p in parameters.values()), device=cluster.device)
         self.views: dict[str, Tensor] = {}  # laid out like their parameters, as fused optimisers need
         self._buckets: list[_Bucket] = []
         start = end = 0
@@ -32,7 +37,7 @@ class Gradients:
         for name, parameter in reversed(parameters.items()):  # about the order of the backward pass
             self.views[name] = self.flat.as_strided(parameter.shape, parameter.stride(), end)
             parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
-            end, names = end + parameter.numel(), [*names, name]
+            end, names = end + _aligned(parameter.numel()), [*names, name]
             if end - start >= BUCKET_VALUES or end == len(self.flat):
                 self._buckets.append(_Bucket(self.flat[start:end], frozenset(names)))
                 start, names = end, []
@@ -46,15 +51,19 @@ class Gradients:
         self._last_pass = False
 
     def add(self, loss: Tensor, *, last_pass: bool) -> None:
+        """Add the loss's gradient. In the last pass, each bucket's sum starts as soon as it is complete."""
         self._last_pass = last_pass
         loss.backward()
 
-    def finish(self) -> Tensor:
-        """Complete the sum over ranks, and return its squared norm, which is finite only if every value is."""
+    def send_the_rest(self) -> None:
+        """Start the sums that the backward pass has not, with zeros for the parameters that it did not reach."""
         for name in self.views.keys() - self._filled:
             self.views[name].zero_()
         self._final.update(self.views)
         self._send_what_is_final()
+
+    def finish(self) -> Tensor:
+        """Wait for the sum over ranks, and return its squared norm, which is finite only if every value is."""
         self._cluster.finish_sums()
         for bucket, sent in zip(self._buckets, self._sent, strict=True):
             if sent is not bucket.values:

@@ -29,7 +29,7 @@ class Verdict(Enum):
 class Health:
     """The guard's memory, which checkpoints hold."""
 
-    trouble: int = 0  # bad steps minus good ones since `healthy_step`
+    bad_steps: int = 0  # less the good ones, since `healthy_step`
     healthy_step: int = -1  # the weights after this many steps are the latest that proved sound
     last_good_step: int = -1
     good_steps: int = 0  # in the running mean
@@ -55,7 +55,7 @@ class Guard:
 
     @property
     def diverged(self) -> bool:
-        return self._health.trouble >= self._config.max_bad_steps
+        return self._health.bad_steps >= self._config.max_bad_steps
 
     def judge(self, loss: float, gradient_norm: float, non_finite_proposals: float) -> Verdict:
         # The proposal operator drops non-finite boxes, which would leave a dying RPN with finite losses.
@@ -72,15 +72,15 @@ class Guard:
         if verdict is Verdict.OVERFLOW:
             health.scale, health.steps_at_scale = health.scale / 2, 0
         elif verdict is Verdict.GOOD:
-            health.trouble, health.last_good_step = max(0, health.trouble - 1), step
-            if health.trouble == 0:
+            health.bad_steps, health.last_good_step = max(0, health.bad_steps - 1), step
+            if health.bad_steps == 0:
                 health.healthy_step = step
             self._follow_loss(loss)
             health.steps_at_scale += 1
             if health.steps_at_scale == SCALE_GROWS_AFTER:
                 health.scale, health.steps_at_scale = min(MAX_SCALE, 2 * health.scale), 0
         else:
-            health.trouble += 1
+            health.bad_steps += 1
 
     def _follow_loss(self, loss: float) -> None:
         health = self._health

@@ -1,128 +1,103 @@
-"""What a run says as it goes: `train.log`, `metrics.jsonl`, TensorBoard and the progress bar."""
+"""The files that grow during a run. None can end it: what a full disk refuses is held, and written when it has room."""
 
+import json
 import logging
-import math
-import sys
-import time
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from datetime import timedelta
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from upsnet.config import TrainConfig
-from upsnet.console import Bar, progress
-from upsnet.training.failure import describe
-from upsnet.training.folder import RunFolder
-from upsnet.training.state import TrainingState
+from upsnet.cluster.failure import Failure
+from upsnet.console import printable
+from upsnet.storage.atomic import replacing
+from upsnet.storage.integrity import read_json_lines, with_checksum
 
 log = logging.getLogger(__name__)
-LONGEST_SILENCE_SECONDS = 60
+
+
+class LogFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._held = bytearray()
+        self._replaces = self._has_warned = False
+
+    def append(self, content: bytes) -> None:
+        self._held += content
+        self.flush()
+
+    def replace(self, content: bytes) -> None:
+        self._held, self._replaces = bytearray(content), True
+        self.flush()
+
+    def flush(self, *, to_disk: bool = False) -> None:
+        """Write what is held. With `to_disk`, not even a power cut loses it."""
+        try:
+            if self._replaces:
+                with replacing(self.path) as partial:
+                    partial.write_bytes(self._held)
+                self._held, self._replaces = bytearray(), False
+            self.path.parent.mkdir(exist_ok=True)
+            with self.path.open("ab", buffering=0) as file:
+                while self._held:
+                    del self._held[: file.write(self._held)]
+                if to_disk:
+                    os.fsync(file.fileno())
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("%s cannot be written (%s). Its lines are held until it can.", self.path, error.strerror)
+
+
+class JsonLines:
+    """A .jsonl file, each line with a checksum. `records` holds those that are sound."""
+
+    def __init__(self, path: Path) -> None:
+        self.file, self.records = LogFile(path), read_json_lines(path)
+
+    def append(self, record: dict[str, Any]) -> None:
+        self.records.append(record)
+        self.file.append(_line(record))
+
+    def replace(self, records: list[dict[str, Any]]) -> None:
+        self.records = records
+        self.file.replace(b"".join(map(_line, records)))
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(with_checksum(record)).encode() + b"\n"
 
 
 class TrainLog(logging.Handler):
     """`train.log`. It holds records back until the run knows that the folder is its to write in."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory_advice: str) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        self._path: Path | None = None
-        self._held: list[str] = []
+        self._memory_advice = memory_advice
+        self._file: LogFile | None = None
+        self._early: list[bytes] = []
 
     def open(self, path: Path) -> None:
-        self._path = path
-        self.flush()
+        if self._file is None:
+            self._file = LogFile(path)
+            self._file.append(b"".join(self._early))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._held.append(self.format(record) + "\n")
-        self.flush()
-
-    def flush(self) -> None:
-        if self._path is None or not self._held:
-            return
-        try:
-            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(self._held)
-        except OSError:
-            return  # the console has shown them, and they are held until the disk has room
-        self._held.clear()
+        line = f"{printable(self.format(record))}\n".encode()
+        (self._early if self._file is None else self._file).append(line)
 
     @contextmanager
     def attached(self) -> Iterator["TrainLog"]:
+        """Take the package's log during a block, and the error that ends it."""
         logger = logging.getLogger("upsnet")
         logger.addHandler(self)
         try:
             yield self
-        except BaseException as error:  # of a lone process; whoever called it tells the console
-            self.handle(logging.makeLogRecord({"msg": describe(error).message, "levelname": "ERROR"}))
+        except BaseException as error:  # whoever catches it tells the console
+            message = Failure.of(error, self._memory_advice).message
+            self.handle(logging.makeLogRecord({"msg": message, "levelname": "ERROR"}))
             raise
         finally:
             logger.removeHandler(self)
-
-
-class _Mark(NamedTuple):
-    time: float
-    step: int
-    done: float
-
-
-class MetricsLog:
-    """Rank 0's account of one stretch of training, from a start, a resume or a rollback."""
-
-    def __init__(self, folder: RunFolder, state: TrainingState, bar: Bar) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # slow to import, and only rank 0 needs it
-
-        self._folder, self._state, self._bar = folder, state, bar
-        self._board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=state.progress.step + 1)
-        self._start = self._last_line = self._mark()
-        self._data_seconds = 0.0
-
-    def follow(self, loss: float, lr: float, data_seconds: float) -> None:
-        """Called after every step, with how long the average rank waited for its loader."""
-        self._data_seconds += data_seconds
-        self._bar.update(round(self._state.share_done * bar_length(self._state.config.train)), f"loss {loss:.3f}")
-        if time.monotonic() - self._last_line.time > LONGEST_SILENCE_SECONDS and not self._state.log_is_due:
-            self._say(loss, lr)
-
-    def write(self, means: Mapping[str, float], lr: float) -> None:
-        # Timings stay out of metrics.jsonl, which is thus the same for every run of a recipe.
-        self._folder.metrics.append({"step": self._state.progress.step, "lr": lr, **means})
-        self.plot({"lr": lr, **means})
-        self._say(means["loss"], lr)
-
-    def plot(self, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self._board.add_scalar(name, value, self._state.progress.step)
-
-    def close(self) -> None:
-        self._board.close()
-
-    def _mark(self) -> _Mark:
-        return _Mark(time.monotonic(), self._state.progress.step, self._state.share_done)
-
-    def _say(self, loss: float, lr: float) -> None:
-        start, last, now = self._start, self._last_line, self._mark()
-        speed = (now.step - last.step) * self._state.config.train.batch_size / (now.time - last.time)
-        waiting = self._data_seconds / (now.time - last.time)
-        left = timedelta(seconds=round((now.time - start.time) * (1 - now.done) / (now.done - start.done)))
-        line = "step %d (%.0f%%)  loss %.4f  lr %.3g  %.2f images/s  waiting for data %.0f%%  ETA %s"
-        log.info(line, now.step, 100 * now.done, loss, lr, speed, 100 * waiting, left)
-        self.plot({"images_per_second": speed, "data_wait": waiting})
-        self._last_line, self._data_seconds = now, 0.0
-
-
-def bar_length(config: TrainConfig) -> int:
-    """In steps or in seconds."""
-    return config.steps if config.minutes is None else math.ceil(60 * config.minutes)
-
-
-@contextmanager
-def metrics_log(folder: RunFolder, state: TrainingState) -> Iterator[MetricsLog]:
-    length = bar_length(state.config.train)
-    title = "Training" if state.config.train.minutes is None else "Training, in seconds"
-    # Off a terminal, the lines of the log stand in for the bar.
-    with (
-        progress(length, title, completed=round(state.share_done * length), visible=sys.stderr.isatty()) as bar,
-        closing(MetricsLog(folder, state, bar)) as metrics,
-    ):
-        yield metrics
+            self.close()

@@ -4,17 +4,21 @@ import math
 
 from upsnet.config import TrainConfig
 
-LONGEST_WARMUP = 0.1  # as a share of `train.minutes`
+LONGEST_WARMUP = 0.1  # as a fraction of `train.minutes`
 POLY_POWER = 0.9
 
 
-def share_done(config: TrainConfig, step: int, seconds: float) -> float:
+def fraction_done(config: TrainConfig, step: int, seconds: float) -> float:
     return min(1.0, step / config.steps if config.minutes is None else seconds / (60 * config.minutes))
+
+
+def never_decays(config: TrainConfig) -> bool:
+    return config.schedule == "step" and all(step >= config.steps for step in config.decay_steps)
 
 
 def learning_rate(config: TrainConfig, step: int, seconds: float) -> float:
     """The rate of the step that follows `step` steps and `seconds` of training."""
-    done = share_done(config, step, seconds)
+    done = fraction_done(config, step, seconds)
     warm = step / config.warmup_steps if config.warmup_steps else 1
     if config.minutes is not None:
         warm = max(warm, done / LONGEST_WARMUP)

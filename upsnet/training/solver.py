@@ -13,6 +13,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from upsnet.config import TrainConfig
+from upsnet.model import ParameterGroup
 from upsnet.operators.layout import in_memory_order
 
 
@@ -21,15 +22,18 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 class Solver:
-    def __init__(self, parameters: Mapping[str, Tensor], config: TrainConfig) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], groups: Mapping[str, ParameterGroup], config: TrainConfig
+    ) -> None:
         self._parameters, self._config = parameters, config
         self._groups: dict[tuple[str, float, float], list[str]] = defaultdict(list)  # by rule, rate factor and decay
         self.tensors: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
-            rule = "adamw" if config.optimizer == "muon" and not _suits_muon(name, parameter) else config.optimizer
-            factor = config.backbone_lr_factor if name.startswith("backbone.") else 1
-            factor *= config.bias_lr_factor if name.endswith("bias") else 1
-            self._groups[rule, factor, config.weight_decay if parameter.ndim > 1 else 0].append(name)
+            group = groups[name]
+            rule = "adamw" if config.optimizer == "muon" and not group.hidden_matrix else config.optimizer
+            factor = group.lr_scale * (config.backbone_lr_factor if group.pretrained else 1)
+            factor *= config.bias_lr_factor if group.bias else 1
+            self._groups[rule, factor, config.weight_decay if group.decays else 0].append(name)
             self.tensors[f"momentum.{name}"] = torch.zeros_like(parameter)
             if rule == "adamw":
                 self.tensors[f"variance.{name}"] = torch.zeros_like(parameter)
@@ -37,42 +41,35 @@ class Solver:
 
     @torch.no_grad()
     def update(self, gradients: Mapping[str, Tensor], lr: float) -> None:
-        """`gradients` are laid out like their parameters."""
+        """Take one step at this rate. `gradients` are laid out like their parameters."""
         for (rule, factor, weight_decay), names in self._groups.items():
             step = {"sgd": self._sgd, "adamw": self._adamw, "muon": self._muon}[rule]
-            weights, slopes = (
-                [in_memory_order(tensors[name]) for name in names] for tensors in (self._parameters, gradients)
-            )
-            step(names, weights, slopes, lr=lr * factor, weight_decay=weight_decay)
+            weights = [in_memory_order(self._parameters[name]) for name in names]
+            flat_gradients = [in_memory_order(gradients[name]) for name in names]
+            step(names, weights, flat_gradients, lr=lr * factor, weight_decay=weight_decay)
 
-    def _sgd(self, names: list[str], weights: list[Tensor], slopes: list[Tensor], **rates: Any) -> None:
+    def _sgd(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
         momenta: list[Tensor | None] = [*self._state("momentum", names)]
         options: dict[str, Any] = {"momentum": self._config.momentum, "dampening": 0, "nesterov": False}
-        sgd(weights, slopes, momenta, fused=True, maximize=False, **options, **rates)
+        sgd(weights, gradients, momenta, fused=True, maximize=False, **options, **rates)
 
-    def _adamw(self, names: list[str], weights: list[Tensor], slopes: list[Tensor], **rates: Any) -> None:
+    def _adamw(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
         momenta, variances, updates = (self._state(kind, names) for kind in ("momentum", "variance", "updates"))
         options: dict[str, Any] = {"beta1": self._config.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-        adamw(weights, slopes, momenta, variances, [], updates, fused=True, maximize=False, **options, **rates)
+        adamw(weights, gradients, momenta, variances, [], updates, fused=True, maximize=False, **options, **rates)
 
-    def _muon(self, names: list[str], weights: list[Tensor], slopes: list[Tensor], **rates: Any) -> None:
-        """`torch.optim.Muon` takes no convolutions, and computes in bfloat16, which most CPUs only emulate."""
+    def _muon(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
+        """Muon in float32, on kernels as matrices. Torch's takes no kernels, and its bfloat16 is slow on a CPU."""
         beta = self._config.momentum
-        for name, weight, slope, momentum in zip(names, weights, slopes, self._state("momentum", names), strict=True):
-            ahead = slope.lerp(momentum.lerp_(slope, 1 - beta), beta).view(len(self._parameters[name]), -1)
+        momenta = self._state("momentum", names)
+        for name, weight, gradient, momentum in zip(names, weights, gradients, momenta, strict=True):
+            ahead = gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta).view(len(self._parameters[name]), -1)
             size = 0.2 * max(ahead.shape) ** 0.5  # that of AdamW's updates, so that one rate serves both
             weight.mul_(1 - rates["lr"] * rates["weight_decay"])
             weight.add_(orthogonalised(ahead).flatten(), alpha=-rates["lr"] * size)
 
     def _state(self, kind: str, names: list[str]) -> list[Tensor]:
         return [in_memory_order(self.tensors[f"{kind}.{name}"]) for name in names]
-
-
-def _suits_muon(name: str, parameter: Tensor) -> bool:
-    """The hidden layers of the pyramid and the heads. The backbone's matrices are too large to be worth it."""
-    layer = name.split(".")[-2]
-    is_output = layer in ("objectness", "deltas", "scores", "logits", "offset")
-    return parameter.ndim > 1 and not is_output and not name.startswith("backbone.")
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

@@ -1,49 +1,59 @@
 """Everything that a run carries from one step to the next. The samples need no state: they follow from the step."""
 
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from upsnet.cluster.ranks import Cluster
 from upsnet.config import Config
 from upsnet.model import UPSNet
 from upsnet.structures import Categories
-from upsnet.training.cluster import Cluster
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
-from upsnet.training.schedule import learning_rate, share_done
+from upsnet.training.schedule import fraction_done, learning_rate
 from upsnet.training.solver import Solver, trainable
 from upsnet.weights.initial import initialise
+
+
+class DataIdentity(NamedTuple):
+    """The identities of a run's splits, which change with their labels but not with their place."""
+
+    train: str
+    val: str | None
 
 
 @dataclass
 class Progress:
     step: int = 0  # steps taken, skipped ones included
     updates: int = 0  # steps that changed the weights
-    seconds: float = 0.0  # of training, by rank 0's clock
-    unlogged_sums: list[float] = field(default_factory=list)  # of the metrics since the last line of the log
+    seconds: float = 0.0  # of training, by the leader's clock
+    ended_early: bool = False  # by a callback or `train.patience`
+    unlogged_sums: dict[str, float] = field(default_factory=dict)  # of the metrics since the last line of the log
     unlogged_steps: int = 0
     unreadable: list[str] = field(default_factory=list)
     health: Health = field(default_factory=Health)
 
-    def add_metrics(self, metrics: list[float]) -> None:
-        self.unlogged_sums = [a + b for a, b in zip_longest(self.unlogged_sums, metrics, fillvalue=0.0)]
+    def add_metrics(self, metrics: Mapping[str, float]) -> None:
+        self.unlogged_sums = {name: self.unlogged_sums.get(name, 0.0) + value for name, value in metrics.items()}
         self.unlogged_steps += 1
 
-    def take_means(self) -> list[float]:
-        means = [total / self.unlogged_steps for total in self.unlogged_sums]
-        self.unlogged_sums, self.unlogged_steps = [], 0
+    def take_means(self) -> dict[str, float]:
+        means = {name: total / self.unlogged_steps for name, total in self.unlogged_sums.items()}
+        self.unlogged_sums, self.unlogged_steps = {}, 0
         return means
 
 
 class TrainingState:
-    def __init__(self, config: Config, categories: Categories, cluster: Cluster) -> None:
-        self.config, self.categories = config, categories
-        self.model = self._new_model().to(cluster.device)
-        self.solver = Solver(trainable(self.model), config.train)
+    def __init__(self, config: Config, categories: Categories, data: DataIdentity, cluster: Cluster) -> None:
+        self.config, self.categories, self.data = config, categories, data
+        with self._seeded():
+            self.model = UPSNet(config.model, categories).to(cluster.device)
+        self.metric_names = ("loss", *self.model.metric_names)
+        self.solver = Solver(trainable(self.model), self.model.parameter_groups(), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)
         self.progress = Progress()
         self.is_whole = False  # not before it is filled, nor while that is under way
@@ -53,12 +63,17 @@ class TrainingState:
         return Guard(self.config.train, self.progress.health)
 
     @property
-    def share_done(self) -> float:
-        return share_done(self.config.train, self.progress.step, self.progress.seconds)
+    def fraction_done(self) -> float:
+        return fraction_done(self.config.train, self.progress.step, self.progress.seconds)
 
     @property
-    def log_is_due(self) -> bool:
-        return self.progress.step % self.config.train.log_every == 0 or self.share_done == 1
+    def is_finished(self) -> bool:
+        return self.fraction_done == 1 or self.progress.ended_early
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether another step follows from this state."""
+        return not self.is_finished and not self.guard.diverged
 
     @property
     def lr(self) -> float:
@@ -79,9 +94,10 @@ class TrainingState:
         return {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()} | self.solver.tensors
 
     def start_afresh(self) -> None:
-        """Go to step 0. This may download weights, so only rank 0 calls it."""
-        model = self._new_model()
-        initialise(model, self.config)
+        """Go to step 0. This may download weights, so only the leader calls it."""
+        with self._seeded():
+            model = UPSNet(self.config.model, self.categories)
+            initialise(model, self.config)
         zeros = dict.fromkeys(self.solver.tensors, torch.zeros(()))
         self.restore({f"model.{name}": tensor for name, tensor in model.state_dict().items()} | zeros, Progress())
 
@@ -90,24 +106,19 @@ class TrainingState:
             tensor.copy_(saved[name])
         self.progress, self.is_whole = progress, True
 
-    def share(self, cluster: Cluster) -> None:
-        """Give every rank the state of rank 0."""
-        self.is_whole = cluster.rank == 0
-        self.progress = cluster.from_first(self.progress)
-        cluster.broadcast(self.tensors().values())
+    def broadcast(self, cluster: Cluster) -> None:
+        """Give every rank the leader's state."""
+        self.is_whole = cluster.is_leader
+        self.progress = cluster.broadcast(self.progress)
+        cluster.broadcast_tensors(self.tensors().values())
         self.is_whole = True
 
-    def _new_model(self) -> UPSNet:
-        torch.manual_seed(self.config.train.seed)
-        return UPSNet(self.config.model, self.categories)
-
-
-def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
-    crc = zlib.crc32(text.encode())
-    for name in sorted(tensors):
-        values = tensors[name].detach().cpu().contiguous().numpy()
-        crc = zlib.crc32(values.reshape(-1).data, zlib.crc32(f"{name}{values.shape}".encode(), crc))
-    return f"{crc:08x}"
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """Draw from the run's seed during a block, and leave torch's generator as it was."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.config.train.seed)
+            yield
 
 
 def all_finite(tensors: Mapping[str, Tensor]) -> bool:

@@ -3,45 +3,52 @@
 import math
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from upsnet.cluster.ranks import Cluster
 from upsnet.data.loader import Loader, plan_passes
 from upsnet.model import UPSNet
 from upsnet.structures import Batch, Losses
-from upsnet.training.cluster import Cluster
 from upsnet.training.state import TrainingState
-
-METRIC_SLOTS = 32  # fixed, because an idle rank has made no pass and cannot know how many metrics there are
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One of this rank's passes, kept on the device in case the step turns out bad."""
+    """One of this rank's forward and backward passes."""
 
     images: list[str]
-    numbers: range
-    metrics: dict[str, Tensor]  # sums over the images: `loss`, `non_finite_proposals`, then the rest
+    numbers: range  # of its samples
+    metrics: Tensor  # float32 [M] on the device: sums over the images, in the order of `TrainingState.metric_names`
+    problems: list[str]  # about unreadable images, which others replaced
+    data_seconds: float  # spent waiting for the loader
 
 
-@dataclass
+class Status(NamedTuple):
+    """What a rank tells the others with each step. They get the sums over all ranks."""
+
+    seconds: float  # since the last step, by the leader's clock
+    data_seconds: float
+    unreadable_images: float
+    # The rest count the ranks that have met a request.
+    callback_ends_run: float
+    hosts_changed: float
+    stop_file: float
+    sigusr1: float
+    sigterm: float
+    sigint: float
+
+
+@dataclass(frozen=True)
 class Outcome:
-    passes: list[Pass] = field(default_factory=list)  # of this rank
-    problems: list[str] = field(default_factory=list)  # of this rank
-    data_seconds: float = 0.0  # that this rank waited for its loader
-    metrics: list[float] = field(default_factory=list)  # means over the global batch, in the order of `Pass.metrics`
-    news: dict[str, float] = field(default_factory=dict)  # sums over the ranks
-    gradient_norm: float = math.nan
+    """What all ranks know of a step."""
 
-    @property
-    def loss(self) -> float:
-        return self.metrics[0]
-
-    @property
-    def non_finite_proposals(self) -> float:
-        return self.metrics[1]
+    metrics: dict[str, float]  # means over the batch, and `lr`
+    gradient_norm: float
+    status: Status
 
 
 def forward(model: UPSNet, batch: Batch, precision: str) -> Losses:
@@ -50,38 +57,44 @@ def forward(model: UPSNet, batch: Batch, precision: str) -> Losses:
         return model.losses(batch)
 
 
-def run_passes(state: TrainingState, step: int, loader: Loader, cluster: Cluster) -> Outcome:
-    """Accumulate this rank's share of the batch that follows `step` steps. The gradient's allreduce starts here."""
-    config, outcome = state.config.train, Outcome()
+def run_passes(state: TrainingState, step: int, loader: Loader, cluster: Cluster, *, warming_up: bool) -> list[Pass]:
+    """Accumulate the gradient of this rank's part of the batch that follows `step` steps, and start its allreduce.
+
+    A process's first step is `warming_up`: it imports, compiles and tunes, which must not count as a hang.
+    """
+    config, passes = state.config.train, []
     count = len(plan_passes(config, step, cluster.rank, cluster.size))
     ahead = range(step, step + 1 + math.ceil(loader.depth / max(1, count)))
     plan = [numbers for each in ahead for numbers in plan_passes(config, each, cluster.rank, cluster.size)]
     state.gradients.clear()
     for index, numbers in enumerate(plan[:count]):
-        cluster.watchdog.note(f"waiting for its loader to read {loader.names(numbers)} for step {step + 1}")
+        activity = f"waiting for its loader to read {loader.names(numbers)} for step {step + 1}"
+        cluster.watchdog.note(activity, slow=warming_up)
         started = time.monotonic()
         batch, problems = loader.get(numbers, upcoming=plan[index + 1 :])
-        outcome.data_seconds += time.monotonic() - started
-        outcome.problems += problems
+        data_seconds = time.monotonic() - started
 
-        cluster.watchdog.note(f"training on {', '.join(batch.names)} in step {step + 1}")
+        cluster.watchdog.note(f"training on {', '.join(batch.names)} in step {step + 1}", slow=warming_up)
         losses = forward(state.model, batch.to(cluster.device), config.precision)
         loss = torch.stack(list(losses.terms.values())).sum()
         state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), last_pass=index == count - 1)
-        metrics = {"loss": loss, "non_finite_proposals": losses.stats["non_finite_proposals"]}
-        metrics |= losses.terms | losses.stats
-        outcome.passes.append(Pass(batch.names, numbers, {name: value.detach() for name, value in metrics.items()}))
-    return outcome
+        named = {"loss": loss, **losses.terms, **losses.stats}
+        metrics = torch.stack([named[name].detach() for name in state.metric_names])
+        passes.append(Pass(batch.names, numbers, metrics, problems, data_seconds))
+    return passes
 
 
-def exchange(state: TrainingState, outcome: Outcome, news: dict[str, float], cluster: Cluster) -> None:
-    """Sum the gradient, the metrics and each item of `news` over the ranks, with one wait for the device."""
-    shared = torch.tensor([*news.values(), *[0.0] * METRIC_SLOTS], pin_memory=cluster.device.type == "cuda")
-    shared = shared.to(cluster.device, non_blocking=True)
-    for each in outcome.passes:
-        shared[len(news) : len(news) + len(each.metrics)] += torch.stack(list(each.metrics.values()))
-    cluster.start_sum(shared, "metrics")
-    squared_norm, *sums = torch.cat([state.gradients.finish()[None], shared]).tolist()
-    outcome.gradient_norm = math.sqrt(squared_norm) / state.guard.loss_scale
-    outcome.news = dict(zip(news, sums, strict=False))
-    outcome.metrics = [total / state.config.train.batch_size for total in sums[len(news) :]]
+def exchange(state: TrainingState, passes: list[Pass], status: Status, cluster: Cluster) -> Outcome:
+    """Sum the gradient, the metrics and the status over the ranks, with one wait for the device."""
+    names, batch_size = state.metric_names, state.config.train.batch_size
+    numbers = torch.tensor([*status, *[0.0] * len(names)], pin_memory=cluster.device.type == "cuda")
+    numbers = numbers.to(cluster.device, non_blocking=True)
+    for each in passes:
+        numbers[len(status) :] += each.metrics
+    # Engines may match collectives by their order, so this one follows the last bucket on every rank.
+    state.gradients.send_the_rest()
+    cluster.start_sum(numbers, "metrics")
+    squared_norm, *sums = torch.cat([state.gradients.finish()[None], numbers]).tolist()
+    means = {name: total / batch_size for name, total in zip(names, sums[len(status) :], strict=True)}
+    gradient_norm = math.sqrt(squared_norm) / state.guard.loss_scale
+    return Outcome({"lr": state.lr, **means}, gradient_norm, Status(*sums[: len(status)]))

@@ -1,4 +1,4 @@
-"""Requests to stop, which the loop honours between steps."""
+"""Signals as requests to stop, which are honoured between steps."""
 
 import signal
 import threading
@@ -8,19 +8,13 @@ from types import FrameType
 
 from upsnet.errors import UpsnetError
 
-SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
-
-
-class Stopped(Exception):
-    """The run was asked to save and exit, and has."""
-
 
 class Interrupted(UpsnetError):
     """A signal ended the run early, and the exit code says so as a shell would."""
 
     def __init__(self, message: str, number: signal.Signals) -> None:
         super().__init__(message)
-        self.exit_code = 128 + number
+        self.signal, self.exit_code = number, 128 + number
 
 
 class StopRequests:
@@ -29,8 +23,10 @@ class StopRequests:
 
     @contextmanager
     def listening(self, *numbers: signal.Signals) -> Iterator[None]:
+        """Take these signals during a block. Only the main thread can."""
         on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._receive) for number in numbers if on_main_thread}
+        ours = [number for number in numbers if on_main_thread and signal.getsignal(number) is not None]
+        before = {number: signal.signal(number, self._receive) for number in ours}
         try:
             yield
         finally:

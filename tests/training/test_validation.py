@@ -1,0 +1,74 @@
+"""Learning, the PQ curve, the best model and patience."""
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.training.jobs import ROOT, assert_identical
+from tests.training.watching import RUN, Recorder, events, stop_at
+from upsnet.data.scenes import write_scenes
+from upsnet.training import validation
+from upsnet.weights.model_file import read_model
+
+
+def test_a_short_run_learns_and_keeps_its_best_model(train, tmp_path):
+    write_scenes(tmp_path / "scenes", train=48, val=12, size=64)
+    seen, recipe = Recorder(), ROOT / "tests/release/0.1.0/finished.yaml"
+    settings = ["data.root=scenes", "train.checkpoint_every=60", "train.keep_checkpoints=9", "train.final_eval=true"]
+    result = train(*settings, cfg=recipe, callbacks=[seen])
+    assert result.metrics["pq_things"] > 40 and result.metrics["pq_stuff"] > 70
+    scores = {step: metrics["pq"] for step, metrics in seen.validations.items()}
+    assert scores == {event["step"]: event["pq"] for event in events("validation")}
+    assert list(scores) == [60, 120, 180, 240, 300] and scores[300] > scores[60]
+    saved = load_file(RUN / f"checkpoints/step-{max(scores, key=scores.get):08d}.safetensors")
+    best = load_file(RUN / "best.safetensors")
+    assert_identical(best, {name: saved[f"model.{name}"] for name in best})
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Makes validations score the given PQs in turn, and lists how many images each was asked for."""
+
+    def script(*scores):
+        def score(predictor, split, cluster, images):
+            asked.append(images)
+            return next(remaining), None, None
+
+        asked, remaining = [], iter(scores)
+        monkeypatch.setattr(validation, "validation_pq", score)
+        return asked
+
+    return script
+
+
+def test_validation_keeps_to_a_tenth_of_the_training_time(train, scripted, monkeypatch, tmp_path):
+    """On a clock of the test's own, a step takes 10 s and an image is scored in 0.1 s."""
+    write_scenes(tmp_path / "scenes", train=2, val=60, size=32)
+    asked = scripted(*range(9))
+    monkeypatch.setattr("upsnet.training.context.Stopwatch.lap", lambda self: 10.0)
+    monkeypatch.setattr(validation, "time", type("Clock", (), {"monotonic": lambda: 0.1 * sum(asked)}))
+    train("data.root=scenes", "train.steps=20", callbacks=[stop_at(9)])
+    train("data.root=scenes", "train.steps=20")
+    assert [event["step"] for event in events("validation")] == [4, 8, 12, 16, 20]
+    assert len(set(asked[1:])) == 1 and 0.05 < 0.1 * sum(asked) / 200 < 0.1
+
+
+def test_patience_ends_a_run_well_and_outlasts_a_stop(train, scripted):
+    scripted(1, 3, 2, 3, 4, 1, 1, 1, 1)
+    settings = ["train.steps=12", "train.validate_every=1", "train.patience=2"]
+    assert not train(*settings, callbacks=[stop_at(3)]).finished
+    result = train(*settings)
+    assert result.finished and not read_model(result.weights).unfinished
+    assert (read_model(result.weights).step, read_model(RUN / "best.safetensors").step) == (4, 2)
+    assert train(*settings) == result and len(events("finished")) == 1
+    assert read_model(train(*settings, "train.patience=3").weights).step == 8
+
+
+def test_a_best_model_on_other_images_is_kept(train, scripted, tmp_path):
+    scripted(9, 1, 1)
+    train("train.steps=4", "train.validate_every=2", callbacks=[stop_at(3)])
+    write_scenes(tmp_path / "other", train=12, val=3, size=64, seed=1)
+    train("train.steps=6", "train.validate_every=2", "data.root=other")
+    assert {path.name: read_model(path).step for path in RUN.glob("best*")} == {
+        "best.kept-1.safetensors": 2,
+        "best.safetensors": 4,
+    }

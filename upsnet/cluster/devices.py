@@ -1,0 +1,145 @@
+"""Choosing a rank's device, and refusing a GPU that would not work or that another rank has too."""
+
+import ctypes
+import os
+import resource
+import socket
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from upsnet.errors import InputError
+
+ON_THE_CPU = "To run on the CPU instead, hide the GPUs: put `CUDA_VISIBLE_DEVICES=` before the command."
+_NO_GPU = (34, 100)  # what the driver's cuInit returns when it is only a stub, and when it finds no card
+_OLDEST_CARD_OF_CUDA_13 = (7, 5)
+
+
+class Driver(NamedTuple):
+    cuda: tuple[int, int]  # the newest version that it runs
+    error: int  # of cuInit
+
+
+class Placement(NamedTuple):
+    """Where a rank computes."""
+
+    host: str
+    gpu: str | None  # its UUID, which is the same however the cards are numbered
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Placement":
+        uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+        return cls(socket.gethostname(), uuid)
+
+
+def choose_device(local_rank: int = 0, local_size: int = 1, asked: str | None = None) -> torch.device:
+    """The device that was asked for; or else this rank's GPU, or the CPU on a host that has none."""
+    if asked is not None and asked.partition(":")[0] == "cpu":
+        return torch.device("cpu")
+    if problem := _unseen_gpu():
+        raise InputError(problem)
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [f"cuda:{index}" for index in range(visible)]
+    if asked is not None and asked not in gpus and not (gpus and asked == "cuda"):
+        raise InputError(f"There is no device `{asked}` here. Choose from: {', '.join(['cpu', *gpus])}.")
+    if not gpus:
+        return torch.device("cpu")
+    shown_its_own = visible == 1 and "CUDA_VISIBLE_DEVICES" in os.environ  # as a scheduler may arrange
+    if visible < local_size and not shown_its_own:
+        raise InputError(
+            f"{local_size} ranks were started on a host with {visible} GPU(s). Start one rank for each GPU, and name "
+            f"any other hosts, as in `horovodrun -np 16 -H first:8,second:8`. {ON_THE_CPU}"
+        )
+    device = torch.device(asked if asked in gpus else gpus[local_rank % visible])
+    if problem := _failing_gpu(device):
+        raise InputError(problem)
+    return device
+
+
+def unusable_gpu() -> str | None:
+    """Why torch cannot use a GPU that this host has, with the remedy. None if it can use all, or there is none."""
+    if not torch.cuda.is_available():
+        return _unseen_gpu()
+    problems = (_failing_gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
+    return next(filter(None, problems), None)
+
+
+def check_placements(placements: Sequence[Placement]) -> None:
+    """Refuse a job in which only some ranks have a GPU, or two have the same."""
+    first_on: dict[str | None, int] = {}
+    for rank, (host, gpu) in enumerate(placements):
+        if (other := first_on.setdefault(gpu, rank)) != rank and gpu is not None:
+            raise InputError(
+                f"Ranks {other} and {rank} share the GPU {gpu} on {host}, which NCCL does not allow. "
+                "Start one rank for each GPU, and let `CUDA_VISIBLE_DEVICES` list them all."
+            )
+    if None in first_on and len(first_on) > 1:
+        rank = first_on[None]
+        raise InputError(
+            f"Rank {rank} has no GPU on {placements[rank].host}, and other ranks have. "
+            "Run `upsnet doctor` on that host, and check its `CUDA_VISIBLE_DEVICES`."
+        )
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held: in tensors on a GPU, or resident on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _unseen_gpu() -> str | None:
+    """The message for a card that the driver has and torch does not see."""
+    if torch.cuda.is_available() or (driver := _ask_driver()) is None:
+        return None
+    if torch.version.cuda is None:
+        cause, remedy = "it is built for the CPU alone", _install(_build_for(driver.cuda))
+    elif int(torch.version.cuda.partition(".")[0]) > driver.cuda[0]:
+        cause = f"it needs CUDA {torch.version.cuda}, and the driver runs {driver.cuda[0]}.{driver.cuda[1]} at most"
+        remedy = f"{_install(_build_for(driver.cuda))} A newer driver also serves."
+    else:
+        cause, remedy = f"CUDA does not start (error {driver.error})", "Check the driver with `nvidia-smi`."
+    host = socket.gethostname()
+    return f"{host} has a GPU that torch {torch.__version__} cannot use: {cause}. {remedy} {ON_THE_CPU}"
+
+
+def _failing_gpu(device: torch.device) -> str | None:
+    """The message for a card that torch sees and cannot run a kernel on."""
+    try:
+        _run_a_kernel(device)
+    except RuntimeError as error:
+        cause, card = str(error).partition("\n")[0], torch.cuda.get_device_capability(device)
+        remedy = "Check the card with `nvidia-smi`."
+        if "no kernel image" in cause:
+            remedy = _install("cu126" if card < _OLDEST_CARD_OF_CUDA_13 else "newest CUDA")
+        gpu = f"{torch.cuda.get_device_name(device)} (sm_{card[0]}{card[1]}) on {socket.gethostname()}"
+        return f"Torch {torch.__version__} cannot use the {gpu}: {cause}. {remedy} {ON_THE_CPU}"
+    return None
+
+
+def _run_a_kernel(device: torch.device) -> None:
+    torch.ones(2, device=device).sum().item()
+
+
+def _ask_driver() -> Driver | None:
+    """NVIDIA's driver, if it is installed and may have a card for this process."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    error = library.cuInit(0)
+    return None if error in _NO_GPU else Driver((version.value // 1000, version.value % 1000 // 10), error)
+
+
+def _build_for(cuda: tuple[int, int]) -> str:
+    return "cu126" if cuda[0] < 13 else "cu130"
+
+
+def _install(build: str) -> str:
+    return f"Install the {build} build of torch and torchvision, as pytorch.org shows, and run `make` again."

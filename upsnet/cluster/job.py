@@ -1,0 +1,96 @@
+"""Joining the job that the launcher started, and leaving it in good order whatever happens."""
+
+import importlib
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import torch
+
+from upsnet.cluster.connected import ConnectedCluster
+from upsnet.cluster.devices import choose_device
+from upsnet.cluster.engine import Engine
+from upsnet.cluster.failure import Failure, RankLost
+from upsnet.cluster.host import unbound
+from upsnet.cluster.launcher import Launcher
+from upsnet.cluster.ranks import Cluster
+from upsnet.cluster.watchdog import Watchdog
+from upsnet.console import console
+from upsnet.errors import DivergedError, InputError, with_remedy
+
+log = logging.getLogger(__name__)
+
+ENGINES = {  # by the kind of launcher
+    "gloo": ("upsnet.cluster.horovod_engine", "HorovodEngine"),
+    "mpi": ("upsnet.cluster.horovod_engine", "HorovodEngine"),
+    "torch": ("upsnet.cluster.torch_engine", "TorchEngine"),
+}
+
+
+@contextmanager
+def join(
+    device: str | None = None, *, memory_advice: str = "Lower `test.size`.", owns_process: bool = True
+) -> Iterator[Cluster]:
+    """This process's place in its job, on `device` or else its own GPU or the CPU.
+
+    With `owns_process`, an exception on one of several ranks is reported once, and all exit. Without it, every rank
+    raises. `memory_advice` says what to do if memory runs out.
+    """
+    launcher = Launcher.detect()
+    launcher.check()
+    with ExitStack() as cleanup:
+        cleanup.enter_context(unbound())
+        # A lone process that is not ours holds up no one, and may be standing in a debugger.
+        watchdog = cleanup.enter_context(closing(Watchdog(launcher.rank, may_kill=owns_process or not launcher.alone)))
+        try:
+            if launcher.alone:
+                cluster = Cluster(watchdog, choose_device(asked=device))
+                cleanup.enter_context(torch.cuda.device(cluster.device if cluster.device.type == "cuda" else -1))
+                yield cluster
+            else:
+                cleanup.enter_context(_restoring_settings())
+                with _connect(launcher, watchdog, device, memory_advice, owns_process) as cluster:
+                    yield cluster
+        except Exception as error:
+            if (explained := with_remedy(error, memory_advice)) is error:
+                raise
+            raise explained from error
+
+
+@contextmanager
+def _connect(
+    launcher: Launcher, watchdog: Watchdog, device: str | None, memory_advice: str, owns_process: bool
+) -> Iterator[Cluster]:
+    module, name = ENGINES[launcher.kind]
+    engine: Engine = getattr(importlib.import_module(module), name)(launcher)
+    cluster = ConnectedCluster(engine, watchdog, elastic=launcher.elastic, owns_process=owns_process)
+    cluster.connect()
+    try:
+        cluster.take_device(device)
+        yield cluster
+        cluster.finish()
+    except BaseException as error:
+        failure, rank_lost = Failure.of(error, memory_advice), isinstance(error, RankLost)
+        if cluster.elastic and owns_process and not isinstance(error, InputError | DivergedError | RankLost):
+            log.error("Rank %d leaves the job: %s", cluster.rank, failure.message)
+            cluster.abort(1)
+        first = cluster.fail(failure, rank_lost=rank_lost)
+        if rank_lost:
+            raise first.as_error() from error
+        raise
+
+
+@contextmanager
+def _restoring_settings() -> Iterator[None]:
+    """Put back what a rank sets for its place among the others."""
+    logger = logging.getLogger("upsnet")
+    threads, level, quiet = torch.get_num_threads(), logger.level, console.quiet
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        logger.setLevel(level)
+        console.quiet = quiet
+        if gpu is not None:
+            torch.cuda.set_device(gpu)

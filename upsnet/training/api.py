@@ -1,0 +1,55 @@
+"""`upsnet.train`. Torch is imported only once the settings have been checked."""
+
+import os
+import signal
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from upsnet.allocator import keep_freed_memory
+from upsnet.cluster.launcher import Launcher
+from upsnet.config import Overrides, load_config
+from upsnet.console import reporting
+from upsnet.training.callbacks.events import UserCallback
+from upsnet.training.logs import TrainLog
+from upsnet.training.requests import Interrupted, StopRequests
+from upsnet.training.result import TrainingResult
+
+MEMORY_ADVICE = (
+    "Lower `train.images_per_pass` (the batch stays the same), `data.sizes` or `test.size`, "
+    "or set `train.precision=bfloat16`; then run again to resume."
+)
+
+
+def train(cfg: str | os.PathLike[str], overrides: Overrides = (), callbacks: Iterable[object] = ()) -> TrainingResult:
+    """Train an experiment, or resume its run, on as many ranks as the launcher started.
+
+    `cfg` is an experiment's file or name. `overrides` is a list of `key=value`, or a mapping of dotted keys. Each
+    callback has any of `on_step(step, metrics)`, `on_validation(step, metrics)` and `on_end(result)`; returning true
+    from the first two ends the run well. Failures are raised, and the process is left as it was.
+    """
+    try:
+        with reporting():
+            return run_experiment(cfg, overrides, callbacks, owns_process=False)
+    except Interrupted as interrupted:
+        if interrupted.signal is signal.SIGINT:  # which a sweep's `except Exception` must not catch
+            raise KeyboardInterrupt(str(interrupted)) from None
+        raise
+
+
+def run_experiment(
+    cfg: str | os.PathLike[str], overrides: Overrides, callbacks: Iterable[object], *, owns_process: bool
+) -> TrainingResult:
+    """As `train`. With `owns_process`, the allocator is tuned, and a hung rank or a failed job is ended."""
+    watchers, requests = [UserCallback(callback) for callback in callbacks], StopRequests()
+    config = cache(lambda: load_config(Path(cfg), overrides))
+    with requests.listening(signal.SIGUSR1), TrainLog(MEMORY_ADVICE).attached() as train_log:
+        if Launcher.detect().alone:  # several ranks meet first, so that one speaks for all
+            config()
+        from upsnet.cluster.job import join
+        from upsnet.training.run import run
+
+        with join(memory_advice=MEMORY_ADVICE, owns_process=owns_process) as cluster:
+            if owns_process and cluster.device.type == "cpu":
+                keep_freed_memory()
+            return run(config(), cluster, watchers, requests, train_log)

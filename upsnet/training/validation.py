@@ -1,0 +1,120 @@
+"""The hook that scores the model during training, for the PQ curve, the best model and `train.patience`."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from upsnet.data.split import Split
+from upsnet.evaluation.evaluate import validation_pq
+from upsnet.inference.predictor import Predictor
+from upsnet.training.context import Context
+from upsnet.training.guard import Verdict
+from upsnet.training.loop import Hook
+from upsnet.training.schedule import fraction_done
+from upsnet.training.step import Outcome
+
+log = logging.getLogger(__name__)
+
+# What `train.validate_every=auto` means.
+VALIDATIONS = 5  # evenly spread, the last at the end
+BUDGET = 0.07  # for all of them, as a fraction of the training time
+FEWEST_STEPS = 4  # between two
+MOST_STEPS = 10_000  # between two
+TRIAL_IMAGES = 2  # on each rank, to time
+
+
+@contextmanager
+def predictor_for(run: Context, split: Split) -> Iterator[Predictor]:
+    """The live model as a predictor, for a block."""
+    run.cluster.watchdog.note(f"evaluating on {split.name}", slow=True)
+    try:
+        yield Predictor(run.state.model.eval(), run.state.config.test)
+    finally:
+        run.state.model.train()
+
+
+class Validation(Hook):
+    """Scores one set of images again and again. Its history is the run's events, so it outlasts a restart."""
+
+    def __init__(self, run: Context, split: Split) -> None:
+        super().__init__(run)
+        self._split, self._every = split, run.state.config.train.validate_every
+
+    def before_steps(self) -> None:
+        """Make up for a validation that a stop or a crash came in the way of."""
+        progress = self.run.state.progress
+        if self.run.state.goes_on and self._is_due(progress.seconds) and not self._was_scored():
+            self._validate()
+
+    def after_step(self, outcome: Outcome, verdict: Verdict) -> None:
+        run = self.run
+        if run.state.goes_on and self._is_due(seconds_before=run.state.progress.seconds - outcome.status.seconds):
+            # A crash in a long validation should cost no steps, and a best model needs some checkpoint to resume with.
+            if run.saved_step != run.state.progress.step and (self._every != "auto" or run.saved_step is None):
+                run.save_checkpoint()
+            with run.stopwatch.paused():
+                self._validate()
+
+    def score_the_end(self, metrics: Mapping[str, Any]) -> None:
+        """Add the finished model to the curve, if there is one. `metrics` are those of its evaluation, or empty."""
+        if (history := self._history()) and not self._was_scored():
+            if metrics and history[-1].get("images", len(self._split)) == len(self._split):
+                self._report(metrics["pq"], metrics["pq_things"], metrics["pq_stuff"], len(self._split))
+            else:
+                self._validate()
+
+    def _is_due(self, seconds_before: float) -> bool:
+        config, progress = self.run.state.config.train, self.run.state.progress
+        step = progress.step
+        if step == 0 or self._every is None:
+            return False
+        if self._every != "auto":
+            return step % self._every == 0
+        if config.minutes is None and config.steps > VALIDATIONS * MOST_STEPS:
+            return step % MOST_STEPS == 0
+        if config.minutes is None:
+            crossed = VALIDATIONS * step // config.steps > VALIDATIONS * (step - 1) // config.steps
+            return crossed and config.steps >= VALIDATIONS * FEWEST_STEPS
+        before, now = (fraction_done(config, step, seconds) for seconds in (seconds_before, progress.seconds))
+        return int(VALIDATIONS * now) > int(VALIDATIONS * before) and step >= FEWEST_STEPS
+
+    def _validate(self) -> None:
+        with predictor_for(self.run, self._split) as predictor:
+            images = self._choose_images(predictor)
+            self._report(*validation_pq(predictor, self._split, self.run.cluster, images), images)
+
+    def _choose_images(self, predictor: Predictor) -> int:
+        """How many images to score: all, or under `auto` as many as last time, or else as the budget allows."""
+        state, cluster, total = self.run.state, self.run.cluster, len(self._split)
+        trial = TRIAL_IMAGES * cluster.size
+        if self._every != "auto" or total <= trial:
+            return total
+        if history := self._history():
+            return min(total, history[-1].get("images", total))
+        started = time.monotonic()
+        validation_pq(predictor, self._split, cluster, trial)
+        seconds_an_image = cluster.broadcast(time.monotonic() - started) / trial
+        config = state.config.train
+        count = max(VALIDATIONS, 0 if config.minutes else config.steps / MOST_STEPS)
+        seconds = BUDGET * state.progress.seconds / state.fraction_done
+        return min(total, max(trial, int((seconds / seconds_an_image - trial) / count)))
+
+    def _report(self, pq: float | None, things: float | None, stuff: float | None, images: int) -> None:
+        if pq is None or not self.run.cluster.is_leader:
+            return
+        step, split = self.run.state.progress.step, self._split
+        named = {"pq": pq, "pq_things": things, "pq_stuff": stuff}
+        metrics = {name: value for name, value in named.items() if value is not None}
+        where = split.name if images == len(split) else f"{images} of the {len(split)} images of {split.name}"
+        log.info("Step %d has PQ %.1f on %s.", step, pq, where)
+        self.run.callbacks.on_validation(step, metrics | {"images": images})
+
+    def _history(self) -> list[dict[str, Any]]:
+        return self.run.cluster.broadcast(
+            self.run.folder.validations(self._split.identity) if self.run.cluster.is_leader else None
+        )
+
+    def _was_scored(self) -> bool:
+        return any(event["step"] == self.run.state.progress.step for event in self._history()[-1:])
