@@ -1,9 +1,10 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.data.exports import DOG, annotation, id_map, instances, names, panoptic, rle, write
+from tests.data.exports import DOG, annotation, id_map, instances, names, panoptic, rle, save_json, write
 from upsnet.commands.check_data import check_data
 from upsnet.data import listing
 from upsnet.data.cache import cache_folder
@@ -129,3 +130,19 @@ def test_names_that_are_not_utf_8(tmp_path, capsys, monkeypatch, as_json):
     assert check_data([root], [], as_json, None) == 0
     text = capsys.readouterr().out
     assert "no such file" in text and "\x1b" not in text and list(tmp_path.glob("runs/check-data/caf*.jpg"))
+
+
+def test_weights_add_the_ranking_of_disputed_labels(tmp_path, capsys):
+    release = Path(__file__).parents[1] / "release/0.1.0"
+    root = Path(shutil.copytree(release / "scenes", tmp_path / "data"))
+    content = json.loads((file := root / "annotations/panoptic_train.json").read_text())
+    things = [segment for segment in content["annotations"][0]["segments_info"] if segment["category_id"] > 3]
+    wrong = max(things, key=lambda segment: segment["area"])
+    wrong["category_id"] = 4 + wrong["category_id"] % 3
+    save_json(file, content)
+    arguments = tmp_path / "out", release / "finished/model.safetensors", "cpu"
+    assert check_data([root], [], True, *arguments) == 0
+    first = json.loads(capsys.readouterr().out)["disputes"]["disputed"][0]
+    assert (first["file_name"], first["bbox"]) == (content["images"][0]["file_name"], wrong["bbox"])
+    assert check_data([root], [], False, *arguments) == 0
+    assert "looks like" in capsys.readouterr().out and (tmp_path / "out/disputed.html").is_file()

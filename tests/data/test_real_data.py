@@ -56,8 +56,9 @@ def test_roboflow(assets):
 def test_datumaro_coco(assets, export, fault, expected):
     config = DataConfig(root=assets / f"data/exports/datumaro_{export}", background=False)
     assert picture(open_validation(config, None)) == expected
-    with pytest.raises(InputError, match=fault):  # its training split is faulty as it ships
+    with pytest.raises(InputError, match=rf"{fault}(.|\n)*`data.train_split=val`"):  # faulty as it ships
         open_training(config)
+    assert len(open_training(config.model_copy(update={"train_split": "val"}))[0]) == 1
 
 
 def test_datumaro_cityscapes(assets):

@@ -1,19 +1,34 @@
 """`upsnet check-data`."""
 
+from __future__ import annotations
+
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from upsnet.commands.arguments import add_paths_and_settings, check_settings
 
+if TYPE_CHECKING:
+    from upsnet.config import Config
+
 SUMMARY = "check every image and label of a data set"
 RECIPE = "small_r18"  # whose training size and anchors the objects are held against, unless overridden
+MEMORY_ADVICE = "Check one export or one split at a time."
+# With `--weights`, the labels are read as they were for that model, unless a setting says otherwise.
+READING_KEYS = (
+    *("label_values", "label_frame", "class_names", "rename", "drop", "ignore"),
+    *("stuff", "background", "crowds_as_objects"),
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--output", type=Path, metavar="PATH", help="where to put the sheet of labelled samples")
+    output_help = "where to put the sheet of labelled samples; if it is a folder, the disputed labels go there too"
+    parser.add_argument("--output", type=Path, metavar="PATH", help=output_help)
+    parser.add_argument("--weights", type=Path, metavar="W", help="also rank the labels that this model most disputes")
+    parser.add_argument("--device", help="for --weights, such as cpu or cuda:1; unless given, a GPU where there is one")
     add_paths_and_settings(parser, "ROOT", "the data set's folder, or several to join")
 
 
@@ -21,27 +36,49 @@ def run(args: Namespace) -> int:
     check_settings(args.settings, RECIPE)
     if not args.paths:
         args.parser.error("give the data set's folder as ROOT")
-    return check_data(args.paths, args.settings, args.json, args.output)
+    return check_data(args.paths, args.settings, args.json, args.output, args.weights, args.device)
 
 
-def check_data(roots: Sequence[Path], settings: Sequence[str], as_json: bool, output: Path | None) -> int:
+def check_data(
+    roots: Sequence[Path],
+    settings: Sequence[str],
+    as_json: bool,
+    output: Path | None,
+    weights: Path | None = None,
+    device: str | None = None,
+) -> int:
     """Print the findings. The exit code is 1 if the data cannot be trained on."""
     from upsnet.commands.data_findings import collect_findings, print_findings
-    from upsnet.commands.data_sheet import write_sheet
-    from upsnet.config.loading import load_config, updated
+    from upsnet.commands.data_sheet import is_sheet_name, write_sheet
+    from upsnet.commands.disputes import report_disputes
     from upsnet.console import progress
     from upsnet.data.inspection import Inspection
 
-    config = load_config(RECIPE, settings)
-    config = config if config.data.root else updated(config, {"data.root": roots})
+    config = _config(roots, settings, weights)
     inspection = Inspection(config.data)
     with progress(sum(len(index) for index in inspection.indexes.values()), "Checking") as bar:
         inspection.run(bar.advance)
     findings = collect_findings(inspection, config)
     if inspection.train and (sheet := write_sheet(inspection.train, roots, output)):
         findings["sheet"] = str(sheet)
+    if not as_json:
+        print_findings(findings)
+    if weights and inspection.trainable:
+        folder = None if output is None or is_sheet_name(output) else output
+        findings["disputes"] = report_disputes(weights, config, device, folder, quiet=as_json)
     if as_json:
         print(json.dumps(findings, indent=1))
-    else:
-        print_findings(findings)
     return 0 if inspection.trainable else 1
+
+
+def _config(roots: Sequence[Path], settings: Sequence[str], weights: Path | None) -> Config:
+    from upsnet.config.loading import command_line, load_config, updated
+
+    values: dict[str, object] = {"data.root": roots}
+    if weights:
+        from upsnet.weights.model_file import read_model
+
+        trained = read_model(weights.expanduser()).config.data
+        values |= {f"data.{key}": getattr(trained, key) for key in READING_KEYS}
+    given = command_line(settings).values
+    return updated(load_config(RECIPE, settings), {key: value for key, value in values.items() if key not in given})

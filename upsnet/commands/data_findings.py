@@ -43,6 +43,7 @@ def collect_findings(inspection: Inspection, config: Config) -> dict[str, Any]:
         "problem_counts": {kind: count for kind, count in inspection.problems.counts.items() if count},
         "problems": [problem._asdict() for problem in inspection.problems.listed],
         "sheet": None,
+        "disputes": None,
     }
 
 

@@ -40,12 +40,17 @@ def write_sheet(split: Split, roots: Sequence[Path], output: Path | None) -> Pat
     return None
 
 
+def is_sheet_name(output: Path) -> bool:
+    """Whether `--output` names the sheet itself, and not a folder for it."""
+    return output.suffix.lower() in (".jpg", ".jpeg", ".png")
+
+
 def _places(roots: Sequence[Path], output: Path | None) -> list[Path]:
     """Where to try, in this order. Unless asked for, none is among the data."""
     roots = [root.expanduser().resolve() for root in roots]
     name = Path("check-data", f"{shortened(roots[0].name)}.jpg")
     if output:
-        first = [output if output.suffix.lower() in (".jpg", ".jpeg", ".png") else output / "samples.jpg"]
+        first = [output if is_sheet_name(output) else output / "samples.jpg"]
     else:
         first = [] if any(Path.cwd().resolve().is_relative_to(root) for root in roots) else ["runs" / name]
     return [*first, cache_folder() / name]

@@ -17,6 +17,8 @@ from upsnet.errors import InputError
 from upsnet.storage.ownership import PREDICTIONS_MARK
 
 HOLDOUT = "holdout"
+# The files of predictions that `predict` writes, each with the folders that go with it.
+_BARE_PREDICTIONS = {"panoptic.json": ("panoptic", "overlays"), "annotations.json": ("images",)}
 Purpose = Literal["train", "val"]
 
 
@@ -76,8 +78,9 @@ class Export:
         if not self.root.is_dir():
             if not self.root.exists():
                 raise InputError(f"{root}: no such folder. Set `data.root` to the data set's folder.")
-            is_labels = self.root.suffix in (".json", ".yaml")
-            remedy = "give it as `data.train_labels`" if is_labels else "unpack it if it is an archive"
+            remedy = "unpack it if it is an archive"
+            if self.root.suffix in (".json", ".yaml", ".yml"):
+                remedy = "give its folder" + ", or give it as `data.train_labels`" * (self.root.suffix == ".json")
             raise InputError(f"{root}: `data.root` must be a folder. This is a file; {remedy}.")
         for source in self._detect(self.root) or self._bare_predictions(self.root):
             self.sources[source.name].append(source)
@@ -138,16 +141,13 @@ class Export:
 
     def _bare_predictions(self, root: Path) -> list[Source]:
         """The predictions in a folder that holds nothing else, so that naming it can only have meant them."""
-        files = [root / name for name in ("panoptic.json", "annotations.json") if (root / name).is_file()]
-        sources = [self._completed(coco_layouts.source_of(file, root), "coco") for file in files]
-        ours = {"panoptic.json", "annotations.json", "panoptic", "overlays", "images"}
-        others = (Path(folder, name).relative_to(root).parts[0] for folder, names in walk(root) for name in names)
-        if any(root.glob(f"*/{PREDICTIONS_MARK}")) or any(n not in ours and n[0] != "." for n in others):
-            return []
-        # Beside panoptic.json, `images` is the user's: `predict` copies images only for a COCO instances file.
-        return [
-            s for s in sources if s.predicted and (s.layout != coco_layouts.PANOPTIC or not (root / "images").exists())
-        ]
+        present = {Path(folder, name).relative_to(root).parts[0] for folder, names in walk(root) for name in names}
+        others = {name for name in present if not name.startswith(".")}
+        for name, folders in _BARE_PREDICTIONS.items():
+            if (root / name).is_file() and others <= {name, *folders} and not any(root.glob(f"*/{PREDICTIONS_MARK}")):
+                source = self._completed(coco_layouts.source_of(root / name, root), "coco")
+                return [source] if source.predicted else []
+        return []
 
     def _completed(self, source: Source, format_name: str, predicted: bool = False) -> Source:
         return replace(

@@ -1,27 +1,26 @@
 """Opening the splits that a config names, with the checks that are cheap enough for every start."""
 
 import logging
-import math
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from upsnet.config import DataConfig
+from upsnet.data import checks
 from upsnet.data.cache import open_index
 from upsnet.data.catalogue import HOLDOUT, Catalogue
 from upsnet.data.classes import (
     background_class,
     check_class_keys,
     derive_classes,
-    fates,
     is_background,
     match_classes,
     with_ids_of,
 )
 from upsnet.data.index import Index
 from upsnet.data.labels import Interpretation
-from upsnet.data.records import UNREADABLE, Source
+from upsnet.data.records import Source
 from upsnet.data.selection import Parts, hold_out, is_empty, without_repeats
 from upsnet.data.split import Part, Split
 from upsnet.errors import InputError
@@ -29,15 +28,13 @@ from upsnet.structures import VOID, Categories
 
 log = logging.getLogger(__name__)
 
-# Smaller fractions than these are usual, as in COCO, so they are stated without a warning.
-_MANY_CROWDS = 0.02
-_MANY_EMPTY_IMAGES = 0.05
+_MANY_EMPTY_IMAGES = 0.05  # a smaller fraction is usual, as in COCO, and is stated without a warning
 
 
 def open_training(config: DataConfig) -> tuple[Split, Split | None]:
     """The training split, and the validation split unless there is none and none can be held out."""
     train, val = Opener(config).training()
-    _log_repairs(train, val)
+    checks.log_repairs(train, val)
     classes = train.categories
     log.info(
         "Data (%s): %d images in %s, %s; %d stuff and %d thing classes",
@@ -52,14 +49,14 @@ def open_training_as(config: DataConfig, categories: Categories) -> Split:
     """The training split under a model's classes, with the images that training would hold out."""
     opener = Opener(config)
     train = opener.with_notes(opener.join(opener.catalogue.training(), categories))
-    _log_repairs(train)
+    checks.log_repairs(train)
     return train
 
 
 def open_validation(config: DataConfig, categories: Categories | None) -> Split:
     """The split to evaluate on, under a model's classes or else its own."""
     val = Opener(config).validation(categories)
-    _log_repairs(val)
+    checks.log_repairs(val)
     return val
 
 
@@ -69,7 +66,7 @@ class Opener:
     def __init__(self, config: DataConfig, afresh: bool = False) -> None:
         """With `afresh`, no index from an earlier command is trusted."""
         self.config, self.catalogue, self._afresh = config, Catalogue(config), afresh
-        self.notes: list[str] = []
+        self.notes = checks.Notes()
         self._indexes: dict[str, Index] = {}
 
     def index(self, source: Source) -> Index:
@@ -78,12 +75,17 @@ class Opener:
         return self._indexes[key]
 
     def training(self) -> tuple[Split, Split | None]:
+        """The training and validation splits, under the classes of the training labels."""
         config, sources, val_sources = self.config, self.catalogue.training(), self.catalogue.validation()
         check_class_keys([self.index(source) for source in (*sources, *val_sources)], config)
+        self._check_usable(sources, val_sources)
         train = self.join(sources, None)
-        self._note_unlisted_classes(train)
+        if len(self.catalogue.exports) > 1:
+            checks.note_unlisted_classes(train, self.notes)
         if unused := ", ".join(map(str, self.catalogue.unused_predictions())):
-            self._note(f"Predictions are labels only when `data.root` lists their folder. These are not used: {unused}")
+            self.notes.add(
+                f"Predictions are labels only when `data.root` lists their folder. These are not used: {unused}"
+            )
         if val_sources and (val_sources != sources or config.val_split or config.val_labels):
             scored = self._with_instances(self.join(val_sources, train.categories))
             train = self._without_repeats(train, scored.parts)
@@ -91,7 +93,7 @@ class Opener:
         else:
             train, val = self._hold_out(train)
         if val is not None and val_sources != sources:
-            self._note_shared_images(train, val)
+            checks.note_shared_images(train, val, self.notes)
         return self.with_notes(train), val and self.with_notes(val)
 
     def validation(self, categories: Categories | None) -> Split:
@@ -109,8 +111,8 @@ class Opener:
         config, indexes = self.config, [self.index(source) for source in sources]
         has_masks = any(index.num_masks for index in indexes)
         for index in indexes:
-            _check_images(index, config)
-            _check_masks(index, needed=classes is None and not has_masks)
+            checks.check_images(index, config)
+            checks.check_masks(index, needed=classes is None and not has_masks)
         assumptions = [text for index in indexes for text in index.assumptions]
         if classes is None:
             classes, about_classes = derive_classes(indexes, config)
@@ -118,13 +120,15 @@ class Opener:
         elif indexes[0].num_masks:
             classes = with_ids_of(indexes[0], classes, config)
         if new := [text for text in dict.fromkeys(assumptions) if all(text not in note for note in self.notes)]:
-            self._note(f"Assuming that {'; and that '.join(new)}.")
+            self.notes.add(f"Assuming that {'; and that '.join(new)}.")
         parts = tuple(self._part(source, classes) for source in sources)
         for part in parts:
-            self._check_classes(part, classes)
-            self._note_crowds(part)
+            checks.check_classes(part, classes, config, self.notes)
+            checks.note_crowds(part, config, self.notes)
             if part.source.predicted:
-                self._note(f"{part.index.labels}: these labels began as a model's predictions, and share its errors.")
+                self.notes.add(
+                    f"{part.index.labels}: these labels began as a model's predictions, and share its errors."
+                )
         repairs = dict(sum((Counter(index.repairs) for index in indexes), Counter()))
         split = Split("+".join(map(self.catalogue.name_of, sources)), classes, parts, repairs)
         return self._without_empty_images(self._without_repeats(split))
@@ -132,12 +136,18 @@ class Opener:
     def with_notes(self, split: Split) -> Split:
         return replace(split, notes=tuple(self.notes))
 
-    def _note(self, text: str, warn: bool = True) -> None:
-        if not warn:
-            log.info("%s", text)
-        elif text not in self.notes:
-            self.notes.append(text)
-            log.warning("%s", text)
+    def _check_usable(self, sources: list[Source], val_sources: list[Source]) -> None:
+        """Refuse a lone training split of which nothing can be used, naming the way on if another split has masks."""
+        if len(sources) == len(val_sources) == 1 and not self.index(sources[0]).num_masks:
+            try:
+                checks.check_images(self.index(sources[0]), self.config)
+                checks.check_masks(self.index(sources[0]), needed=True)
+            except InputError as error:
+                if not self.index(val_sources[0]).num_masks:
+                    raise
+                name = val_sources[0].name
+                way_on = f"The split `{name}` has masks; `data.train_split={name}` trains on it instead."
+                raise InputError(f"{error}\n{way_on}") from error
 
     def _part(self, source: Source, categories: Categories) -> Part:
         index, background = self.index(source), background_class(categories)
@@ -163,7 +173,9 @@ class Opener:
             return self.config.crowds_as_objects
 
         def mostly_crowds(index: Index) -> bool:
-            crowds, total = _count_crowds(index, match_classes(index, categories, self.config), categories.num_stuff)
+            crowds, total = checks.count_crowds(
+                index, match_classes(index, categories, self.config), categories.num_stuff
+            )
             return index.coco_flags and 2 * crowds > total
 
         index = self.index(source)
@@ -202,7 +214,7 @@ class Opener:
         for before, after in zip(split.parts, result.parts, strict=True):
             if lost := len(before.rows) - len(after.rows):
                 whose = "validates on" if taken else "has labels for"
-                self._note(f"{before.index.labels}: leaving out {lost} images that another export {whose}.")
+                self.notes.add(f"{before.index.labels}: leaving out {lost} images that another export {whose}.")
         if not len(result):
             raise InputError(f"{split.parts[0].index.labels}: all its images are validation images. Add others.")
         return result
@@ -215,112 +227,9 @@ class Opener:
         found = f"{count} of the {len(split)} images in {split.name} have no labels"
         if skip is None:
             remedy = "`data.skip_empty_images=true` leaves them out if they are not labelled yet; `false` keeps them"
-            self._note(f"{found}, so they count as showing nothing. {remedy}.", count > _MANY_EMPTY_IMAGES * len(split))
+            self.notes.add(
+                f"{found}, so they count as showing nothing. {remedy}.", count > _MANY_EMPTY_IMAGES * len(split)
+            )
             return split
         log.info("%s, and are left out (`data.skip_empty_images`).", found)
         return replace(split, parts=tuple(replace(p, rows=p.rows[~e]) for p, e in zip(split.parts, empty, strict=True)))
-
-    def _check_classes(self, part: Part, categories: Categories) -> None:
-        index = part.index
-        rows = zip(index.usage, part.reading.classes, fates(index, self.config), strict=True)
-        unknown = [i for i, (usage, class_, fate) in enumerate(rows) if usage.segments and class_ == VOID and not fate]
-        names = ", ".join(index.categories[i].name for i in unknown[:10])
-        if 2 * sum(index.usage[i].segments for i in unknown) > index.num_masks:
-            known = ", ".join(category.name for category in categories.members[:10])
-            raise InputError(
-                f"{index.labels}: most segments are of classes that the model lacks ({names}), whose own include "
-                f"{known}. Classes are matched by name: set `data.rename` or `data.ignore`, or check `data.root`."
-            )
-        if unknown:
-            self._note(f"{index.labels}: the model has no class for these, so their pixels are ignored: {names}")
-
-    def _note_crowds(self, part: Part) -> None:
-        index, reading, undecided = part.index, part.reading, self.config.crowds_as_objects is None
-        crowds, total = _count_crowds(index, reading.classes, reading.num_stuff)
-        only_crowds = [
-            category.name
-            for category, usage, class_ in zip(index.categories, index.usage, reading.classes, strict=True)
-            if class_ >= reading.num_stuff and 0 < usage.crowds == usage.segments
-        ]
-        found = f"{index.labels}: {crowds} of {total} things " + (
-            "have `iscrowd` 1" if index.coco_flags else "are crowds"
-        )
-        if crowds and not reading.keep_crowds and undecided:
-            self._note(
-                f"{found}, as CVAT writes masks. Reading them as objects; `data.crowds_as_objects=false` does not."
-            )
-        elif crowds and reading.keep_crowds and (only_crowds or undecided):
-            lost = f", including every {', '.join(only_crowds)}" if only_crowds else ""
-            many = crowds > (_MANY_CROWDS if index.coco_flags else 0.1) * total
-            text = f"{found}{lost}. Crowds are not learnt as objects unless `data.crowds_as_objects=true`."
-            self._note(text, many or bool(only_crowds))
-        if reading.crowd_stuff and undecided:
-            names = ", ".join(index.categories[i].name for i in sorted(reading.crowd_stuff))
-            count = sum(index.usage[i].crowds for i in reading.crowd_stuff)
-            self._note(
-                f"{index.labels}: {count} segments of stuff ({names}) "
-                "have `iscrowd` 1. They are learnt, but PQ ignores them unless `data.crowds_as_objects=true`."
-            )
-
-    def _note_unlisted_classes(self, train: Split) -> None:
-        """An export that never heard of a class teaches that its objects are background."""
-        for part in train.parts if len(self.catalogue.exports) > 1 else ():
-            known = {*part.reading.classes.tolist(), background_class(train.categories)}
-            if lacking := ", ".join([c.name for i, c in enumerate(train.categories) if i not in known][:10]):
-                self._note(
-                    f"{part.index.labels} lacks classes that another export has: {lacking}. If its images show any, "
-                    "label them. If it calls them otherwise, set `data.rename`."
-                )
-
-    def _note_shared_images(self, train: Split, val: Split) -> None:
-        def files(split: Split) -> np.ndarray:
-            images = np.concatenate([part.index.images[part.rows] for part in split.parts])
-            return images["file_size"] << 32 | images["name_hash"]
-
-        if shared := int(np.isin(files(val), files(train)).sum()):
-            self._note(
-                f"{shared} images of {val.name} have the name and size of one in {train.name}: scores may flatter."
-            )
-
-
-def _count_crowds(index: Index, classes: np.ndarray, num_stuff: int) -> tuple[int, int]:
-    """How many of a file's things are marked as crowds, and how many there are."""
-    things = [usage for usage, class_ in zip(index.usage, classes, strict=True) if class_ >= num_stuff]
-    return sum(usage.crowds for usage in things), sum(usage.segments for usage in things)
-
-
-def _check_images(index: Index, config: DataConfig) -> None:
-    lost = index.repairs.get(UNREADABLE, 0)
-    total = lost + len(index)
-    if not total:
-        raise InputError(f"{index.image_folder}: holds no images.")
-    if lost > math.ceil(config.max_unreadable * total) or not len(index):
-        examples = [problem.message for problem in index.problems() if problem.kind == UNREADABLE][:5]
-        remedy = "raise `data.max_unreadable` to go on without them"
-        if not len(index):
-            remedy = "set `data.train_images` and `data.val_images` if the right images are elsewhere"
-        raise InputError(
-            f"{index.labels}: {lost} of its {total} images cannot be used. Mend them, or {remedy}. "
-            "`upsnet check-data` lists them all.\n  " + "\n  ".join(examples)
-        )
-
-
-def _check_masks(index: Index, needed: bool) -> None:
-    """Refuse a file with no masks, if some are needed or if it was meant to have some."""
-    cause = None if index.num_masks else next((p.message for p in index.problems() if p.kind != UNREADABLE), None)
-    if not index.num_masks and (needed or cause):
-        raise InputError(
-            f"{index.labels}: has no usable masks. Export polygons or masks, or choose another split."
-            + (f"\n  {cause}" if cause else "")
-        )
-
-
-def _log_repairs(*splits: Split | None) -> None:
-    for index in {part.index.path: part.index for split in splits if split for part in split.parts}.values():
-        problems = index.problems()
-        for kind, count in index.repairs.items():
-            messages = [p.message for p in problems if p.kind == kind][: 10 if kind == UNREADABLE else 1]
-            if count > len(messages):
-                messages[-1] += f" ({count - len(messages)} more like it; `upsnet check-data` lists them.)"
-            for message in messages:
-                log.warning("Leaving out %s" if kind == UNREADABLE else "%s", message)

@@ -65,7 +65,7 @@ def write_scenes(
     """Write the splits `train` and `val` in COCO's panoptic format; one with no images is left out.
 
     Images are `size` pixels square. Each has between `objects[0]` and `objects[1]` things, which may overlap, or else
-    exactly `small_objects` small ones. The share `crowds` of the images also has a crowd.
+    exactly `small_objects` small ones. The fraction `crowds` of the images also has a crowd.
     """
     for part, (split, count) in enumerate({"train": train, "val": val}.items()):
         if not count:
@@ -135,7 +135,7 @@ class _Scene:
         ]
 
     def _ridge(self, height: float, swing: float) -> np.ndarray:
-        """[W]: a gently waving line, in shares of the image's height."""
+        """[W]: a gently waving line, in fractions of the image's height."""
         x = np.linspace(0, 2 * np.pi, self.size)
         waves = sum(np.sin(k * self.rng.uniform(0.6, 1.2) * x + self.rng.uniform(0, 7)) / k for k in (1, 2))
         return height + swing * (np.asarray(waves) / 1.5 + self.rng.uniform(-0.5, 0.5))
@@ -145,7 +145,7 @@ class _Scene:
         self._paint(category, x, y, extent)
 
     def _paint(self, category: int, x: float, y: float, extent: float) -> None:
-        """Draw a thing as part of the newest segment. Its centre and extent are shares of the image's side."""
+        """Draw a thing as part of the newest segment. Its centre and extent are fractions of the image's side."""
         tint = self.rng.uniform(-25, 25, 3)
         stretch = extent * np.array([self.rng.choice([-1, 1]) * self.rng.uniform(0.85, 1.1), 1])
         for outline, colour in _PARTS[category]:

@@ -1,0 +1,145 @@
+"""What opening a data set refuses, and what it warns of. All of it is known from the indexes alone."""
+
+import logging
+import math
+
+import numpy as np
+
+from upsnet.config import DataConfig
+from upsnet.data.classes import (
+    background_class,
+    fates,
+)
+from upsnet.data.index import Index
+from upsnet.data.records import UNREADABLE
+from upsnet.data.split import Part, Split
+from upsnet.errors import InputError
+from upsnet.structures import VOID, Categories
+
+log = logging.getLogger(__name__)
+
+# Smaller fractions than these are usual, so they are stated without a warning.
+_MANY_CROWDS = 0.02  # as in COCO
+_MANY_ENCODED_CROWDS = 0.1  # as in Cityscapes, whose label images leave no doubt
+
+
+class Notes(list[str]):
+    """The warnings given so far. Each is logged once."""
+
+    def add(self, text: str, warn: bool = True) -> None:
+        """Log a warning and keep it, or without `warn` only log a line."""
+        if not warn:
+            log.info("%s", text)
+        elif text not in self:
+            self.append(text)
+            log.warning("%s", text)
+
+
+def check_classes(part: Part, categories: Categories, config: DataConfig, notes: Notes) -> None:
+    """Note the categories that the model has no class for, and refuse a file that is mostly of those."""
+    index = part.index
+    rows = zip(index.usage, part.reading.classes, fates(index, config), strict=True)
+    unknown = [i for i, (usage, class_, fate) in enumerate(rows) if usage.segments and class_ == VOID and not fate]
+    names = ", ".join(index.categories[i].name for i in unknown[:10])
+    if 2 * sum(index.usage[i].segments for i in unknown) > index.num_masks:
+        known = ", ".join(category.name for category in categories.members[:10])
+        raise InputError(
+            f"{index.labels}: most segments are of classes that the model lacks ({names}), whose own include "
+            f"{known}. Classes are matched by name: set `data.rename` or `data.ignore`, or check `data.root`."
+        )
+    if unknown:
+        notes.add(f"{index.labels}: the model has no class for these, so their pixels are ignored: {names}")
+
+
+def note_crowds(part: Part, config: DataConfig, notes: Notes) -> None:
+    """State how a file's crowd marks are read, unless the config has settled it and no class is lost."""
+    index, reading, undecided = part.index, part.reading, config.crowds_as_objects is None
+    crowds, total = count_crowds(index, reading.classes, reading.num_stuff)
+    only_crowds = [
+        category.name
+        for category, usage, class_ in zip(index.categories, index.usage, reading.classes, strict=True)
+        if class_ >= reading.num_stuff and 0 < usage.crowds == usage.segments
+    ]
+    marked = "have `iscrowd` 1" if index.coco_flags else "are crowds"
+    found = f"{index.labels}: {crowds} of {total} things {marked}"
+    if crowds and not reading.keep_crowds and undecided:
+        notes.add(f"{found}, as CVAT writes masks. Reading them as objects; `data.crowds_as_objects=false` does not.")
+    elif crowds and reading.keep_crowds and (only_crowds or undecided):
+        lost = f", including every {', '.join(only_crowds)}" if only_crowds else ""
+        many = crowds > (_MANY_CROWDS if index.coco_flags else _MANY_ENCODED_CROWDS) * total
+        text = f"{found}{lost}. Crowds are not learnt as objects unless `data.crowds_as_objects=true`."
+        notes.add(text, many or bool(only_crowds))
+    if reading.crowd_stuff and undecided:
+        names = ", ".join(index.categories[i].name for i in sorted(reading.crowd_stuff))
+        count = sum(index.usage[i].crowds for i in reading.crowd_stuff)
+        notes.add(
+            f"{index.labels}: {count} segments of stuff ({names}) "
+            "have `iscrowd` 1. They are learnt, but PQ ignores them unless `data.crowds_as_objects=true`."
+        )
+
+
+def note_unlisted_classes(train: Split, notes: Notes) -> None:
+    """Note the classes that one of several exports lacks, as it would teach their objects as background."""
+    for part in train.parts:
+        known = {*part.reading.classes.tolist(), background_class(train.categories)}
+        if lacking := ", ".join([c.name for i, c in enumerate(train.categories) if i not in known][:10]):
+            notes.add(
+                f"{part.index.labels} lacks classes that another export has: {lacking}. If its images show any, "
+                "label them. If it calls them otherwise, set `data.rename`."
+            )
+
+
+def note_shared_images(train: Split, val: Split, notes: Notes) -> None:
+    """Note validation images that seem to be training images too."""
+
+    def files(split: Split) -> np.ndarray:
+        images = np.concatenate([part.index.images[part.rows] for part in split.parts])
+        return images["file_size"] << 32 | images["name_hash"]
+
+    if shared := int(np.isin(files(val), files(train)).sum()):
+        notes.add(f"{shared} images of {val.name} have the name and size of one in {train.name}: scores may flatter.")
+
+
+def count_crowds(index: Index, classes: np.ndarray, num_stuff: int) -> tuple[int, int]:
+    """How many of a file's things are marked as crowds, and how many there are."""
+    things = [usage for usage, class_ in zip(index.usage, classes, strict=True) if class_ >= num_stuff]
+    return sum(usage.crowds for usage in things), sum(usage.segments for usage in things)
+
+
+def check_images(index: Index, config: DataConfig) -> None:
+    """Refuse a file of which too many images cannot be used."""
+    lost = index.repairs.get(UNREADABLE, 0)
+    total = lost + len(index)
+    if not total:
+        raise InputError(f"{index.image_folder}: holds no images.")
+    if lost > math.ceil(config.max_unreadable * total) or not len(index):
+        examples = [problem.message for problem in index.problems() if problem.kind == UNREADABLE][:5]
+        remedy = "raise `data.max_unreadable` to go on without them"
+        if not len(index):
+            remedy = "set `data.train_images` and `data.val_images` if the right images are elsewhere"
+        raise InputError(
+            f"{index.labels}: {lost} of its {total} images cannot be used. Mend them, or {remedy}. "
+            "`upsnet check-data` lists them all.\n  " + "\n  ".join(examples)
+        )
+
+
+def check_masks(index: Index, needed: bool) -> None:
+    """Refuse a file with no masks, if some are needed or if it was meant to have some."""
+    cause = None if index.num_masks else next((p.message for p in index.problems() if p.kind != UNREADABLE), None)
+    if not index.num_masks and (needed or cause):
+        raise InputError(
+            f"{index.labels}: has no usable masks. Export polygons or masks, or choose another split."
+            + (f"\n  {cause}" if cause else "")
+        )
+
+
+def log_repairs(*splits: Split | None) -> None:
+    """Log the first faults of each kind that indexing met, and how many more there are."""
+    for index in {part.index.path: part.index for split in splits if split for part in split.parts}.values():
+        problems = index.problems()
+        for kind, count in index.repairs.items():
+            messages = [p.message for p in problems if p.kind == kind][: 10 if kind == UNREADABLE else 1]
+            if count > len(messages):
+                messages[-1] += f" ({count - len(messages)} more like it; `upsnet check-data` lists them.)"
+            for message in messages:
+                log.warning("Leaving out %s" if kind == UNREADABLE else "%s", message)
