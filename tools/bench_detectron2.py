@@ -48,8 +48,8 @@ def make_case(root: str, foreground: int) -> dict[str, Any]:
     from safetensors.torch import load_file
 
     from upsnet.config import load_config
+    from upsnet.data.opening import open_training
     from upsnet.data.samples import TrainingSamples
-    from upsnet.data.splits import open_training
     from upsnet.operators.boxes import iou
 
     config = load_config("r50_coco", [f"data.root={root}"])

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from pycocotools import mask as coco_mask
 
-from upsnet.data.splits import open_validation
+from upsnet.data.opening import open_validation
 from upsnet.evaluation.masks import detected_instances
 from upsnet.evaluation.metrics import mean_percent
 from upsnet.evaluation.panoptic_quality import Tally, tally

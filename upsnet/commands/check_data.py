@@ -18,8 +18,14 @@ RECIPE = "small_r18"  # whose training size and anchors the objects are held aga
 MEMORY_ADVICE = "Check one export or one split at a time."
 # With `--weights`, the labels are read as they were for that model, unless a setting says otherwise.
 READING_KEYS = (
-    *("label_values", "label_frame", "class_names", "rename", "drop", "ignore"),
-    *("stuff", "background", "crowds_as_objects"),
+    "label_values",
+    "label_frame",
+    "class_names",
+    "rename",
+    "drop",
+    "ignore",
+    "background",
+    "crowds_as_objects",
 )
 
 
@@ -53,9 +59,11 @@ def check_data(
     from upsnet.commands.disputes import report_disputes
     from upsnet.console import progress
     from upsnet.data.inspection import Inspection
+    from upsnet.weights.model_file import read_model
 
-    config = _config(roots, settings, weights)
-    inspection = Inspection(config.data)
+    model = read_model(weights.expanduser()) if weights else None
+    config = _config(roots, settings, model.config if model else None)
+    inspection = Inspection(config.data, model.categories if model else None)
     with progress(sum(len(index) for index in inspection.indexes.values()), "Checking") as bar:
         inspection.run(bar.advance)
     findings = collect_findings(inspection, config)
@@ -71,14 +79,11 @@ def check_data(
     return 0 if inspection.trainable else 1
 
 
-def _config(roots: Sequence[Path], settings: Sequence[str], weights: Path | None) -> Config:
+def _config(roots: Sequence[Path], settings: Sequence[str], trained: Config | None) -> Config:
     from upsnet.config.loading import command_line, load_config, updated
 
     values: dict[str, object] = {"data.root": roots}
-    if weights:
-        from upsnet.weights.model_file import read_model
-
-        trained = read_model(weights.expanduser()).config.data
-        values |= {f"data.{key}": getattr(trained, key) for key in READING_KEYS}
+    if trained:
+        values |= {f"data.{key}": getattr(trained.data, key) for key in READING_KEYS}
     given = command_line(settings).values
     return updated(load_config(RECIPE, settings), {key: value for key, value in values.items() if key not in given})

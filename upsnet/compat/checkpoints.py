@@ -12,7 +12,7 @@ from upsnet.compat.names import Rules, State, model_shapes, translate
 from upsnet.config import Config, load_config
 from upsnet.config.loading import EXPERIMENTS, updated
 from upsnet.config.published import CONVENTIONS, semantic_channels
-from upsnet.data.cityscapes import CITYSCAPES
+from upsnet.data.formats.cityscapes import CITYSCAPES
 from upsnet.errors import InputError
 from upsnet.structures import Categories
 

@@ -19,7 +19,7 @@ from upsnet.data.records import UNREADABLE, Annotation, Entry, Problem, Problems
 from upsnet.data.selection import is_empty
 from upsnet.data.split import Split, read_entry
 from upsnet.errors import InputError
-from upsnet.structures import VOID
+from upsnet.structures import VOID, Categories
 
 FATAL = "cannot_train"
 _BATCH = 128  # images between two updates of the progress bar
@@ -40,14 +40,15 @@ class SplitCounts:
 class Inspection:
     """Opens the data as training would, but afresh; `run` then reads all of it. Faults are collected, not raised."""
 
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, categories: Categories | None = None) -> None:
+        """`categories` are a model's. Without them, the classes come from the labels."""
         self.config, self.opener = config, Opener(config, afresh=True)
         self.problems = Problems()
         self.counts: dict[str, SplitCounts] = {}
         self.train: Split | None = None
         self.val: Split | None = None
         try:
-            self.train, self.val = self.opener.training()
+            self.train, self.val = self.opener.training(categories)
         except InputError as error:
             self._note(FATAL, error)
         self.indexes: dict[str, Index] = {}

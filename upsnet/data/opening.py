@@ -74,12 +74,13 @@ class Opener:
             self._indexes[key] = open_index(source, self._afresh)
         return self._indexes[key]
 
-    def training(self) -> tuple[Split, Split | None]:
-        """The training and validation splits, under the classes of the training labels."""
+    def training(self, categories: Categories | None = None) -> tuple[Split, Split | None]:
+        """The training and validation splits, under a model's classes or else those of the training labels."""
         config, sources, val_sources = self.config, self.catalogue.training(), self.catalogue.validation()
-        check_class_keys([self.index(source) for source in (*sources, *val_sources)], config)
+        if categories is None:
+            check_class_keys([self.index(source) for source in (*sources, *val_sources)], config)
         self._check_usable(sources, val_sources)
-        train = self.join(sources, None)
+        train = self.join(sources, categories)
         if len(self.catalogue.exports) > 1:
             checks.note_unlisted_classes(train, self.notes)
         if unused := ", ".join(map(str, self.catalogue.unused_predictions())):
