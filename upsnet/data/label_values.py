@@ -1,6 +1,7 @@
 """Decoding label images, however they were saved: grey, with a palette, in colour, in alpha, or blurred."""
 
 import io
+import math
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from upsnet.data.images import MAX_PIXELS, UnreadableImage, _opened, read_header, read_ids
+from upsnet.data.images import MAX_PIXELS, UnreadableImage, _opened, read_ids
 from upsnet.data.shapes import BadShape
 
 _TIFF = (".tif", ".tiff")
@@ -39,6 +40,11 @@ def read_binary(path: str | Path) -> np.ndarray:
     """int32 [H, W]: 1 where a black and white mask, whose edges may be blurred, is nearer to white."""
     with _opened(path) as image:
         return (np.asarray(image.convert("L")) >= 128).astype(np.int32)
+
+
+def read_mask(path: str | Path) -> np.ndarray:
+    """bool [H, W]: the marked pixels of a file that holds one object."""
+    return (read_binary if is_soft_mask(path) else read_values)(path) != 0
 
 
 def read_embedded_mask(content: bytes) -> np.ndarray:
@@ -108,17 +114,20 @@ def _from_channels(pixels: np.ndarray, path: str | Path) -> np.ndarray:
 
 
 def _tiff_values(path: str | Path) -> np.ndarray:
-    read_header(path)  # refuses what is missing or too large, before any pixel is decoded
     try:
         with tifffile.TiffFile(path) as file:
-            values = file.asarray() if file.series[0].size <= 4 * MAX_PIXELS else np.empty((0, 0, 0))
+            shape, page = file.series[0].shape, file.pages.first
+            is_plane = math.prod(shape) <= 4 * page.imagelength * page.imagewidth <= 4 * MAX_PIXELS
+            values = file.asarray() if is_plane else np.empty(0)
     except Exception as error:  # tifffile and its codecs raise errors of many types on a damaged file
         raise UnreadableImage(f"{path}: cannot be decoded ({error}). Replace it.") from error
     values = values if values.ndim == 2 else values.squeeze()
     if values.ndim == 3 and values.shape[2] in (3, 4) and values.dtype.kind == "u":
         return _from_channels(values, path)
     if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
-        raise UnreadableImage(f"{path}: has the shape {values.shape}. Save each label image as one plane of numbers.")
+        raise UnreadableImage(
+            f"{path}: has the shape {shape}. Save each label image as one plane of at most {MAX_PIXELS:,} numbers."
+        )
     with np.errstate(invalid="ignore"):
         whole = values.astype(np.int32)
     if not np.array_equal(whole, values):

@@ -68,7 +68,7 @@ def find_class_list(listing: Listing, folders: Iterable[Path]) -> tuple[list[Nam
 
 
 def read_class_list(file: Path) -> list[NamedValue]:
-    if file.suffix == ".yaml":
+    if file.suffix.lower() in (".yaml", ".yml"):
         return named_values(read_yaml(file).get("names"), file)
     if file.suffix == ".json":
         return _from_json(read_json(file), file)

@@ -80,7 +80,8 @@ def judge(listing: Listing, files: Sequence[str], name_words: list[str], homes: 
     if asked == "objects" or (asked is None and holds_objects):
         # 255 is also an object's number, where there are that many or where they are spread over the grey levels.
         is_void = 1 in others and max(others) < 200
-        return _objects(listing, named, void if is_void else set(), encoding)
+        is_on_black = all(sample.colors.get(0, 0) == 0 or 0 in sample.colors.values() for sample in samples)
+        return _objects(listing, named, void if is_void else set(), encoding if is_on_black else "values")
     listing.assume(
         "all classes are stuff (`data.stuff=[a,b]` names the stuff, and each connected part of another class is then "
         "an object)"

@@ -153,13 +153,13 @@ class _Reader:
         return _Shape(number, label or _VOID, (label, as_key(shape.get("group_id")) or number), segmentation, flags)
 
     def _segmentation(self, kind: str, shape: Json, height: int, width: int) -> Any:
-        points = shape.get("points")
+        points: Any = shape.get("points")
         if kind == "rectangle":
             self.listing.assume("rectangles are filled regions, as labelme reads them, and not boxes around objects")
         if kind in ("polygon", "oriented_rectangle", "rotation") or (kind == "rectangle" and _count(points) == 4):
             if not _count(points):
                 raise shapes.BadShape("has no `points`")
-            return [points]
+            return [[n for point in points for n in (point if _count(point) == 2 else (None, None))]]
         corners = _corners(points)
         (x1, y1), (x2, y2) = corners[0], corners[-1]
         if kind == "rectangle":
