@@ -119,3 +119,20 @@ def test_results_that_cannot_be_printed_give_one_message():
         command = [sys.executable, "-c", script + "raise SystemExit(cli.main(['doctor']))"]
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1) and "The disk is full" in done.stderr
+
+
+def test_every_command_refuses_a_mistyped_key_without_importing_torch(tmp_path):
+    (tmp_path / "typo.yaml").write_text("train: {stps: 1}")
+    lines = [
+        "train --cfg small_r18",
+        "eval --weights w",
+        "predict --weights w --output o a",
+        "check-data d",
+        "replay r",
+    ]
+    lines = [f"{line} test.sise=1" for line in lines] + ["train --cfg typo.yaml", "eval --weights w --cfg typo.yaml"]
+    script = f"import sys; from upsnet.cli import main; print({{main(line.split()) for line in {lines}}}, *sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, check=True)
+    codes, *imported = done.stdout.split()
+    assert codes == "{2}" and done.stderr.count("Did you mean") == len(lines)
+    assert not {"torch", "cv2"} & set(imported)

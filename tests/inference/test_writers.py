@@ -13,16 +13,19 @@ import yaml
 from PIL import Image
 from pycocotools.coco import COCO
 
-from tests.evaluation.helpers import read_json
+from tests.evaluation.helpers import read_json, save_untrained_model
 from tests.inference.test_command import save, snapshot
 from tests.inference.test_outlines import by_pixel_centres
+from upsnet.config import DataConfig
 from upsnet.data.formats.brush import decode_brush
 from upsnet.data.images import read_image
+from upsnet.data.opening import open_training
 from upsnet.inference import writers
 from upsnet.inference.outlines import signed_area
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
 from upsnet.inference.writers.csv import _as_text
+from upsnet.structures import Categories, Category
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # inside pycocotools
 
@@ -40,10 +43,12 @@ def scene(height, width):
 
 
 @pytest.fixture(autouse=True)
-def model_that_finds_the_scene(monkeypatch, categories):
+def model_that_finds_the_scene(monkeypatch):
     def call(self, image):
+        categories = self.model.categories
+        classes = np.array([0, *(categories.num_stuff + n for n in (0, 0, 1))])
         rgb = image if isinstance(image, np.ndarray) else read_image(image)
-        return Prediction(rgb, scene(*rgb.shape[:2]), np.array([0, 2, 2, 3]), np.array([1, 0.9, 0.8, 0.7]), categories)
+        return Prediction(rgb, scene(*rgb.shape[:2]), classes, np.array([1, 0.9, 0.8, 0.7]), categories)
 
     monkeypatch.setattr(Predictor, "__call__", call)
 
@@ -209,3 +214,33 @@ def test_a_users_own_writer_is_found_and_an_unknown_one_is_refused(predict, phot
     monkeypatch.setenv("UPSNET_PLUGINS", str(Path(__file__).parents[2] / "examples/box_writer.py"))
     assert predict("a.png", "--format", "boxes") == 0
     assert Path("out/boxes/a.txt").read_text().splitlines()[0] == "40 10 60 40 0.80 car"
+
+
+@pytest.mark.parametrize("stuff", ["sky", "background"])
+def test_the_data_sets_are_read_back_as_they_are(predict, photo, categories, tmp_path, stuff):
+    members = (Category(40, stuff, False), *categories.members[1 + (stuff == "background") :])
+    save_untrained_model(tmp_path / "w", Categories(members))
+    save(photo, "a.png")
+    assert predict("a.png", "--weights", "w", "--format", ALL) == 0
+    ids = scene(75, 100)
+    if stuff == "background":  # it is not written, and the readers give it all that is unlabelled
+        assert stuff not in Path("out/labelme/a.json").read_text() + Path("out/csv/objects.csv").read_text()
+        ids[ids == 0] = 1
+    expected = sorted((name, n > 1, (ids == n).tobytes()) for n, name in enumerate([stuff, *NAMES[1:]], start=1))
+    for name in ("coco", "labelme", "yolo"):
+        split, _ = open_training(DataConfig(root=Path("out", name), holdout=0))
+        labelled = split.read(0)
+        found = [(split.categories[index], labelled.ids == n) for n, index in enumerate(labelled.classes, start=1)]
+        assert sorted((c.name, c.isthing, mask.tobytes()) for c, mask in found) == expected, name
+        assert len(split) == 1 and np.array_equal(labelled.image, photo[:, :100])
+
+
+def test_predictions_in_a_data_folder_never_become_its_labels(predict, photo):
+    save(photo, "data/a.png")
+    shape = {"label": "mine", "points": [[2, 2], [30, 2], [30, 30]], "shape_type": "polygon"}
+    labels = {"shapes": [shape], "imagePath": "a.png", "imageHeight": 75, "imageWidth": 100}
+    Path("data/a.json").write_text(json.dumps(labels))
+    for output in ("data", "data/predicted"):
+        assert predict("data", "--format", ALL, output=output) == 0
+        split, _ = open_training(DataConfig(root=Path("data"), holdout=0))
+        assert len(split) == 1 and [category.name for category in split.categories] == ["background", "mine"]
