@@ -25,6 +25,8 @@ class _Dispatched(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if func.namespace == "upsnet":  # our operators give results of a fixed shape
+            return func(*args, **kwargs)
         if name in VALUE_DEPENDENT or (name == "repeat_interleave" and kwargs.get("output_size") is None):
             self.waits[name] += 1
         elif name in INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1]):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 VOID = -1  # the class of pixels that have none
+ANCHOR_STRIDES = (4, 8, 16, 32, 64)  # of the pyramid's levels P2 to P6, which anchors are fitted to and laid on
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Target:
     boxes: Tensor  # float32 [N, 4], tight around each object's pixels
     crowd_boxes: Tensor  # float32 [K, 4]
     seed: int  # below 2**63; decides which anchors, RoIs and instances are sampled
+    # float32 [I, 4], around objects that are neither foreground nor background
+    ignored_boxes: Tensor = field(default_factory=lambda: torch.zeros(0, 4))
 
     @property
     def object_classes(self) -> Tensor:

@@ -1,5 +1,7 @@
 import logging
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tools.config_reference import PAGE, reference
-from upsnet.config import Config, load_config, override
+from upsnet.config import Config, load_config, loading, override
 from upsnet.config.loading import EXPERIMENTS, fields
 from upsnet.errors import InputError
 
@@ -143,3 +145,25 @@ def test_any_override_gives_a_config_or_a_message(key, value):
 def test_the_reference_is_in_step_with_the_code():
     assert all(field.description for field in fields().values())
     assert PAGE.read_text() == reference(), "run `python tools/config_reference.py`"
+
+
+def test_a_mistyped_key_is_refused_without_importing_torch():
+    script = """
+import sys
+from upsnet.config import load_config
+try:
+    load_config("small_r18", {"train.stepz": 1})
+except ValueError as error:
+    print(error, {"torch", "numpy"} & sys.modules.keys())
+"""
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert said.endswith("Did you mean `train.steps`? set()\n")
+
+
+def test_a_stored_config_outlives_any_of_its_keys(monkeypatch):
+    stored = load_config("small_r18", ["train.lr=0.5", "data.crop=[9,9]"])
+    tree, today = stored.model_dump(mode="json"), dict(fields())
+    for dropped in ("train.lr", "data.crop", "model.rpn.train_proposals"):
+        monkeypatch.setattr(loading, "fields", lambda dropped=dropped: {k: today[k] for k in today if k != dropped})
+        read = dict(loading.flatten(loading.config_from_tree(tree, "a file").model_dump()))
+        assert {key for key, value in loading.flatten(stored.model_dump()) if read[key] != value} <= {dropped}

@@ -48,10 +48,11 @@ def test_extreme_shapes_work(predictor, shape):
 
 
 @pytest.mark.parametrize(
-    "image", [np.zeros((8, 8, 3)), np.zeros((3, 8, 8), np.uint8), np.zeros((0, 8, 3), np.uint8), None, "nowhere.jpg"]
+    "image",
+    [np.zeros((8, 8, 3), bool), np.zeros((3, 8, 8), np.uint8), np.zeros((0, 8, 3), np.uint8), None, "nowhere.jpg"],
 )
 def test_what_is_no_image_is_refused(predictor, image):
-    with pytest.raises(InputError, match=r"uint8 array|nowhere\.jpg"):
+    with pytest.raises(InputError, match=r"uint8 array|channels last|nowhere\.jpg"):
         predictor(image)
 
 
@@ -74,3 +75,39 @@ def test_averaging_over_flips_makes_the_semantic_map_symmetric(weights, predicto
 
     assert symmetry(predictor) < 0.95
     assert symmetry(upsnet.load(weights, "cpu", ["test.flip=true", "test.extra_sizes=128"])) > 0.995
+
+
+@pytest.mark.parametrize("overrides", [{}, {"test.flip": True, "test.extra_sizes": [40]}])
+def test_a_list_runs_in_batches_and_gives_the_single_results(weights, photo, overrides):
+    predictor, batches = upsnet.load(weights, "cpu", overrides), []
+    images = [photo, photo[:40, :40], photo[::-1, :100], photo.transpose(1, 0, 2), 255 - photo]
+    singles = [predictor(image) for image in images]
+    predictor.model.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    together = predictor(images)
+    assert sorted(batches) == [1, 1, 3]
+    for prediction, single in zip(together, singles, strict=True):
+        assert (prediction.ids == single.ids).mean() > 0.999  # a batch may round differently
+        np.testing.assert_allclose(prediction.scores, single.scores, atol=1e-4)
+    assert predictor([]) == []
+
+
+def test_loading_and_predicting_leave_the_random_state(weights, photo):
+    before = torch.get_rng_state()
+    upsnet.load(weights, "cpu")(photo)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_only_adjustable_keys_may_change(weights):
+    assert upsnet.load(weights, "cpu", {"model.rpn.test_proposals": 5}).model.config.rpn.test_proposals == 5
+    for key, value in {"pixel_format": "caffe", "pixel_ranges": [[0, 9]] * 3, "learn_unlabelled": True}.items():
+        with pytest.raises(InputError, match=f"`model.{key}` is .* in the weights, and cannot change"):
+            upsnet.load(weights, "cpu", {f"model.{key}": value})
+
+
+def test_boxes_are_classified_in_the_original_pixels(predictor, photo, categories):
+    doubled, boxes = photo.repeat(2, 0).repeat(2, 1), np.array([[5.0, 5, 40, 50], [50, 10, 100, 70]])
+    probabilities, logits = predictor.classify(photo, boxes)
+    assert (probabilities.shape, logits.shape) == ((2, 1 + categories.num_things), (len(categories), 16, 23))
+    right, wrong = ((predictor.classify(doubled, factor * boxes)[0] - probabilities).abs().max() for factor in (2, 1))
+    assert right < wrong / 3
+    assert predictor.classify(photo, boxes[:0])[0].shape == (0, 3)

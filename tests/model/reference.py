@@ -49,10 +49,13 @@ def decode(deltas, origins, weights, size):
     return ops.clip_boxes_to_image(ops.box_convert(boxes, "cxcywh", "xyxy"), size).float()
 
 
-def anchor_labels(anchors, target):
+def anchor_labels(anchors, target, ignore_border=True):
     """For each anchor 1 (positive), 0 (negative) or -1 (ignored), and the object that it overlaps most."""
     height, width = target.ids.shape
     inside = (anchors[:, :2] >= 0).all(1) & (anchors[:, 2] <= width) & (anchors[:, 3] <= height)
+    if not ignore_border:
+        x, y = ((anchors[:, :2] + anchors[:, 2:]) / 2).T
+        inside = (x <= width) & (y <= height)
     labels = torch.where(inside, 0, -1)
     if not len(target.boxes):
         return labels, None
@@ -74,8 +77,27 @@ def roi_object(box, target):
 # Heads
 
 
+def normed(layer, features):
+    """Group norm, where the layer has it: up to 32 groups of at least four channels."""
+    if getattr(layer, "norm", None) is None:
+        return features
+    groups = features.reshape(1, min(32, features.shape[1] // 4), -1)
+    groups = (groups - groups.mean(2, keepdim=True)) / (groups.var(2, correction=0, keepdim=True) + 1e-5).sqrt()
+    return groups.view(features.shape) * layer.norm.weight[:, None, None] + layer.norm.bias[:, None, None]
+
+
 def conv(layer, features):
-    return F.conv2d(features, layer.weight, layer.bias, padding=layer.weight.shape[-1] // 2)
+    return normed(layer, F.conv2d(features, layer.weight, layer.bias, padding=layer.weight.shape[-1] // 2))
+
+
+def fpn(model, stages):
+    neck, levels = model.fpn, []
+    above = neck.context(stages[3].mean((2, 3)))[:, :, None, None]
+    for level in (3, 2, 1, 0):
+        merged = conv(neck.laterals[level], stages[level]) + above
+        levels.insert(0, conv(neck.outputs[level], merged))
+        above = merged.repeat_interleave(2, 2).repeat_interleave(2, 3)
+    return levels
 
 
 def with_p6(pyramid):
@@ -125,7 +147,7 @@ def semantic_head(model, pyramid):
     for features in pyramid:
         for layer in model.semantic_head.convs:
             offset = conv(layer.offset, features)
-            features = ops.deform_conv2d(features, offset, layer.weight, layer.bias, padding=1).relu()
+            features = normed(layer, ops.deform_conv2d(features, offset, layer.weight, layer.bias, padding=1)).relu()
         levels.append(F.interpolate(features, pyramid[0].shape[2:], mode="bilinear", align_corners=False))
     return conv(model.semantic_head.logits, torch.cat(levels, dim=1))[0]
 
@@ -135,7 +157,7 @@ def upsampled(logits, size):
 
 
 def sample_at(values, xs, ys):
-    """An [H, W] map, bilinearly, at a grid of positions given as shares of its sides."""
+    """An [H, W] map, bilinearly, at a grid of positions given as fractions of its sides."""
     grid = torch.tensor([[[2 * x - 1, 2 * y - 1] for x in xs] for y in ys], dtype=values.dtype)
     return F.grid_sample(values[None, None], grid[None], padding_mode="border", align_corners=False)[0, 0]
 
@@ -173,14 +195,15 @@ def instance_terms(logits, box, semantic_class, mask, stride, inclusive):
     return s, y
 
 
-def panoptic_channels(logits, terms, num_stuff):
-    """Stuff, then one channel for each (S, Y), then unknown."""
+def panoptic_channels(logits, terms, num_stuff, learns_unlabelled):
+    """Stuff, then one channel for each (S, Y), then unknown, and then unlabelled if the last logits are for that."""
+    logits, unlabelled = (logits[:-1], logits[-1:]) if learns_unlabelled else (logits, [])
     things = logits[num_stuff:].amax(0) if len(logits) > num_stuff else torch.full_like(logits[0], -math.inf)
     unknown = things - (torch.stack([s for s, _ in terms]).amax(0) if terms else 0)
-    return torch.stack([*logits[:num_stuff], *(s + y for s, y in terms), unknown])
+    return torch.stack([*logits[:num_stuff], *(s + y for s, y in terms), unknown, *unlabelled])
 
 
-def fuse(semantic, boxes, classes, masks, size, original, num_stuff, test, inclusive):
+def fuse(semantic, boxes, classes, masks, size, original, num_stuff, test, inclusive, learns_unlabelled=False):
     """At the original size: each pixel's class, its index among the boxes (-1 for none), and its semantic class."""
     logits = upsampled(semantic, size)
     kept = {}
@@ -194,7 +217,8 @@ def fuse(semantic, boxes, classes, masks, size, original, num_stuff, test, inclu
         if area and int((taken & (y > 0)).sum()) / area <= 0.3:
             kept[index] = s, y
 
-    channel, semantic_class = panoptic_channels(logits, list(kept.values()), num_stuff).argmax(0), logits.argmax(0)
+    channel = panoptic_channels(logits, list(kept.values()), num_stuff, learns_unlabelled).argmax(0)
+    semantic_class = logits[: len(logits) - learns_unlabelled].argmax(0)
     final, instance = torch.where(channel < num_stuff, channel, VOID), torch.full(size, -1)
     for number, index in enumerate(kept, start=num_stuff):
         pixels = channel == number
@@ -267,7 +291,7 @@ def summed_cross_entropy(logits, labels):
 def rpn_losses(model, pyramid, target, sampled):
     anchors = torch.cat(all_anchors(model.config.rpn, pyramid))
     logits, deltas = map(torch.cat, rpn_head(model, pyramid))
-    labels, objects = anchor_labels(anchors, target)
+    labels, objects = anchor_labels(anchors, target, model.config.rpn.ignore_border_anchors)
     scores, distances = [], []
     for i in sampled:
         scores.append(binary_cross_entropy(logits[i], labels[i]))
@@ -292,6 +316,7 @@ def instance_losses(model, pyramid, target, rois):
         xs, ys = bin_centres(x1 / width, x2 / width), bin_centres(y1 / height, y2 / height)
         truth = sample_at((target.ids == index + 1).double(), xs, ys) >= 0.5
         masks.append(binary_cross_entropy(mask_head(model, pyramid, box, own_class), truth.float()))
+    masks = masks[: model.config.mask_head.max_rois]
     return {"cls_loss": mean(scores), "bbox_loss": mean(distances, len(rois)), "mask_loss": mean(masks)}
 
 
@@ -311,14 +336,17 @@ def panoptic_loss(model, pyramid, logits, target, chosen):
     rows, columns = ([min(i + 2, side - 1) for i in range(0, side, 4)] for side in target.ids.shape)
     ids, logits = target.ids[rows][:, columns], logits[:, : len(rows), : len(columns)]
     labels = target.classes[ids.long()]
+    unlabelled = labels == len(model.categories)
     labels[labels >= num_stuff] = num_stuff + len(chosen)
+    labels[unlabelled] += 1
     terms = []
     for channel, index in enumerate(chosen, start=num_stuff):
         labels[ids == index + 1] = channel
         box, own_class = target.boxes[index], target.classes[index + 1]
         mask = mask_head(model, pyramid, box, own_class)
         terms.append(instance_terms(logits, box, own_class, mask, 4, model.config.inclusive_boxes))
-    loss = summed_cross_entropy(panoptic_channels(logits, terms, num_stuff), labels) / labels.numel()
+    channels = panoptic_channels(logits, terms, num_stuff, model.config.learn_unlabelled)
+    loss = summed_cross_entropy(channels, labels) / labels.numel()
     return {"panoptic_loss": model.config.panoptic_head.loss_weight * loss}
 
 

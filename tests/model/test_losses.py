@@ -7,7 +7,7 @@ import torch
 from torchvision.ops import box_area, box_iou
 
 from tests.model import reference
-from tests.model.examples import PUBLISHED, lively_model, scene
+from tests.model.examples import PUBLISHED, lively_model, noise, scene
 from upsnet.model.geometry import Geometry
 from upsnet.model.panoptic_loss import choose_instances
 from upsnet.operators import Proposals
@@ -101,6 +101,44 @@ def test_losses_and_gradients_with_rois_on_every_level():
     compare(model, [EVERY_LEVEL])
 
 
+@pytest.mark.parametrize(
+    "option", ["model.head_norm=group", "model.rpn.ignore_border_anchors=false", "model.mask_head.max_rois=2"]
+)
+def test_losses_and_gradients_under_the_options_of_small_r18(option):
+    wanted = compare(lively_model(*SETTINGS, option), [STREET, PORTRAIT])
+    without = lively_model(*SETTINGS).losses(Batch.collate([STREET, PORTRAIT])).terms
+    assert any(abs(wanted[name] - without[name]) > 1e-3 for name in LOSSES)
+
+
+@pytest.mark.parametrize("norm", ["none", "group"])
+def test_the_pyramid(norm):
+    model, images = lively_model(f"model.head_norm={norm}"), Images.stack([noise(64, 96)])
+    wanted = reference.fpn(model, model.backbone(model.normalise(*images)))
+    torch.testing.assert_close(model.features(*images).levels, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("sample", "classes"), [(STREET, {}), (ONLY_THINGS, {"stuff": 0}), (NO_THINGS, {"things": 0})])
+def test_losses_and_gradients_with_unlabelled_pixels(sample, classes):
+    model, target = lively_model(*SETTINGS, "model.learn_unlabelled=true", **classes), sample.target
+    ids = target.ids.clone()
+    ids[:, 4:][ids[:, 4:] == 0] = len(target.classes)  # the first columns stay ignored
+    assert (ids != target.ids).any()
+    target = replace(target, ids=ids, classes=torch.cat([target.classes, torch.tensor([len(model.categories)])]))
+    compare(model, [replace(sample, target=target)])
+
+
+def test_an_ignored_object_is_neither_foreground_nor_background():
+    model = lively_model("model.rpn.sampled_anchors=4096", "model.box_head.sampled_rois=1024")
+    ignored = STREET.target.boxes[2:3]
+    pyramid, (_, proposals) = model.features(*Images.stack([STREET.image])), jittered_proposals(STREET.target)
+    anchors = torch.cat(reference.all_anchors(model.config.rpn, pyramid.levels)).float()
+    unaware = replace(STREET.target, boxes=STREET.target.boxes[:2])
+    for target, is_drawn in [(unaware, True), (replace(unaware, ignored_boxes=ignored), False)]:
+        picks, rois = sampled_anchors(model, pyramid, target), model.box_head.sample(proposals, [target], 2)
+        assert (box_iou(ignored, anchors[picks.chosen[picks.used]]).max() > 0.3) == is_drawn
+        assert (box_iou(ignored, rois.boxes[rois.used]).max() > 0.5) == is_drawn
+
+
 def test_padding_is_zero_after_normalisation():
     model, seen = lively_model(), []
     model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -113,12 +151,12 @@ def test_padding_is_zero_after_normalisation():
 
 @pytest.mark.parametrize("slots", [8, 256, 4096])
 @pytest.mark.parametrize("sample", [STREET, PORTRAIT, ALL_VOID], ids=["street", "portrait", "void"])
-def test_anchors_are_sampled_by_the_rules(sample, slots):
-    model = lively_model(f"model.rpn.sampled_anchors={slots}")
+@pytest.mark.parametrize("ignore_border", [True, False])
+def test_anchors_are_sampled_by_the_rules(sample, slots, ignore_border):
+    model = lively_model(f"model.rpn.sampled_anchors={slots}", f"model.rpn.ignore_border_anchors={ignore_border}")
     pyramid = model.features(*Images.stack([sample.image]))
-    labels, _ = reference.anchor_labels(
-        torch.cat(reference.all_anchors(model.config.rpn, pyramid.levels)), sample.target
-    )
+    anchors = torch.cat(reference.all_anchors(model.config.rpn, pyramid.levels))
+    labels, _ = reference.anchor_labels(anchors, sample.target, ignore_border)
     picks = sampled_anchors(model, pyramid, sample.target)
     index, positives = picks.chosen[picks.used], min(int((labels == 1).sum()), slots // 2)
     assert len(index.unique()) == len(index) == min(slots, positives + int((labels == 0).sum()))

@@ -22,9 +22,9 @@ def no_gradients():
         yield
 
 
-def fuse(semantic, found, size, original, num_stuff, test, inclusive):
+def fuse(semantic, found, size, original, num_stuff, test, inclusive, learns_unlabelled=False):
     """Ours, with the reference's arguments."""
-    categories = numbered(num_stuff, len(semantic) - num_stuff)
+    categories = numbered(num_stuff, len(semantic) - num_stuff - learns_unlabelled)
     return fuse_image(semantic, found, size, original, categories, test, Geometry(inclusive_boxes=inclusive))
 
 
@@ -72,6 +72,18 @@ def test_fusion(num_stuff, num_things, inclusive):
         assert_same(fuse(semantic, found, *common), wanted, found.scores, num_stuff)
         outcomes |= set(wanted[0].unique().tolist())
     assert outcomes == {VOID, *range(num_stuff + num_things)}
+
+
+@pytest.mark.parametrize(("num_stuff", "num_things"), [(3, 2), (0, 2), (3, 0)])
+def test_fusion_makes_unlabelled_pixels_void(num_stuff, num_things):
+    torch.manual_seed(0)
+    semantic, size = F.interpolate(3 * torch.randn(1, num_stuff + num_things + 1, 5, 5), (16, 16))[0], (61, 63)
+    found = random_detections(7 if num_things else 0, size, num_stuff, num_things)
+    common = size, size, num_stuff, TestConfig(stuff_area_limit=0), False
+    result = fuse(semantic, found, *common, True)
+    wanted = reference.fuse(semantic, found.boxes, found.classes, found.mask_logits, *common, True)
+    assert_same(result, wanted, found.scores, num_stuff)
+    assert (result.ids == 0).sum() > (fuse(semantic[:-1], found, *common).ids == 0).sum()
 
 
 def test_fusion_of_many_classes_on_a_wide_image():

@@ -1,7 +1,11 @@
+from collections import Counter
+
 import pytest
 import torch
 import torchvision
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.model.examples import lively_model, noise
 from tests.model.scenes import batch_of, rectangles, tiny_model
 from upsnet.config import TestConfig
 from upsnet.config.model import BackboneConfig
@@ -67,6 +71,97 @@ def test_views_are_brought_back_onto_the_image():
     merged = merge([raw, model.semantic_only(*Images.stack([image[::2, ::2]]))], [False, False])
     (result,) = model.fuse(merged, TestConfig(), [(31, 50)])
     assert result.ids.shape == result.semantic.shape == (31, 50)
+
+
+@pytest.mark.parametrize("roi_loss", [False, True])
+def test_the_metrics_are_named_without_a_pass(roi_loss):
+    model = tiny_model(f"model.semantic_head.roi_loss={roi_loss}")
+    losses = model.losses(batch_of(2))
+    assert model.metric_names == (*losses.terms, *losses.stats)
+
+
+def test_parameter_groups():
+    model = tiny_model("model.backbone.frozen_stages=2", "model.backbone.deformable_from=5", "model.head_norm=group")
+    groups = model.parameter_groups()
+    assert list(groups) == [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    for name, group in groups.items():
+        is_matrix, in_backbone = model.get_parameter(name).ndim > 1, name.startswith("backbone.")
+        is_output = name.split(".")[-2] in ("objectness", "deltas", "scores", "logits", "offset")
+        assert group == (in_backbone, 1, name.endswith("bias"), is_matrix, is_matrix and not (is_output or in_backbone))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_every_layer_is_called_as_a_module(training):
+    model, calls = tiny_model(), Counter()
+    layers = {name: module for name, module in model.named_modules() if list(module.parameters(recurse=False))}
+    for name, layer in layers.items():
+        layer.register_forward_hook(lambda *_, name=name: calls.update([name]))
+    model.losses(batch_of(3)) if training else model(*batch_of(3).images, TestConfig())
+    assert calls.keys() == layers.keys()
+
+
+@pytest.mark.parametrize("depth", ["model.backbone.depth=18", "model.backbone.depth=50"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cpu_is_never_given_a_strided_1x1_convolution(dtype, depth):
+    """oneDNN's weight gradient for those corrupts the heap when they have few channels."""
+    issued = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.convolution.default:
+                issued.add((args[1].shape[-1], args[3][0]))
+            return func(*args, **kwargs or {})
+
+    model = tiny_model(depth, "model.backbone.width=4", "model.backbone.stride_in_1x1=true")
+    with Recorder(), torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+        loss = sum(model.losses(batch_of(3, 2)).terms.values())
+    assert {(1, 1), (7, 2)} <= issued
+    assert (1, 2) not in issued
+    loss.backward()
+
+
+def busy_model():
+    model = lively_model().eval().requires_grad_(False)
+    model.box_head.scores.weight *= 8
+    model.box_head.scores.weight[0], model.box_head.scores.bias[0] = 0, -3
+    model.mask_head.logits.bias += 0.2
+    model.semantic_head.logits.bias[2:] += 2
+    return model
+
+
+def test_empty_slots_cost_a_cpu_nothing_and_change_nothing(monkeypatch):
+    model, images, regions = busy_model(), Images.stack([noise(60, 90), noise(50, 70, 1)]), []
+    model.mask_head.convs[0].register_forward_pre_hook(lambda _, inputs: regions.append(len(inputs[0])))
+    test = TestConfig(score_threshold=0.4, max_instances=50)
+    sparse = model(*images, test).instances
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)  # which works on every slot, as a GPU does
+    full = model(*images, test).instances
+    assert regions == [(sparse.scores > 0).sum(), 100]
+    assert 0 < regions[0] < 100
+    for image in range(2):
+        torch.testing.assert_close(vars(sparse.detections(image)), vars(full.detections(image)), atol=1e-4, rtol=0)
+
+
+def test_one_pass_serves_every_higher_threshold():
+    model, images, counts = busy_model(), Images.stack([noise(60, 90)]), set()
+    raw = model(*images, TestConfig(score_threshold=0.05))
+    for score in raw.instances.detections(0).scores[[0, 3, -1]].tolist():
+        test = TestConfig(score_threshold=score + 1e-4, stuff_area_limit=0)
+        (again,), (anew,) = (model.fuse(each, test, [(60, 90)]) for each in (raw, model(*images, test)))
+        assert torch.equal(again.ids, anew.ids)
+        counts.add(len(again.classes))
+    assert len(counts) > 1
+
+
+def test_a_pass_of_mixed_sizes_differs_from_single_images_by_its_padding():
+    model = tiny_model()
+
+    def difference(size):
+        samples = [rectangles(3, (70, 90)), rectangles(3, size, seed=1)]
+        apart = sum(model.losses(Batch.collate([sample])).terms["fcn_loss"] for sample in samples)
+        return (model.losses(Batch.collate(samples)).terms["fcn_loss"] - apart).abs()
+
+    assert difference((96, 65)) < 1e-5 < difference((200, 40))
 
 
 def test_random_keys_are_distinct_and_favour_no_index():

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from upsnet.data.cache import cache_folder
-from upsnet.data.images import UnreadableImage
+from upsnet.data.images import UnreadableImage, to_rgb
 from upsnet.data.split import Split
 from upsnet.data.transforms import resize_image
 from upsnet.inference.drawing import draw
@@ -64,7 +64,7 @@ def _drawn(split: Split) -> np.ndarray | None:
             labelled = split.read(i)
         except UnreadableImage:  # it is among the problems
             continue
-        image = resize_image(labelled.image, _TILE - 8, _TILE - 8)
+        image = resize_image(to_rgb(labelled.image), _TILE - 8, _TILE - 8)
         ids = cv2.resize(labelled.ids, image.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         tiles.append(draw(image, ids, labelled.classes, split.categories))
     if not tiles:

@@ -1,7 +1,8 @@
-"""Deriving image sizes, anchor sizes and the caps on proposals and instances from the training labels."""
+"""Deriving the settings given as `auto` from the training data: pixel ranges, sizes, anchors and caps."""
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,18 @@ import numpy as np
 
 from upsnet.config import Config, DataConfig
 from upsnet.config.loading import updated
+from upsnet.data.channels import UnreadableImage, is_ordinary, range_in_use
+from upsnet.data.images import read_pixels
+from upsnet.data.records import spread
 from upsnet.data.split import SegmentTable, Split
+from upsnet.structures import ANCHOR_STRIDES
 
 log = logging.getLogger(__name__)
 
-_STRIDES = np.array([4, 8, 16, 32, 64])  # of P2 to P6
+MUCH_UNLABELLED = 0.15  # of the pixels
+
+_STRIDES = np.array(ANCHOR_STRIDES)
+_MEASURED_IMAGES, _MEASURED_PIXELS = 32, 50_000  # that pixel ranges are taken from; the second is per image
 _MAX_BOXES = 2000  # that anchors are fitted to
 _OBJECT_SIDE = 24  # pixels that the median object should measure
 _SMALLEST_SIZE, _LARGEST_SIZE = 320, 1024
@@ -21,8 +29,67 @@ _SMALLEST_SIZE, _LARGEST_SIZE = 320, 1024
 
 def fit_to_data(config: Config, train: Split) -> Config:
     """The config with a value for each key that was given as `auto`."""
-    if not config.auto:
-        return config
+    for key, fit in {"model.pixel_ranges": _pixel_ranges, "model.learn_unlabelled": _learns_unlabelled}.items():
+        if key in config.auto:
+            config = updated(config, {key: fit(train)})
+    if not config.model.learn_unlabelled and (advice := unlabelled_advice(train.unlabelled_fraction)):
+        log.warning("%s", advice)
+    return _fit_to_objects(config, train) if config.auto else config
+
+
+def unlabelled_advice(fraction: float) -> str | None:
+    """What to tell a user whose model ignores this fraction of unlabelled pixels, if it is much."""
+    if fraction < MUCH_UNLABELLED:
+        return None
+    return (
+        f"{fraction:.0%} of the pixels have no label. Training and PQ ignore them, so the model gives them some class, "
+        "and areas come out too large. Train with `model.learn_unlabelled=true` to have them predicted as void."
+    )
+
+
+def _learns_unlabelled(split: Split) -> bool:
+    learns = split.unlabelled_fraction >= MUCH_UNLABELLED
+    if learns:
+        percent = f"{split.unlabelled_fraction:.0%}"
+        log.info(
+            "%s of the pixels have no label, so the model learns them as void: model.learn_unlabelled=true", percent
+        )
+    return learns
+
+
+def _pixel_ranges(split: Split) -> list[list[float]] | None:
+    """The range in use of each channel, over a spread of the images. None if there are ordinary ones among them."""
+    samples, ordinary = [], 0
+    for index in spread(range(len(split)), _MEASURED_IMAGES):
+        try:
+            pixels = read_pixels(split.info(index).path)
+        except UnreadableImage:  # training names and counts it
+            continue
+        if is_ordinary(pixels):
+            ordinary += 1
+        else:
+            rows = pixels.reshape(-1, pixels.shape[2])
+            samples.append(rows[np.random.default_rng(index).integers(len(rows), size=_MEASURED_PIXELS)])
+        if ordinary == 4:  # enough to tell, so that common data sets start at once
+            break
+    if ordinary and samples:
+        log.warning(
+            "Some training images are 8-bit grey or RGB and some are not, so each deeper one is stretched to 8-bit RGB "
+            "on its own. To keep their depth and channels, store all images alike."
+        )
+    if ordinary or not samples:
+        return None
+    ((channels, _),) = Counter(sample.shape[1] for sample in samples).most_common(1)
+    values = np.concatenate([sample for sample in samples if sample.shape[1] == channels], dtype=np.float32)
+    ranges = []
+    for channel in values.T:
+        low, high = map(np.float32, range_in_use(channel))
+        ranges.append([float(str(low)), float(str(high if low < high else low + max(1, abs(low))))])  # in few digits
+    log.info("Fitted to images of %d channel(s): model.pixel_ranges=%s", channels, str(ranges).replace(" ", ""))
+    return ranges
+
+
+def _fit_to_objects(config: Config, train: Split) -> Config:
     table = train.segment_table()
     counts = np.bincount(table.image[table.is_object], minlength=1)
     busy = float(np.percentile(counts[counts > 0], 99, method="higher")) if counts.any() else 0
@@ -49,8 +116,8 @@ def _image_sizes(split: Split, table: SegmentTable) -> tuple[int, ...]:
     """Shorter sides at which the objects are large enough to learn, up to twice the images' own."""
     own = split.image_sizes().min(axis=1)
     boxes = table.boxes[table.is_object]
-    shares = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / own[table.image[table.is_object]]
-    wanted = _OBJECT_SIDE / np.median(shares[shares > 0]) if (shares > 0).any() else 0
+    fractions = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / own[table.image[table.is_object]]
+    wanted = _OBJECT_SIDE / np.median(fractions[fractions > 0]) if (fractions > 0).any() else 0
     size = 32 * round(np.clip(min(wanted, 2 * np.median(own)), _SMALLEST_SIZE, _LARGEST_SIZE) / 32)
     return size - size // 12, size, size + size // 12
 

@@ -1,32 +1,38 @@
-"""Image files and id maps, from disk to arrays and back."""
+"""Image files and id maps, from disk to arrays and back. channels.py describes the arrays."""
 
+import io
 import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile
 
+from upsnet.config.model import MAX_CHANNELS
+from upsnet.data import tiff
+from upsnet.data.channels import UnreadableImage as UnreadableImage
+from upsnet.data.channels import in_standard_form
+from upsnet.data.channels import to_rgb as to_rgb
 from upsnet.data.fields import LFS_POINTER
-from upsnet.errors import InputError
+from upsnet.errors import InputError, is_out_of_memory
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"})
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+)
+UNREAD_SUFFIXES = frozenset({".heic", ".heif", ".jxl", ".jp2", ".gif", ".dng", ".cr2", ".nef", ".exr", ".dcm", ".czi"})
 MAX_SIDE = 32_768
 MAX_PIXELS = 128_000_000
 
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM")
+ImageSource = np.ndarray | Image.Image | bytes | str | os.PathLike[str]
+
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "AVIF", "PPM", "GIF")
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _DEEP_GREY = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
-# What Pillow's and OpenCV's decoders raise on a damaged file.
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, struct.error, cv2.error)
-
-
-class UnreadableImage(InputError):
-    """An image or its label is missing or damaged, or they do not fit each other."""
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftyphevc")
 
 
 class Header(NamedTuple):
@@ -49,32 +55,59 @@ def read_header(path: str | Path) -> Header:
     """An image's size. Only a file that does not end as its format should is decoded, to see if it is cut short."""
     if header := _plain_header(path):
         return header
-    with _opened(path) as image:
-        assert image.fp is not None
-        file_size = image.fp.seek(0, os.SEEK_END)
-        image.fp.seek(max(file_size - 8, 0))
-        if not image.fp.read().endswith(_ENDINGS.get(image.format or "", b"")):
+    with _explained(path), open(path, "rb") as file:
+        file_size = os.fstat(file.fileno()).st_size
+        with _tiff_layout(file, path) as layout:
+            if layout:
+                height, width = (layout.width, layout.height) if layout.orientation > 4 else layout[:2]
+                return Header(height, width, 1, file_size)
+        file.seek(max(file_size - 8, 0))
+        tail, image = file.read(), _identified(file, path)
+        if not tail.endswith(_ENDINGS.get(image.format or "", b"")):
             image.load()
         orientation = _orientation(image)
         width, height = image.size[::-1] if orientation > 4 else image.size
         return Header(height, width, orientation, file_size)
 
 
-def read_image(path: str | Path, size: tuple[int, int] | None = None, as_stored: bool = False) -> np.ndarray:
-    """uint8 [H, W, 3], RGB and upright.
+def read_pixels(path: str | Path, size: tuple[int, int] | None = None, as_stored: bool = False) -> np.ndarray:
+    """[H, W, C], upright and at the file's full depth. Ordinary files give uint8 RGB.
 
     `size` is the height and width of the image's labels. Some tools label the pixels as stored, so EXIF rotation is
     left out where only that makes them fit, and always with `as_stored`.
     """
-    with _opened(path) as image:
-        orientation = 1 if as_stored else _orientation(image)
-        stored = _rgb(image, path)
-    upright = _upright(stored, orientation)
-    if size is None or upright.shape[:2] == size:
-        return np.ascontiguousarray(upright)
-    if stored.shape[:2] == size:
-        return stored
-    raise size_mismatch(path, upright.shape[:2], size)
+    with _explained(path), open(path, "rb") as file:
+        stored, orientation = _decoded(file, path)
+    upright = _upright(stored, 1 if as_stored else orientation)
+    for pixels in (upright, stored):
+        if size in (None, pixels.shape[:2]):
+            return np.ascontiguousarray(pixels)
+    raise size_mismatch(path, upright.shape[:2], size or ())
+
+
+def read_image(path: str | Path, size: tuple[int, int] | None = None, as_stored: bool = False) -> np.ndarray:
+    """uint8 [H, W, 3]: the RGB view of `read_pixels`, for pictures."""
+    return to_rgb(read_pixels(path, size, as_stored))
+
+
+def as_pixels(source: ImageSource) -> np.ndarray:
+    """What `read_pixels` gives, for a path, a file's bytes, a Pillow image or an array. It shares no memory with it."""
+    if isinstance(source, str | os.PathLike):
+        return read_pixels(Path(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        with _explained(name := "The bytes given as an image"):
+            return np.ascontiguousarray(_upright(*_decoded(io.BytesIO(source), name)))
+    if isinstance(source, Image.Image):
+        with _explained(name := getattr(source, "filename", "") or "The Pillow image"):
+            return np.ascontiguousarray(_upright(*_of_pillow_image(source, name)))
+    array = np.array(source, order="C")
+    channels = array.shape[2] if array.ndim == 3 else 1
+    if array.dtype.kind not in "uif" or array.ndim not in (2, 3) or not array.size or channels > MAX_CHANNELS:
+        raise InputError(
+            f"The image is {array.dtype} of shape {list(array.shape)}. Give a path, or numbers of shape [height, "
+            f"width, channels] with up to {MAX_CHANNELS} channels, such as a uint8 array in RGB order."
+        )
+    return in_standard_form(array)
 
 
 def size_mismatch(path: str | Path, image: tuple[int, ...], labels: tuple[int, ...]) -> UnreadableImage:
@@ -86,7 +119,7 @@ def size_mismatch(path: str | Path, image: tuple[int, ...], labels: tuple[int, .
 
 def read_ids(path: str | Path) -> np.ndarray:
     """int32 [H, W]: `R + 256 G + 65536 B` of a colour PNG, or the values of a grey one."""
-    with _opened(path) as image:
+    with open_image(path) as image:
         if image.format == "JPEG":
             raise UnreadableImage(f"{path}: JPEG compression has blurred this label's ids. Export labels as PNG.")
         if image.mode in ("1", "L", *_DEEP_GREY):
@@ -102,26 +135,99 @@ def encode_ids(ids: np.ndarray) -> bytes:
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
-    too_large = f"{path}: images may have {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side. Cut this one into tiles."
+def open_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+    """A file as a Pillow image within our limits. A failure to decode it in the block raises `UnreadableImage`."""
+    with _explained(path), open(path, "rb") as file:
+        yield _identified(file, path)
+
+
+_opened = open_image
+
+
+@contextmanager
+def _explained(name: object) -> Iterator[None]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if not _within_limits(image.height, image.width):
-                raise UnreadableImage(too_large)
-            yield image
+        yield
     except UnreadableImage:
         raise
-    except Image.DecompressionBombError as error:
-        raise UnreadableImage(too_large) from error
     except FileNotFoundError as error:
-        raise UnreadableImage(f"{path}: no such file.") from error
-    except UnidentifiedImageError as error:
-        with open(path, "rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise UnreadableImage(f"{path}: is a Git LFS pointer, not the image. Run `git lfs pull`.") from error
-        raise UnreadableImage(f"{path}: not an image in a known format ({', '.join(_FORMATS)}). Replace it.") from error
-    except _DECODING_ERRORS as error:
-        raise UnreadableImage(f"{path}: cannot be decoded ({str(error).strip()}). Replace it.") from error
+        raise UnreadableImage(f"{name}: no such file.") from error
+    except tiff.StackError as error:
+        raise UnreadableImage(f"{name}: {error}.") from error
+    except Exception as error:  # on a damaged file, the decoders raise errors of nearly every type
+        if is_out_of_memory(error):
+            raise
+        reason = str(error).strip() or type(error).__name__
+        raise UnreadableImage(f"{name}: cannot be decoded ({reason}). Replace it.") from error
+
+
+def _identified(file: BinaryIO, name: object) -> ImageFile.ImageFile:
+    """`Image.open` under our limit on the size. Pillow's own is a global, and would warn of images that we allow."""
+    file.seek(0)
+    head = file.read(64)
+    for register_formats in (Image.preinit, Image.init):  # the common ones, and then all
+        register_formats()
+        for factory, accepts in (Image.OPEN[format] for format in _FORMATS if format in Image.OPEN):
+            if accepts and accepts(head[:16]) is True and head[4:12] not in _HEIC_BRANDS:
+                file.seek(0)
+                image = factory(file, "")
+                _check_size(image.height, image.width, name)
+                return image
+    if head.startswith(LFS_POINTER):
+        raise UnreadableImage(f"{name}: is a Git LFS pointer, not the image. Run `git lfs pull`.")
+    if head[4:12] in _HEIC_BRANDS:
+        raise UnreadableImage(f"{name}: HEIC images are not read. Convert it to JPEG or PNG.")
+    raise UnreadableImage(f"{name}: not an image in a known format ({', '.join(_FORMATS)}). Replace it.")
+
+
+@contextmanager
+def _tiff_layout(file: BinaryIO, name: object) -> Iterator[tiff.Layout | None]:
+    """The layout of a TIFF file within our limits, or None for a file that Pillow is to read."""
+    file.seek(0)
+    if file.read(4) not in tiff.SIGNATURES:
+        yield None
+        return
+    file.seek(0)
+    with tiff.open_tiff(file) as content:
+        if layout := tiff.layout_of(content):
+            _check_size(layout.height, layout.width, name)
+        yield layout
+
+
+def _decoded(file: BinaryIO, name: object) -> tuple[np.ndarray, int]:
+    """The pixels of a file, and the EXIF orientation that is left to apply."""
+    with _tiff_layout(file, name) as layout:
+        if layout:
+            pixels = in_standard_form(tiff.read_tiff(layout))
+            if pixels.dtype == np.float32 and not np.isfinite(pixels).any():
+                raise ValueError("no pixel is finite")
+            return _upright(pixels, layout.orientation), 1
+    image = _identified(file, name)
+    if image.format == "PNG" and image.mode not in _DEEP_GREY and any(";16" in str(tile[3]) for tile in image.tile):
+        image.load()  # finds damage, but keeps only the high bytes of 16-bit colour
+        file.seek(0)
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
+        bgr = cv2.imdecode(np.frombuffer(file.read(), np.uint8), flags)
+        if bgr is None:
+            raise ValueError("unsupported 16-bit layout")
+        return bgr[..., ::-1], _orientation(image)
+    orientation = _orientation(image)
+    return _values(image), orientation
+
+
+def _of_pillow_image(image: Image.Image, name: object) -> tuple[np.ndarray, int]:
+    """As `_decoded`. An image that is not loaded yet is read from its file, as Pillow would drop bits and channels."""
+    file = getattr(image, "fp", None)
+    if file and getattr(image, "tile", None) and image.format in ("PNG", "TIFF") and not image.tell():
+        file.seek(0)
+        return _decoded(io.BytesIO(file.read()), name)
+    return _values(image), _orientation(image)
+
+
+def _values(image: Image.Image) -> np.ndarray:
+    if image.mode == "RGB" or image.mode in _DEEP_GREY:
+        return in_standard_form(np.array(image))
+    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
 
 def _plain_header(path: str | Path) -> Header | None:
@@ -141,13 +247,22 @@ def _plain_header(path: str | Path) -> Header | None:
                 marker, length = struct.unpack_from(">HH", head, position)
             if marker in (0xFFC0, 0xFFC2):
                 height, width = struct.unpack_from(">HH", head, position + 5)
-    except (OSError, struct.error):  # Pillow will tell what is wrong, if anything is
+    except (OSError, ValueError, struct.error):  # the full reader will tell what is wrong, if anything is
         return None
     return Header(height, width, 1, file_size) if height and width and _within_limits(height, width) else None
 
 
 def _within_limits(height: int, width: int) -> bool:
     return max(height, width) <= MAX_SIDE and height * width <= MAX_PIXELS
+
+
+def _check_size(height: int, width: int, name: object) -> None:
+    if not _within_limits(height, width):
+        raise UnreadableImage(
+            f"{name}: images may have {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side. Cut this one into tiles."
+        )
+    if not height * width:
+        raise ValueError("it has no pixels")
 
 
 def _orientation(image: Image.Image) -> int:
@@ -162,35 +277,3 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation > 4:
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
-
-
-def _rgb(image: ImageFile.ImageFile, path: str | Path) -> np.ndarray:
-    if image.mode in _DEEP_GREY:
-        return cv2.cvtColor(_to_8_bits(np.asarray(image)), cv2.COLOR_GRAY2RGB)
-    if image.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in image.tile):
-        image.load()  # finds damage, but keeps only the high bytes of 16-bit colour
-        flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-        bgr = cv2.imdecode(np.fromfile(path, np.uint8), flags)
-        if bgr is None:
-            raise ValueError("unsupported 16-bit layout")
-        return cv2.cvtColor(_to_8_bits(bgr), cv2.COLOR_BGR2RGB)
-    if image.mode == "RGB":
-        return np.array(image)
-    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
-
-
-def _to_8_bits(pixels: np.ndarray) -> np.ndarray:
-    """Stretch the range in use over 0-255, as sensors often fill a small part of 16 bits."""
-    if pixels.dtype.kind != "f" and pixels.min() >= 0 and pixels.max() <= 0xFFFF:
-        high_byte, low_byte = pixels >> 8, pixels & 0xFF
-        if not low_byte.any() or np.array_equal(high_byte, low_byte):  # an 8-bit image, widened
-            return high_byte.astype(np.uint8)
-    values = pixels.astype(np.float32)
-    finite = values[np.isfinite(values)]
-    if not finite.size:
-        raise ValueError("no pixel is finite")
-    low, high = np.percentile(finite, [0.05, 99.95])  # a few hot pixels must not set the range
-    if high <= low:
-        low, high = finite.min(), finite.max()
-    share = (np.nan_to_num(values, nan=low).clip(low, high) - low) / (high - low or 1)
-    return np.rint(share * 255).astype(np.uint8)

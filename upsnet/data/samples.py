@@ -1,10 +1,14 @@
 """The endless stream of training samples, in which each is a pure function of its number."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import cv2
 import numpy as np
 import torch
 
 from upsnet.config import DataConfig, ModelConfig
+from upsnet.data.channels import for_model
 from upsnet.data.images import UnreadableImage
 from upsnet.data.labels import Labelled, arrange
 from upsnet.data.regions import Regions
@@ -32,11 +36,12 @@ class TrainingSamples:
 
     def draw(self, number: int) -> tuple[Sample, list[str]]:
         """The sample, and a message for each unreadable image that had to be replaced by another."""
-        cv2.setNumThreads(0)  # ranks and loader workers fill the cores already
         rng = np.random.default_rng([self.seed, _AUGMENTATION, number])
         problems: list[str] = []
-        image, labelled = self._augmented(self._image(number), rng, problems)
-        target = _target(labelled, self.split.categories.num_stuff, seed=int(rng.integers(2**63)))
+        with _single_opencv_thread():  # ranks and loader workers fill the cores already
+            image, labelled = self._augmented(self._image(number), rng, problems)
+            unlabelled = len(self.split.categories) if self.model.learn_unlabelled else VOID
+            target = _target(labelled, self.split.categories.num_stuff, unlabelled, seed=int(rng.integers(2**63)))
         return Sample(torch.from_numpy(labelled.image), target, str(self.split.info(image).path)), problems
 
     def _image(self, number: int) -> int:
@@ -53,7 +58,9 @@ class TrainingSamples:
         tried = []
         while True:
             try:
-                return image, augment(self.split.read(image), self.config, rng)
+                labelled = self.split.read(image, mark_ignored=True)
+                pixels = for_model(labelled.image, self.model.pixel_ranges, self.split.info(image).path)
+                return image, augment(labelled._replace(image=pixels), self.config, rng)
             except UnreadableImage as error:
                 problems.append(str(error))
                 tried.append(image)
@@ -63,13 +70,36 @@ class TrainingSamples:
                 image = int(rng.choice(np.delete(np.arange(len(self.split)), tried)))
 
 
-def _target(labelled: Labelled, num_stuff: int, seed: int) -> Target:
-    """Boxes come from the pixels that are left, so each is at least a pixel wide and lies inside the image."""
+@contextmanager
+def _single_opencv_thread() -> Iterator[None]:
+    threads = cv2.getNumThreads()
+    if threads > 1:
+        cv2.setNumThreads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            cv2.setNumThreads(threads)
+
+
+def _target(labelled: Labelled, num_stuff: int, unlabelled: int, seed: int) -> Target:
+    """The model's form of labels that were read with `mark_ignored`. Unlabelled pixels get the class `unlabelled`.
+
+    Boxes come from the pixels that are left, so each is at least a pixel wide and lies inside the image.
+    """
     regions = Regions(labelled.ids)
-    classes, crowd = np.append(VOID, labelled.classes), np.append(False, labelled.crowd)
-    segments = arrange(regions, classes[regions.values], crowd[regions.values], regions.values, num_stuff)
-    boxes = regions.boxes[segments.thing_regions]
+    classes, crowd = np.append(VOID, labelled.classes)[regions.values], np.append(False, labelled.crowd)[regions.values]
+    segments = arrange(regions, classes, crowd, regions.values, num_stuff)
+    ids, all_classes = segments.ids, np.append(VOID, segments.classes)
+    if unlabelled != VOID:
+        ids, all_classes = np.where(labelled.ids, ids, np.int32(len(all_classes))), np.append(all_classes, unlabelled)
+    boxes, ignored = regions.boxes[segments.thing_regions], regions.boxes[(classes == VOID) & crowd]
     is_crowd = segments.crowd[: len(boxes)]
-    arrays = segments.ids, np.append(VOID, segments.classes), boxes[~is_crowd], boxes[is_crowd]
-    ids, all_classes, object_boxes, crowd_boxes = map(torch.from_numpy, arrays)
-    return Target(ids, all_classes, object_boxes, crowd_boxes, seed)
+    return Target(
+        ids=torch.from_numpy(ids),
+        classes=torch.from_numpy(all_classes),
+        boxes=torch.from_numpy(boxes[~is_crowd]),
+        crowd_boxes=torch.from_numpy(boxes[is_crowd]),
+        seed=seed,
+        ignored_boxes=torch.from_numpy(ignored),
+    )

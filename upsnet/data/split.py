@@ -11,7 +11,7 @@ from pycocotools import mask as coco_mask
 
 from upsnet.data import shapes
 from upsnet.data.fields import as_key
-from upsnet.data.images import UnreadableImage, read_image
+from upsnet.data.images import UnreadableImage, read_pixels
 from upsnet.data.index import Index
 from upsnet.data.labels import Interpretation, Labelled
 from upsnet.data.records import Entry, Role, Source, read_each, spread
@@ -186,7 +186,7 @@ class Split:
 
 def read_entry(entry: Entry) -> np.ndarray:
     """An entry's image, in the frame of its labels."""
-    return read_image(entry.path, (entry.height, entry.width), as_stored=entry.as_stored)
+    return read_pixels(entry.path, (entry.height, entry.width), as_stored=entry.as_stored)
 
 
 def _instances(entry: Entry, reading: Interpretation) -> list[dict[str, Any]]:

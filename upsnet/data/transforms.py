@@ -6,6 +6,8 @@ import numpy as np
 from upsnet.config import DataConfig
 from upsnet.data.labels import Labelled
 
+_MAX_RESIZED_PIXELS = 2**31 - 1  # beyond it OpenCV's sizes overflow, and its error does not speak of memory
+
 
 def resized_shape(height: int, width: int, size: int, max_size: int) -> tuple[int, int]:
     """The shorter side becomes `size`, unless the longer would then pass `max_size`."""
@@ -13,9 +15,9 @@ def resized_shape(height: int, width: int, size: int, max_size: int) -> tuple[in
     return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
-def resize_image(rgb: np.ndarray, size: int, max_size: int) -> np.ndarray:
-    """uint8 [H, W, 3] -> [h, w, 3], with the filter that training uses."""
-    return _resize(rgb, *resized_shape(rgb.shape[0], rgb.shape[1], size, max_size))
+def resize_image(pixels: np.ndarray, size: int, max_size: int) -> np.ndarray:
+    """[H, W, C] -> [h, w, C], with the filter that training uses."""
+    return _resize(pixels, *resized_shape(pixels.shape[0], pixels.shape[1], size, max_size))
 
 
 def augment(labelled: Labelled, config: DataConfig, rng: np.random.Generator) -> Labelled:
@@ -27,7 +29,7 @@ def augment(labelled: Labelled, config: DataConfig, rng: np.random.Generator) ->
     image = _resize(labelled.image, height, width)[rows, columns]
     source_rows, source_columns = _nearest(source_height, height)[rows], _nearest(source_width, width)[columns]
     if config.flip and rng.random() < 0.5:
-        image, source_columns = cv2.flip(image, 1), source_columns[::-1]
+        image, source_columns = cv2.flip(image, 1).reshape(image.shape), source_columns[::-1]
     ids = labelled.ids.take(source_columns, axis=1).take(source_rows, axis=0)
     return labelled._replace(image=np.ascontiguousarray(image), ids=ids)
 
@@ -35,7 +37,11 @@ def augment(labelled: Labelled, config: DataConfig, rng: np.random.Generator) ->
 def _resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
     # Bilinear sampling skips pixels once it shrinks by much, so from there on areas are averaged.
     method = cv2.INTER_AREA if 1.5 * height < image.shape[0] else cv2.INTER_LINEAR
-    return cv2.resize(image, (width, height), interpolation=method)
+    if height * width > _MAX_RESIZED_PIXELS:
+        raise MemoryError(f"an image of {width}x{height} pixels is too large to hold")
+    groups = (image[..., first : first + 4] for first in range(0, image.shape[2], 4))  # OpenCV averages at most four
+    parts = [cv2.resize(group, (width, height), interpolation=method).reshape(height, width, -1) for group in groups]
+    return parts[0] if len(parts) == 1 else np.dstack(parts)
 
 
 def _window(length: int, limit: int, rng: np.random.Generator) -> slice:

@@ -1,5 +1,6 @@
 """From a model file and an image to a `Prediction`."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,8 @@ from torch import Tensor
 from upsnet.config import Config, Overrides, TestConfig, override
 from upsnet.config.changes import check_changes, settings
 from upsnet.config.loading import updated
-from upsnet.data.images import read_image
+from upsnet.data.channels import for_model, is_out_of_range, to_rgb
+from upsnet.data.images import ImageSource, as_pixels
 from upsnet.data.transforms import resize_image, resized_shape
 from upsnet.errors import InputError
 from upsnet.inference.prediction import Prediction
@@ -24,18 +26,20 @@ from upsnet.model.geometry import semantic_grid
 from upsnet.structures import Categories, Images
 from upsnet.weights.model_file import StoredModel, read_model
 
+log = logging.getLogger(__name__)
+
 Device = str | torch.device | None
-ImageSource = np.ndarray | str | os.PathLike[str]
 
 _BATCH_PIXELS = 1 << 22  # of the resized images in one batch: four at 800x1333
 
 
 class Predictor:
-    """Call it with an image, or with a list of images."""
+    """Call it with an image, or with a list of them. An image is a path, a file's bytes, a Pillow image or an array."""
 
     def __init__(self, model: UPSNet, test: TestConfig) -> None:
         self.model, self.test = model, test
         self.device = next(model.parameters()).device
+        self._has_warned = False
 
     @overload
     def __call__(self, image: ImageSource) -> Prediction: ...
@@ -46,10 +50,11 @@ class Predictor:
         """A prediction for an image, or a list of them for a list, which runs in batches."""
         if not isinstance(image, list | tuple):
             return self([image])[0]  # type: ignore[list-item]
-        arrays = [read_image(Path(each)) if isinstance(each, str | os.PathLike) else _as_rgb(each) for each in image]
+        arrays = [as_pixels(each) for each in image]
+        names = [each if isinstance(each, str | os.PathLike) else "the image" for each in image]
         predictions = {}
         for batch in self._batches(arrays):
-            raw = self._raw([arrays[index] for index in batch], self.test, for_ap=False)
+            raw = self._raw([self._input(arrays[index], names[index]) for index in batch], self.test, for_ap=False)
             found = self.model.fuse(raw, self.test, [_size(arrays[index]) for index in batch])
             for index, segmentation in zip(batch, found, strict=True):
                 predictions[index] = as_prediction(arrays[index], segmentation, self.model.categories)
@@ -62,7 +67,7 @@ class Predictor:
     def raw(self, pixels: np.ndarray, min_score: float | None = None, for_ap: bool = False) -> Raw:
         """The heads' outputs for one image. With `min_score`, they can be fused at any score threshold down to that."""
         threshold = self.test.score_threshold if min_score is None else min(min_score, self.test.score_threshold)
-        return self._raw([pixels], self.test.model_copy(update={"score_threshold": threshold}), for_ap)
+        return self._raw([self._input(pixels)], self.test.model_copy(update={"score_threshold": threshold}), for_ap)
 
     def fuse(self, raw: Raw, size: tuple[int, int], test: TestConfig | None = None) -> Segmentation:
         """The segmentation of one image at (height, width), under the predictor's settings or under `test`."""
@@ -74,7 +79,7 @@ class Predictor:
 
         Returns probabilities [N, 1 + things], background first, and logits [classes, h, w] that span the whole image.
         """
-        images = Images.stack([self._resized(pixels, self.test.size)])
+        images = Images.stack([self._resized(self._input(pixels), self.test.size)])
         pyramid, (height, width), categories = (
             self.model.features(*images),
             images.pixels.shape[1:3],
@@ -93,6 +98,19 @@ class Predictor:
         first = self.model(*Images.stack(plain[0]), test, for_ap)
         others = (self.model.semantic_only(*Images.stack(images)) for images in plain[1:] + mirrored)
         return merge(chain([first], others), [False] * len(plain) + [True] * len(mirrored))
+
+    def _input(self, pixels: np.ndarray, name: object = "the image") -> np.ndarray:
+        """The pixels as the model takes them. The first image on another scale than in training gets a warning."""
+        ranges = self.model.config.pixel_ranges
+        pixels = for_model(pixels, ranges, name)
+        if ranges and not self._has_warned and is_out_of_range(pixels, ranges):
+            self._has_warned = True
+            log.warning(
+                "%s has values far from those that the model was trained on, %s (`model.pixel_ranges`). "
+                "Give images of the same depth and units.",
+                *(name, ", ".join(f"{low:g} to {high:g}" for low, high in ranges)),
+            )
+        return pixels
 
     def _batches(self, arrays: list[np.ndarray]) -> Iterator[list[int]]:
         """Group the images that are padded to the same size.
@@ -140,9 +158,9 @@ def build_predictor(stored: StoredModel, config: Config, device: Device) -> Pred
     return Predictor(replace(stored, config=config).build().to(chosen), config.test)
 
 
-def as_prediction(rgb: np.ndarray, found: Segmentation, categories: Categories) -> Prediction:
+def as_prediction(pixels: np.ndarray, found: Segmentation, categories: Categories) -> Prediction:
     ids, classes, scores = (tensor.cpu().numpy() for tensor in (found.ids, found.classes, found.scores.float()))
-    return Prediction(rgb, ids, classes, scores, categories)
+    return Prediction(to_rgb(pixels), ids, classes, scores, categories)
 
 
 def _size(pixels: np.ndarray) -> tuple[int, int]:
@@ -157,16 +175,3 @@ def _choose_device(device: Device) -> torch.device:
     if str(device).replace("cpu:0", "cpu") not in present and not (gpus and str(device) == "cuda"):
         raise InputError(f"There is no device `{device}` here. Choose from: {', '.join(present)}.")
     return torch.device(device)
-
-
-def _as_rgb(image: np.ndarray) -> np.ndarray:
-    """A private uint8 [H, W, 3] copy of a grey, RGB or RGBA array, or of a Pillow image."""
-    array = np.asarray(image.convert("RGB") if hasattr(image, "convert") else image)
-    if array.ndim == 2:
-        array = array[..., None]
-    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (1, 3, 4) or array.size == 0:
-        raise InputError(
-            f"The image is {array.dtype} of shape {list(array.shape)}. "
-            "Give a path, or a uint8 array of shape [height, width, 3] in RGB order."
-        )
-    return np.ascontiguousarray(array[..., [0, 0, 0] if array.shape[2] == 1 else [0, 1, 2]])

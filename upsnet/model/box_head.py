@@ -12,16 +12,15 @@ from torch.nn import functional as F
 from upsnet.config.model import BoxHeadConfig
 from upsnet.model.geometry import Pyramid
 from upsnet.model.layers import initialised, kaiming_uniform, normal
-from upsnet.model.sampling import match, pick, random_keys, rows, slots_to_compute, sum_of_means
+from upsnet.model.sampling import lies_inside, lies_on, match, pick, random_keys, rows, slots_to_compute, sum_of_means
 from upsnet.nms import padded_nms
 from upsnet.operators import Proposals
-from upsnet.operators.boxes import area, clip, decode, encode, intersection
+from upsnet.operators.boxes import area, clip, decode, encode
 from upsnet.structures import Losses, Target
 
 ROI_SIZE = 7
 DELTA_WEIGHTS = (10, 5)
 FOREGROUND_IOU = 0.5
-CROWD_FRACTION = 0.7
 
 
 class Rois(NamedTuple):
@@ -68,10 +67,12 @@ class BoxHead(nn.Module):
         for proposed, count, target in zip(proposals.boxes, proposals.counts, targets, strict=True):
             boxes = torch.cat([target.boxes, proposed])
             usable = torch.arange(len(boxes), device=boxes.device) < len(target.boxes) + count
-            in_crowd = (intersection(target.crowd_boxes, boxes) > CROWD_FRACTION * area(boxes)).any(0)
+            in_crowd = lies_inside(target.crowd_boxes, boxes)
             usable[len(target.boxes) :] &= ~in_crowd[len(target.boxes) :]  # a labelled object stays, even in a crowd
             matches = match(target.boxes, boxes)
             positive = matches.iou >= FOREGROUND_IOU
+            if len(target.ignored_boxes):
+                usable &= positive | ~lies_on(target.ignored_boxes, boxes, FOREGROUND_IOU)
             keys = random_keys(len(boxes), target.seed, "rois", boxes.device)
             slots, fraction = self.config.sampled_rois, self.config.foreground_share
             index, foreground, used = pick(positive & usable, ~positive & usable, keys, slots, fraction)

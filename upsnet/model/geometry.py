@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from upsnet.model.footprints import Footprints
-from upsnet.operators.roi_pooling import PYRAMID_STRIDES, pyramid_roi_align, roi_align
+from upsnet.operators.roi_pooling import pyramid_roi_align, roi_align
+from upsnet.structures import ANCHOR_STRIDES as ANCHOR_STRIDES
 
-LEVEL_STRIDES = tuple(PYRAMID_STRIDES)  # of P2 to P5, which the RoIAlign kernel fixes
-ANCHOR_STRIDES = (*LEVEL_STRIDES, 2 * LEVEL_STRIDES[-1])  # of P2 to P6
+LEVEL_STRIDES = ANCHOR_STRIDES[:-1]  # of P2 to P5
 SEMANTIC_STRIDE = LEVEL_STRIDES[0]
 
 

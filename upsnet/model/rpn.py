@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from upsnet.config.model import RpnConfig
 from upsnet.model.geometry import ANCHOR_STRIDES, Pyramid
 from upsnet.model.layers import Conv, normal
-from upsnet.model.sampling import Picks, match, pick, random_keys, rows, sum_of_means
+from upsnet.model.sampling import Picks, lies_on, match, pick, random_keys, rows, sum_of_means
 from upsnet.operators import Proposals, pyramid_proposal
 from upsnet.operators.anchors import anchor_shapes, grid_anchors
 from upsnet.operators.boxes import centres, encode
@@ -87,6 +87,8 @@ class RPN(nn.Module):
         matches = match(target.boxes, anchors * inside[:, None])  # an emptied anchor matches nothing
         positive = (matches.iou >= POSITIVE_IOU) | matches.is_best
         negative = (matches.iou < NEGATIVE_IOU) & inside & ~positive
+        if len(target.ignored_boxes):
+            negative &= ~lies_on(target.ignored_boxes, anchors, NEGATIVE_IOU)
         keys = random_keys(len(anchors), target.seed, "anchors", anchors.device)
         picks = pick(positive, negative, keys, self.config.sampled_anchors, positive_fraction=0.5)
         return picks, encode(rows(target.boxes, matches.object[picks.chosen]), anchors[picks.chosen])

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from upsnet.operators.boxes import iou
+from upsnet.operators.boxes import area, intersection, iou
 
 _MASK = 2**31 - 1
 _PAIRS_AT_ONCE = 1 << 23  # bounds the memory of matching many objects against many anchors
+_INSIDE = 0.7  # the fraction of a box that must lie in a crowd for it to count as part of it
 _TIE = 1 - 1e-4  # all anchors of one area that hold a small object overlap it equally, but for rounding
 
 
@@ -40,6 +41,16 @@ def match(objects: Tensor, candidates: Tensor) -> Matches:
         owner, best = torch.where(value > best, index + start, owner), torch.maximum(value, best)
         is_best |= (overlaps >= _TIE * overlaps.amax(1, keepdim=True).clamp(min=1e-12)).any(0)
     return Matches(best, owner, is_best)
+
+
+def lies_inside(crowds: Tensor, candidates: Tensor) -> Tensor:
+    """bool [M]: whether each of [M, 4] candidates lies mostly inside one of [N, 4] boxes."""
+    return (intersection(crowds, candidates) > _INSIDE * area(candidates)).any(0)
+
+
+def lies_on(objects: Tensor, candidates: Tensor, min_iou: float) -> Tensor:
+    """bool [M]: whether each candidate lies mostly inside an object's box, or overlaps it by `min_iou`."""
+    return lies_inside(objects, candidates) | (match(objects, candidates).iou >= min_iou)
 
 
 def rows(table: Tensor, index: Tensor) -> Tensor:

@@ -1,9 +1,20 @@
 """Argument checks of the operators. They read no tensor's values, so they never make a GPU wait."""
 
+import operator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from upsnet.errors import InputError
+
+
+def as_int(name: str, value: Any) -> int:
+    """A Python integer for any kind of integer, NumPy's too, which torch's operators do not all take."""
+    try:
+        return value if isinstance(value, torch.SymInt) else operator.index(value)  # type: ignore[return-value]
+    except TypeError as error:
+        raise InputError(f"`{name}` must be an integer, not {value!r}.") from error
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from upsnet.errors import InputError
 from upsnet.nms import backends, launch
-from upsnet.nms.checks import check_at_least, check_device, check_shape, check_threshold
+from upsnet.nms.checks import as_int, check_at_least, check_device, check_shape, check_threshold
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -30,7 +30,7 @@ def padded_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, limit: int |
     check_shape("scores", scores, boxes.shape[0])
     check_device(boxes.device, scores=scores)
     check_threshold(iou_threshold)
-    limit = boxes.shape[0] if limit is None else limit
+    limit = boxes.shape[0] if limit is None else as_int("limit", limit)
     check_at_least(0, limit=limit)
     return _nms(boxes.detach(), scores.detach(), float(iou_threshold), limit)
 
@@ -42,7 +42,7 @@ def cpu_nms(dets: ArrayLike, thresh: float) -> list[int]:
 
 def gpu_nms(dets: ArrayLike, thresh: float, device_id: int = 0) -> list[int]:
     """`cpu_nms` on a GPU. On a machine with none it warns once and uses the CPU."""
-    return _inclusive_nms(dets, thresh, backends.gpu_or_cpu(device_id))
+    return _inclusive_nms(dets, thresh, backends.gpu_or_cpu(as_int("device_id", device_id)))
 
 
 def _inclusive_nms(dets: ArrayLike, thresh: float, device: torch.device) -> list[int]:

@@ -3,6 +3,7 @@
 Shapes: B images, C and O input and output channels, H x W input and h x w output pixels, kh x kw taps.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from upsnet.errors import InputError
 from upsnet.nms import backends
-from upsnet.nms.checks import check_at_least, check_device, check_floating, check_shape
+from upsnet.nms.checks import as_int, check_at_least, check_device, check_floating, check_shape
 from upsnet.operators.layout import empty_channels_last, to_kernel, working_dtype
 
 Pair = int | tuple[int, int] | list[int]
@@ -36,7 +37,7 @@ def deform_conv2d(
 
 
 def _pair(name: str, value: Pair, least: int) -> list[int]:
-    pair = [value, value] if isinstance(value, int) else list(value)
+    pair = [as_int(name, each) for each in (value if isinstance(value, Iterable) else (value, value))]
     if len(pair) != 2 or min(pair) < least:
         raise InputError(f"`{name}` must be one or two integers of at least {least}, not {value}.")
     return pair

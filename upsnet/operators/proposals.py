@@ -12,7 +12,7 @@ from torch import Tensor
 
 from upsnet.errors import InputError
 from upsnet.nms import backends, launch
-from upsnet.nms.checks import check_at_least, check_device, check_shape, check_threshold
+from upsnet.nms.checks import as_int, check_at_least, check_device, check_shape, check_threshold
 from upsnet.nms.suppression import torch_nms
 
 # As in lib/common/.
@@ -46,12 +46,14 @@ def pyramid_proposal(
     (width, height) of the anchors, centred at `(index + 0.5) * stride`, and `image_sizes` [B, 2] (height, width).
     Ties go to the lower level, row, column and anchor. A NaN logit ranks first, so that it is counted and not hidden.
     """
+    strides = [as_int("strides", stride) for stride in strides]
+    pre_nms, post_nms = as_int("pre_nms", pre_nms), as_int("post_nms", post_nms)
     _check_levels(logits, deltas, anchor_shapes, strides, image_sizes)
     check_at_least(0, pre_nms=pre_nms, post_nms=post_nms, min_size=min_size)
     check_threshold(iou_threshold)
     with torch.no_grad():
         settings = pre_nms, post_nms, float(iou_threshold), float(min_size)
-        return Proposals(*_proposals(list(logits), list(deltas), anchor_shapes, list(strides), image_sizes, *settings))
+        return Proposals(*_proposals(list(logits), list(deltas), anchor_shapes, strides, image_sizes, *settings))
 
 
 def _check_levels(

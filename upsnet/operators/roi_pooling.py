@@ -12,11 +12,12 @@ from torch import Tensor
 
 from upsnet.errors import InputError
 from upsnet.nms import backends
-from upsnet.nms.checks import check_at_least, check_device, check_floating, check_integer, check_shape
+from upsnet.nms.checks import as_int, check_at_least, check_device, check_floating, check_integer, check_shape
 from upsnet.operators.layout import empty_channels_last, to_kernel, working_dtype
+from upsnet.structures import ANCHOR_STRIDES
 
 # As in lib/cpu/roi_align.h.
-PYRAMID_STRIDES = [4, 8, 16, 32]
+PYRAMID_STRIDES = list(ANCHOR_STRIDES[:-1])
 _SIDE_IN_CELLS = 14  # a box goes to the coarsest level on which sqrt(area) is at least this: 224 pixels on P4
 _MAX_COORDINATE = 1e9
 
@@ -39,7 +40,7 @@ def roi_align(
     a coordinate that is NaN or beyond 1e9 gives zeros. No gradient flows to the boxes.
     """
     check_at_least(1, stride=stride)
-    return _roi_align([features], [stride], boxes, image_index, size, inclusive)
+    return _roi_align([features], [as_int("stride", stride)], boxes, image_index, size, inclusive)
 
 
 def _roi_align(
@@ -54,6 +55,7 @@ def _roi_align(
         check_floating(features=level)
         check_device(level.device, boxes=boxes, image_index=image_index)
     check_integer(image_index=image_index)
+    size = as_int("size", size)
     check_at_least(1, size=size)
     if backends.takes_cpu_kernel(levels[0]):
         boxes, image_index = boxes.detach().float().contiguous(), image_index.long().contiguous()

@@ -1,0 +1,97 @@
+"""Pixel arrays of any depth: their one form, their 8-bit view for pictures, and what a model takes of them.
+
+The form is [H, W, C] with 1 to 16 channels of uint8, uint16 or float32, where NaN marks a missing value. An ordinary
+image is uint8 RGB, and 8-bit grey counts as one.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from upsnet.errors import InputError
+
+Ranges = Sequence[tuple[float, float]]  # `model.pixel_ranges`
+_PERCENTILES = (0.05, 99.95)  # of a range in use; a few hot pixels must not set it
+
+
+class UnreadableImage(InputError):
+    """An image or its label is missing or damaged, or they do not fit each other or the model."""
+
+
+def is_ordinary(pixels: np.ndarray) -> bool:
+    return pixels.dtype == np.uint8 and pixels.shape[2] == 3
+
+
+def is_alpha(channel: np.ndarray) -> bool:
+    """Whether a channel looks like transparency: nearly all of it is either clear or opaque, and some is opaque."""
+    opaque = channel == (1 if channel.dtype.kind == "f" else np.iinfo(channel.dtype).max)
+    return bool(opaque.any() and np.mean(opaque | (channel == 0)) >= 0.9)
+
+
+def in_standard_form(values: np.ndarray) -> np.ndarray:
+    """[H, W] or [H, W, C] numbers of any type, in the form above."""
+    pixels = values[..., None] if values.ndim == 2 else values
+    if pixels.dtype == np.uint8:
+        return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels
+    if pixels.dtype == np.uint16 or (pixels.dtype.kind != "f" and pixels.min() >= 0 and pixels.max() <= 0xFFFF):
+        return pixels.astype(np.uint16, copy=False)
+    with np.errstate(over="ignore"):
+        return pixels.astype(np.float32, copy=False)
+
+
+def to_rgb(pixels: np.ndarray) -> np.ndarray:
+    """uint8 [H, W, 3]: an ordinary image itself, or the first three channels of any other, stretched if deeper."""
+    if is_ordinary(pixels):
+        return pixels
+    shown = pixels[..., :3] if pixels.dtype == np.uint8 else _stretched(pixels[..., :3])
+    return np.ascontiguousarray(shown[..., [(0, 0, 0), (0, 1, 1), (0, 1, 2)][shown.shape[2] - 1]])
+
+
+def for_model(pixels: np.ndarray, ranges: Ranges | None, name: object = "the image") -> np.ndarray:
+    """The pixels as a model with these ranges takes them: 8-bit RGB if it has none, and else float32, not scaled."""
+    channels = pixels.shape[2]
+    if ranges is None:
+        if channels in (1, 3, 4):
+            return to_rgb(pixels)
+    elif channels == len(ranges):
+        return pixels.astype(np.float32, copy=False)
+    elif channels == 1 and len(ranges) == 3:
+        return pixels.astype(np.float32).repeat(3, axis=2)
+    elif channels == 3 and len(ranges) == 1 and (pixels == pixels[..., :1]).all():
+        return pixels[..., :1].astype(np.float32)
+    elif (channels, len(ranges)) in ((2, 1), (4, 3)) and is_alpha(pixels[..., -1]):
+        return pixels[..., :-1].astype(np.float32)
+    wanted = "grey or RGB images" if ranges is None else len(ranges)
+    raise UnreadableImage(
+        f"{name} has {channels} channel(s), in the shape {list(pixels.shape)}, and the model takes {wanted} "
+        "(`model.pixel_ranges`). Give images like those that it is trained on, with the channels last."
+    )
+
+
+def range_in_use(values: np.ndarray) -> tuple[float, float]:
+    """The low and the high end of the finite values, but for outliers. They are equal only if all values are."""
+    finite = values[np.isfinite(values)]
+    if not finite.size:
+        return 0, 0
+    low, high = np.percentile(finite, _PERCENTILES)
+    return (low, high) if low < high else (finite.min(), finite.max())
+
+
+def is_out_of_range(pixels: np.ndarray, ranges: Ranges) -> bool:
+    """Whether an image is plainly on another scale than the ranges, such as 8 bits for a model of 16."""
+    low, high = np.array(ranges).T
+    sample = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
+    fractions = ((sample - low) / (high - low))[np.isfinite(sample)]
+    return bool(fractions.size and (np.mean(np.abs(fractions - 0.5) > 1.5) > 0.5 or fractions.max() < 0.01))
+
+
+def _stretched(pixels: np.ndarray) -> np.ndarray:
+    """Stretch the range in use over 0-255, as sensors often fill a small part of 16 bits."""
+    if pixels.dtype == np.uint16:
+        high_byte, low_byte = pixels >> 8, pixels & 0xFF
+        if not low_byte.any() or np.array_equal(high_byte, low_byte):  # an 8-bit image, widened
+            return high_byte.astype(np.uint8)
+    values = pixels.astype(np.float32)
+    low, high = range_in_use(values)
+    fraction = (np.nan_to_num(values, nan=low).clip(low, high) - low) / (high - low or 1)
+    return np.rint(fraction * 255).astype(np.uint8)
