@@ -92,7 +92,7 @@ def upsnet_side(case: dict[str, Any]) -> Side:
     model: Any = UPSNet(config.model, Categories(tuple(categories)))
     initialise(model, config)
     parameters = trainable(model.to(DEVICE))
-    solver = Solver(parameters, config.train)
+    solver = Solver(parameters, model.parameter_groups(), config.train)
     image = case["image"].permute(1, 2, 0).contiguous()
     batch = Batch.collate(
         [Sample(image, Target(case["ids"], case["classes"], case["boxes"], torch.zeros(0, 4), 0), "")]

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+import upsnet
 from tests.model.examples import TINY
-from upsnet.training.run import train
 
 EXPERIMENT = f"""
 base: {json.dumps(str(TINY))}
@@ -20,7 +20,8 @@ model:
   mask_head: {{channels: 24, layers: 2}}
   semantic_head: {{channels: [32, 32]}}
   panoptic_head: {{loss_weight: 0.5}}
-train: {{steps: 300, batch_size: 2, images_per_pass: 2, lr: 3e-3, warmup_steps: 20, clip_norm: 10, log_every: 50}}
+train: {{steps: 300, batch_size: 2, images_per_pass: 2, lr: 3e-3, warmup_steps: 20, clip_norm: 10, log_every: 50,
+  validate_every: null}}
 test: {{size: 160, max_size: 256, max_instances: 20, stuff_area_limit: 256}}
 """
 
@@ -49,7 +50,7 @@ def test_four_coco_images_are_learnt_to_pq_70(assets, tmp_path):
         (root / f"annotations/panoptic_{split}.json").write_text(json.dumps(labels))
     (tmp_path / "overfit.yaml").write_text(EXPERIMENT)
 
-    train(tmp_path / "overfit.yaml", [f"data.root={root}", f"output={tmp_path / 'run'}"])
+    upsnet.train(tmp_path / "overfit.yaml", [f"data.root={root}", f"output={tmp_path / 'run'}"])
 
     metrics = json.loads((tmp_path / "run/eval/metrics.json").read_text())
     assert metrics["images"] == 4

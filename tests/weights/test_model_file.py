@@ -30,8 +30,9 @@ def file(model, tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def test_round_trip_under_any_name(model, file):
-    stored = read_model(file.rename(file.with_name("weights.pth")))
+@pytest.mark.parametrize("name", ["weights.pth", "w\udcff.safetensors"], ids=["another suffix", "not UTF-8"])
+def test_round_trip_under_any_name(model, file, name):
+    stored = read_model(file.rename(file.with_name(name)))
     assert (stored.config, stored.categories) == (load_config(TINY), CATEGORIES)
     built = stored.build()
     torch.testing.assert_close(built.state_dict(), model.state_dict(), rtol=0, atol=0)

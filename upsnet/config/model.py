@@ -1,8 +1,9 @@
 """The network. Defaults are the paper's ResNet-50 model for COCO."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, Field
 
 from upsnet.config.section import Count, Fraction, Natural, Positive, Section, Weight
 
@@ -15,13 +16,22 @@ def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
+def _as_json(value: Any) -> Any:
+    """The value as a model file will give it back."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ValueError("Input should hold only numbers, text, booleans, lists and mappings") from error
+
+
 Range = Annotated[tuple[float, float], AfterValidator(_rising)]
+Option = Annotated[Any, AfterValidator(_as_json)]
 
 
 class BackboneConfig(Section):
     name: str = "resnet"
     """The backbone: `resnet`, or the name that a class of your own is registered under (see extending.md)."""
-    options: dict[str, JsonValue] = Field(default={})
+    options: dict[str, Option] = Field(default={})
     """Settings for a backbone of your own, as one mapping, like `{width: 32}`. The ResNet reads none."""
     depth: Literal[18, 34, 50, 101] = 50
     """The number of layers of the ResNet."""

@@ -20,7 +20,6 @@ Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_booleans)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_booleans)]
 Weight = Annotated[float, Field(ge=0), BeforeValidator(_no_booleans)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_booleans)]
-Share = Fraction
 OneOrMany = BeforeValidator(_as_sequence)  # lets `sizes=800` stand for `sizes=[800]`
 
 

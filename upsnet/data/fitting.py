@@ -90,6 +90,7 @@ def _pixel_ranges(split: Split) -> list[list[float]] | None:
 
 
 def _fit_to_objects(config: Config, train: Split) -> Config:
+    """Fit the keys that `fit_to_data` has left in `config.auto`, which follow from the objects' sizes and numbers."""
     table = train.segment_table()
     counts = np.bincount(table.image[table.is_object], minlength=1)
     busy = float(np.percentile(counts[counts > 0], 99, method="higher")) if counts.any() else 0

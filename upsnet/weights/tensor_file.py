@@ -1,11 +1,13 @@
 """Reading tensors from a safetensors or PyTorch file, without running any code that it holds."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load
 from torch import Tensor
 
 from upsnet.compat.names import State, listing
@@ -45,6 +47,10 @@ def _is_finite(tensor: Tensor) -> bool:
 
 def _read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
     try:
+        if re.search("[\ud800-\udfff]", str(path)):  # bytes that are not UTF-8, which `safe_open` refuses in a name
+            content = path.read_bytes()
+            state, header = load(content), content[8 : 8 + int.from_bytes(content[:8], "little")]
+            return state, json.loads(header).get("__metadata__") or {}
         with safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except SafetensorError as error:
