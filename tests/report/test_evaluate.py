@@ -191,8 +191,8 @@ def test_pq_by_threshold_is_what_an_evaluation_at_that_threshold_gives(tmp_path)
     settings = {"data.root": RELEASE / "scenes", "output": tmp_path}
     evaluate(weights, settings | {"test.score_threshold": 0.55})
     curve = {row["threshold"]: row["pq"] for row in read_json(tmp_path / "eval/analysis.json")["by_threshold"]}
-    assert 0.55 in curve and curve[0.2] != curve[0.9]
-    for threshold in (0.2, 0.9):
+    assert 0.55 in curve and curve[0.2] != curve[0.8]
+    for threshold in (0.2, 0.8):
         assert evaluate(weights, settings | {"test.score_threshold": threshold})["pq"] == curve[threshold]
 
 

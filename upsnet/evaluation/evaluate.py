@@ -72,14 +72,6 @@ def evaluate_run(predictor: Predictor, split: Split, config: Config, cluster: Ra
     return evaluate_split(predictor, split, identity, folder, cluster)
 
 
-def evaluate(predictor: Predictor, split: Split, folder: Path | None, cluster: Ranks) -> Metrics:
-    """Choose between `evaluate_run` and `validation_pq` by whether there is a folder."""
-    if folder is None:
-        return {"pq": validation_pq(predictor, split, cluster).pq}
-    config = Config(output=folder.parent, model=predictor.model.config, test=predictor.test)
-    return evaluate_run(predictor, split, config, cluster)
-
-
 def evaluate_split(predictor: Predictor, split: Split, identity: Identity, folder: Path, cluster: Ranks) -> Metrics:
     """Score a split in full, and write the results to `folder`. Returns what `metrics.json` holds.
 

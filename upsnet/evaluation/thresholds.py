@@ -6,8 +6,8 @@ from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.model import Raw
 from upsnet.structures import Categories
 
-THRESHOLDS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-MOST_IMAGES = 200  # they are tried on a subset, so that a large split takes hardly longer
+THRESHOLDS = (0.2, 0.35, 0.5, 0.65, 0.8)  # each adds about a tenth to an image's time on a CPU
+MOST_IMAGES = 100  # they are tried on a subset, so that a large split takes hardly longer
 
 
 def tally_thresholds(

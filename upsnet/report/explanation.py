@@ -9,7 +9,7 @@ from upsnet.evaluation.records import ANALYSIS_JSON, Record, read_if_sound
 from upsnet.evaluation.table import CAUSES, class_rows, headline_key
 from upsnet.report.templates import picture_url
 
-MOST_CLASSES = 20  # in the confusion matrix
+MOST_CLASSES = 16  # in the confusion matrix
 MOST_IMAGES = 300  # in the table
 
 

@@ -3,6 +3,7 @@
 import base64
 import logging
 import zlib
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,18 @@ from upsnet.evaluation.table import percent
 log = logging.getLogger(__name__)
 
 
-def fill_template(template: str, **values: Any) -> str:
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("upsnet.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["percent"] = percent
-    page = environment.get_template(template).render(version=__version__, **values)
+    return environment
+
+
+def fill_template(template: str, **values: Any) -> str:
+    """The page as text, with every value escaped."""
+    page = _environment().get_template(template).render(version=__version__, **values)
     return page.encode(errors="replace").decode()  # a file name that is not UTF-8 reaches here with lone surrogates
 
 
