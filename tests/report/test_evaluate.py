@@ -51,6 +51,12 @@ def train(data, path, seed):
     return save_untrained_model(path, validation(data / "own").categories, *settings, seed=seed)
 
 
+def save_again(path, **marks):
+    stored = read_model(path)
+    path.unlink()
+    save_model(path, stored.state, stored.config, stored.categories, **marks)
+
+
 def checksum(weights):
     return tensor_checksum(read_model(weights).state)
 
@@ -141,6 +147,9 @@ def test_results_of_version_1_are_shown_until_the_run_trains_on_and_are_never_lo
     for count, mark in ((2, "unknown"), (3, None)):
         (run / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events[:count]))
         assert shown(write_report(run)) == mark
+    (run / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events[:2]))
+    save_again(run / "model.safetensors", step=9)  # no model of version 1 states its step
+    assert shown(write_report(run)) is None
     evaluate(run / "model.safetensors")
     assert stored_results(run) == {"eval": metrics, "eval-earlier": old | {"format_version": 1}}
 
@@ -179,9 +188,7 @@ def test_results_go_beside_a_folder_that_has_lost_its_ledger(data, run):
 
 def test_the_report_of_a_stopped_run_says_that_it_is_unfinished(run):
     assert "unfinished" not in write_report(run).read_text()
-    stored = read_model(run / "model.safetensors")
-    (run / "model.safetensors").unlink()
-    save_model(run / "model.safetensors", stored.state, stored.config, stored.categories, step=3, unfinished=True)
+    save_again(run / "model.safetensors", step=3, unfinished=True)
     evaluate(run / "model.safetensors")
     assert "This run is unfinished: it was stopped" in (run / "report.html").read_text()
 

@@ -114,6 +114,14 @@ def test_a_run_that_died_in_mid_line_has_a_page(tmp_path, caplog):
     assert "metrics.jsonl, line 6" in caplog.text
 
 
+def test_the_validation_curve_keeps_to_the_latest_data(tmp_path):
+    events = [{"step": n, "kind": "validation", "pq": n, "data": data, "images": 7} for n, data in enumerate("aabbb")]
+    write_lines(tmp_path / "events.jsonl", events)
+    page = report(tmp_path)
+    assert page.values("aria-label") == ["Validation PQ on 7 images by step"]
+    assert len(page.values("cx")) == 3
+
+
 def test_the_page_of_a_long_run_stays_small(tmp_path):
     write_lines(tmp_path / "metrics.jsonl", [{"step": n, "loss": 1 / n} for n in range(1, 10_000)])
     write_lines(tmp_path / "events.jsonl", [{"step": n, "kind": "skipped_step", "message": "x"} for n in range(5000)])

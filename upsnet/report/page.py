@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 WIDE, NARROW = 540, 265  # charts' widths
 MOST_EVENTS = 50  # listed of each kind
 MARKED_EVENTS = ("skipped_step", "rollback")  # on the loss curve
-EVENT_TITLES = {
+EVENT_TITLES = {  # of the problems, which are counted even if there are none
     "skipped_step": "Skipped steps",
     "rollback": "Rollbacks",
     "data_repair": "Data repairs",
@@ -89,18 +89,19 @@ def _run_page(run: Path) -> tuple[str, Path | None]:
 
 def _render(name: str, results: Path | None, metrics: Row, steps: list[Row], events: list[Row], **facts: Any) -> str:
     unreadable = [{"kind": "unreadable_image", "message": message} for message in metrics.get("problems", [])]
+    headline = table.headline_key(metrics) if metrics else "pq"
     return fill_template(
         "report.html",
         name=name,
         last_step=max((row["step"] for row in steps + events if type(row.get("step")) is int), default=0),
         metrics=metrics,
-        headline=table.headline_key(metrics) if metrics else None,
+        headline=headline,
         columns=table.COLUMNS,
         causes=table.CAUSES,
         why=explain(results, metrics) if results else None,
         class_rows=table.class_rows(metrics) if metrics else {},
         group_rows=table.group_rows(metrics) if metrics else {},
-        main_charts=_main_charts(steps, events),
+        main_charts=_main_charts(steps, events, headline),
         small_charts=_small_charts(steps),
         events=_group_events(events + unreadable),
         examples=_examples(results) if results else {},
@@ -117,15 +118,26 @@ def _is_finite(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _main_charts(steps: list[Row], events: list[Row]) -> list[Chart]:
+def _main_charts(steps: list[Row], events: list[Row], headline: str) -> list[Chart]:
     marks = [step for step, _ in _series([event for event in events if event.get("kind") in MARKED_EVENTS], "step")]
     wanted = [
         ("Loss", _series(steps, "loss"), True, marks),
         ("Learning rate", _series(steps, "lr"), False, None),
-        ("Validation PQ", _series(events, "pq"), False, None),
-        ("Validation PQ on things", _series(events, "pq_things"), False, None),
+        *((title, series, False, None) for title, series in _validation_curves(events, headline)),
     ]
     return [line_chart(title, series, WIDE, smooth, marks) for title, series, smooth, marks in wanted if series]
+
+
+def _validation_curves(events: list[Row], headline: str) -> list[tuple[str, list[tuple[float, float]]]]:
+    """The titles and points of the PQ curves. If the data changed on the way, only the latest is drawn."""
+    validations = [event for event in events if event.get("kind") == "validation"]
+    if not validations:
+        return []
+    last = validations[-1]
+    alike = [event for event in validations if event.get("data", last.get("data")) == last.get("data")]
+    where = f" on {last['images']} images" if "images" in last else ""
+    titles = {"pq": "Validation PQ", "pq_things": "Validation PQ things"}
+    return [(titles[key] + where, _series(alike, key)) for key in sorted(titles, key=lambda key: key != headline)]
 
 
 def _small_charts(steps: list[Row]) -> list[Chart]:

@@ -17,6 +17,7 @@ _TRAINING_BEGAN = ("started", "resumed", "resized")  # kinds of event
 @dataclass(frozen=True)
 class RunModel:
     checksum: str
+    step: int | None  # None for a model of version 1
     unfinished: bool
 
 
@@ -31,7 +32,7 @@ def read_run_model(run: Path) -> RunModel | None:
     except InputError as error:
         log.warning("%s The report shows no scores for it.", error)
         return None
-    return RunModel(stored.checksum, stored.unfinished)
+    return RunModel(stored.checksum, stored.step, stored.unfinished)
 
 
 def results_of(run: Path, model: RunModel, events: list[Record]) -> tuple[Path, Record] | None:
@@ -42,7 +43,7 @@ def results_of(run: Path, model: RunModel, events: list[Record]) -> tuple[Path, 
         if identity := Identity.stated_in(metrics):
             if identity.weights.checksum == model.checksum:
                 return folder, metrics
-        elif folder.name == MAIN_FOLDER and _was_evaluated_last(events):
+        elif folder.name == MAIN_FOLDER and model.step is None and _was_evaluated_last(events):
             return folder, metrics
     return None
 
