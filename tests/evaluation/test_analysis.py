@@ -3,9 +3,13 @@ import pytest
 from PIL import Image
 
 from tests.evaluation.helpers import Copyist, category, evaluate, read_json, segments, validation, write_split
+from tests.report.test_page import Page
 from upsnet.commands.evaluate import print_scores
+from upsnet.config import ModelConfig
+from upsnet.data.split import Split
 from upsnet.evaluation.bootstrap import image_sums, paired_intervals
 from upsnet.evaluation.table import summary
+from upsnet.report.page import update_reports
 
 CATEGORIES = [category(0, "road", 0), category(5, "car", 1), category(9, "dog", 1)]
 
@@ -46,6 +50,28 @@ def test_areas_count_what_pq_ignores(planted):
     assert road["predicted_area"] - road["labelled_area"] == road["predicted_on_unlabelled"] == 2 * 20 * 80
 
 
+def test_the_report_names_the_key_for_much_unlabelled_unless_the_model_has_learnt_it(planted, tmp_path):
+    page = Page(update_reports(planted[2]).read_text())
+    assert "25% of the pixels have no label" in page.text and "model.learn_unlabelled=true" in page.text
+    split = validation(planted[2].parent / "data", val_split="val")
+    predictor = Copyist(split)
+    predictor.model.config = ModelConfig(learn_unlabelled=True)
+    assert evaluate(predictor, split, tmp_path)["advice"] is None
+
+
+def test_images_of_any_depth_get_their_pictures(planted, tmp_path, monkeypatch):
+    split, read = validation(planted[2].parent / "data", val_split="val"), Split.read
+
+    def read_deep(self, index):
+        truth = read(self, index)
+        return truth._replace(image=np.dstack([truth.image, truth.image[..., :2]]).astype(np.uint16) * 16)
+
+    monkeypatch.setattr(Split, "read", read_deep)
+    evaluate(Planter(split, sloppy=True), split, tmp_path)
+    for name in ("errors/1-1.jpg", "examples/best-1-image.jpg"):
+        assert 100 < np.mean(Image.open(tmp_path / name)) < 160
+
+
 def test_crops_show_the_planted_errors(planted):
     _, analysis, folder = planted
     errors = {(error["class"], error["cause"], error["other_class"]): error for error in analysis["errors"]}
@@ -67,6 +93,10 @@ def test_with_only_a_background_for_stuff_things_lead(tmp_path, capsys):
     split = validation(tmp_path / "data", val_split="val")
     metrics = evaluate(Blind(split, sloppy=True), split, tmp_path / "eval")
     assert metrics["pq"] == 48
+    assert Page(update_reports(tmp_path / "eval").read_text()).text.partition("percent.")[2].split()[:2] == [
+        "PQ",
+        "things0.00",
+    ]
     assert summary(metrics).startswith("Things PQ 0.00")
     print_scores(metrics)
     assert "lost on things: missed 100.0" in capsys.readouterr().out

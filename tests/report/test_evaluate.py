@@ -195,10 +195,10 @@ def test_the_report_of_a_stopped_run_says_that_it_is_unfinished(run):
 
 def test_pq_by_threshold_is_what_an_evaluation_at_that_threshold_gives(tmp_path):
     weights = shutil.copy(RELEASE / "finished/model.safetensors", tmp_path)
-    settings = {"data.root": RELEASE / "scenes", "output": tmp_path}
+    settings = {"data.root": RELEASE / "scenes", "output": tmp_path, "test.size": 112}  # too large, so scores vary
     evaluate(weights, settings | {"test.score_threshold": 0.55})
     curve = {row["threshold"]: row["pq"] for row in read_json(tmp_path / "eval/analysis.json")["by_threshold"]}
-    assert 0.55 in curve and curve[0.2] != curve[0.8]
+    assert len({curve[0.2], curve[0.55], curve[0.8]}) == 3
     for threshold in (0.2, 0.8):
         assert evaluate(weights, settings | {"test.score_threshold": threshold})["pq"] == curve[threshold]
 

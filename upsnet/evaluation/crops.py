@@ -9,7 +9,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from upsnet.data.images import UnreadableImage, read_ids
+from upsnet.data.images import UnreadableImage, read_ids, to_rgb
 from upsnet.data.split import Split
 from upsnet.evaluation.examples import save_picture
 from upsnet.evaluation.records import Record
@@ -104,9 +104,10 @@ def write_crops(folder: OutputFolder, split: Split, images: list[JudgedImage]) -
             log.warning("%s It is left out of the typical errors.", error)
             continue
         sides = [(truth.ids, truth.classes), (read_ids(image.png), image.predicted_classes)]
+        rgb = to_rgb(truth.image)
         for row in rows:
             verdict = verdicts[row]
-            picture = _draw(truth.image, sides, verdict, split.categories)
+            picture = _draw(rgb, sides, verdict, split.categories)
             records[row] = {
                 "class": int(verdict["class"]),
                 "cause": list(CAUSES)[verdict["cause"]],

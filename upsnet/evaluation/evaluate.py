@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from upsnet.config import Config
 from upsnet.console import progress
+from upsnet.data.fitting import unlabelled_advice
 from upsnet.data.images import encode_ids
 from upsnet.data.labels import Labelled
 from upsnet.data.records import UNREADABLE
@@ -82,7 +83,7 @@ def evaluate_split(predictor: Predictor, split: Split, identity: Identity, folde
     )
     outcomes = map_images(partial(_score, predictor, split, swept), split, range(len(split)), cluster)
     if cluster.rank == 0:
-        metrics = _collect(outcomes, split, identity, folder)
+        metrics = _collect(outcomes, split, identity, folder, predictor.model.config.learn_unlabelled)
         _log_outcome(metrics, split, folder)
     else:
         metrics = {}
@@ -98,6 +99,7 @@ def _score(predictor: Predictor, split: Split, swept: set[int], index: int, trut
     found = predictor.fuse(raw, shape)
     prediction = as_prediction(truth.image, found, categories)
     detected = [] if found.detections is None else detected_instances(found.detections, shape)
+    truth = truth._replace(image=prediction.image)  # 8-bit RGB, which each further prediction takes at no cost
     output = Output(shape, encode_ids(prediction.ids), prediction.classes, prediction.segments, detected)
     if not split.labelled:
         return Scored(index, None, output)
@@ -114,7 +116,9 @@ def _score(predictor: Predictor, split: Split, swept: set[int], index: int, trut
     return Scored(index, scores, output)
 
 
-def _collect(outcomes: Iterator[Scored | Skipped], split: Split, identity: Identity, folder: Path) -> Metrics:
+def _collect(
+    outcomes: Iterator[Scored | Skipped], split: Split, identity: Identity, folder: Path, learns_unlabelled: bool
+) -> Metrics:
     totals, problems = Totals(split.categories), []
     with open_results(folder, split, identity) as results:
         with progress(len(split), f"Evaluating on {split.name}") as bar:
@@ -127,13 +131,16 @@ def _collect(outcomes: Iterator[Scored | Skipped], split: Split, identity: Ident
                     if outcome.scores:
                         totals.add(outcome.scores)
                 bar.advance()
-        counts = {
+        figures = totals.metrics()
+        facts = {
             "split": split.name,
             "images": len(split) - len(problems),
             "unreadable": len(problems) + split.repairs.get(UNREADABLE, 0),  # some were left out on opening it
             "problems": problems,
+            "notes": list(split.notes),
+            "advice": None if learns_unlabelled else unlabelled_advice((figures["unlabelled"] or 0) / 100),
         }
-        metrics = as_stored(identity.as_record() | counts | totals.metrics())
+        metrics = as_stored(identity.as_record() | facts | figures)
         if metrics["images"]:  # an evaluation of nothing must not displace a real one
             results.publish(metrics)
     return metrics
@@ -144,6 +151,8 @@ def _log_outcome(metrics: Metrics, split: Split, folder: Path) -> None:
         log.warning("Images of %s that could not be read, and are not scored: %d", split.name, metrics["unreadable"])
     if not metrics["images"]:
         return
+    if metrics["advice"]:
+        log.info("%s", metrics["advice"])
     if split.labelled:
         log.info("%s", summary(metrics))
     else:

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from upsnet.data.images import UnreadableImage, read_ids
+from upsnet.data.images import UnreadableImage, read_ids, to_rgb
 from upsnet.data.split import Split
 from upsnet.evaluation.identity import Identity
 from upsnet.evaluation.records import EXAMPLES_JSON, as_stored, as_text
@@ -88,7 +88,7 @@ class Examples:
         truth, categories = self._split.read(candidate.index), self._split.categories
         scale = SIDE / max(truth.ids.shape)
         size = [max(1, round(side * scale)) for side in truth.ids.shape[::-1]]
-        image = cv2.resize(truth.image, size, interpolation=cv2.INTER_AREA)
+        image = cv2.resize(to_rgb(truth.image), size, interpolation=cv2.INTER_AREA)
         true_ids, ids = (
             cv2.resize(full.astype(np.int32), size, interpolation=cv2.INTER_NEAREST_EXACT)
             for full in (truth.ids, read_ids(candidate.png))

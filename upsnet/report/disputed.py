@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from upsnet.config import Config
+from upsnet.data.images import to_rgb
 from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_training_as
 from upsnet.data.split import Split
@@ -58,6 +59,7 @@ def _describe(disputes: list[Dispute], split: Split) -> tuple[list[Record], list
     described = {}
     for index, group in itertools.groupby(sorted(disputes, key=lambda d: d.image), key=lambda d: d.image):
         truth, info = split.read(index), split.info(index)
+        truth = truth._replace(image=to_rgb(truth.image))
         for dispute in group:
             mask = truth.ids == dispute.segment
             row = {
