@@ -100,12 +100,14 @@ def _link_copies(folder: Path, suffix: str, content: bytes, count: int) -> None:
 def start(root: Path, rank: int) -> tuple[str, bytes]:
     """What a rank does before its first step, and what it would send to a loader worker."""
     before, peak_before, began = _private_memory(), _peak_memory(), time.perf_counter()
+    cpu_before = time.process_time()
     config = load_config("small_r18", [f"data.root={root}"])
     train, _ = open_training(config.data)
     samples = TrainingSamples(train, (config if rank else fit_to_data(config, train)).data, seed=0)
     samples.draw(0)
     seconds, peak, kept = time.perf_counter() - began, _peak_memory() - peak_before, _private_memory() - before
-    return f"{seconds:.1f} s, peak memory +{peak / MB:.0f} MB, +{kept / MB:.0f} MB kept", pickle.dumps(samples)
+    times = f"{seconds:.1f} s ({time.process_time() - cpu_before:.1f} s of CPU)"
+    return f"{times}, peak memory +{peak / MB:.0f} MB, +{kept / MB:.0f} MB kept", pickle.dumps(samples)
 
 
 def work(pickled: bytes) -> str:

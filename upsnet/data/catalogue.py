@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from upsnet.config import DataConfig
-from upsnet.data.filenames import ROLES, role_of, walk
+from upsnet.data.filenames import ROLES, prediction_folders, remembering_folders, role_of, walk
 from upsnet.data.formats import coco_layouts
 from upsnet.data.formats.table import all_formats, find_format
 from upsnet.data.records import Settings, Source
-from upsnet.data.unread import why_nothing_was_found
+from upsnet.data.unread import holds_labels, why_nothing_was_found
 from upsnet.errors import InputError
 from upsnet.storage.ownership import PREDICTIONS_MARK
 
@@ -31,7 +31,11 @@ class Catalogue:
         keys = (f"{purpose}_{what}" for purpose in ("train", "val") for what in ("labels", "images"))
         if len(roots) > 1 and (key := next((key for key in keys if getattr(config, key)), None)):
             raise InputError(f"`data.{key}` cannot be set while `data.root` lists several folders. Leave one out.")
-        self.exports = [Export(config, root, number) for number, root in enumerate(roots)]
+        with remembering_folders():
+            self.exports = [Export(config, root, number) for number, root in enumerate(roots)]
+            named = [export.root for export in self.exports if export.root]
+            found = {folder for root in named for folder in prediction_folders(root)} - {*named}
+        self.unused_predictions = sorted(filter(holds_labels, found))
 
     def training(self) -> list[Source]:
         """Each export's training split. Among several exports, one that is only for scoring gives none."""
@@ -54,12 +58,6 @@ class Catalogue:
             if other.layout == coco_layouts.INSTANCES and other.labels.parent == source.labels.parent:
                 return replace(other, image_folders=source.image_folders)
         return None
-
-    def unused_predictions(self) -> list[Path]:
-        """The folders of predictions that lie under an export, and that `data.root` does not name."""
-        roots = [export.root for export in self.exports if export.root]
-        marks = (mark for root in roots for depth in (1, 2) for mark in root.glob("*/" * depth + PREDICTIONS_MARK))
-        return sorted({mark.parent for mark in marks} - {*roots})
 
     def _applies(self, purpose: Purpose, export: "Export") -> bool:
         """A split's name is for the exports that have it. If none has, each is asked, and refuses it."""
@@ -144,7 +142,11 @@ class Export:
         present = {Path(folder, name).relative_to(root).parts[0] for folder, names in walk(root) for name in names}
         others = {name for name in present if not name.startswith(".")}
         for name, folders in _BARE_PREDICTIONS.items():
-            if (root / name).is_file() and others <= {name, *folders} and not any(root.glob(f"*/{PREDICTIONS_MARK}")):
+            if (
+                (root / name).is_file()
+                and others <= {name, *folders}
+                and not any(map(holds_labels, prediction_folders(root)))
+            ):
                 source = self._completed(coco_layouts.source_of(root / name, root), "coco")
                 return [source] if source.predicted else []
         return []

@@ -5,8 +5,10 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,6 +17,9 @@ from upsnet.data.records import spread
 from upsnet.storage.ownership import LEDGER, PREDICTIONS_MARK, written_files
 
 ROLES = {"train": "train(ing)?", "val": "val|valid|validation|eval", "test": "test(ing)?"}
+
+Content = tuple[list[str], list[str]]
+_remembered: ContextVar[dict[str, Content | None] | None] = ContextVar("remembered folders", default=None)
 
 
 def role_of(name: str) -> str | None:
@@ -31,19 +36,50 @@ def walk(top: Path, skip: Collection[Path] = (), depth: int = 16) -> Iterator[tu
     """
     seen = {os.path.realpath(folder) for folder in skip}
     results: defaultdict[str, set[str]] = defaultdict(set)  # names by folder
-    for folder, subfolders, names in os.walk(top, followlinks=True):
-        real = os.path.realpath(folder)
-        is_run = "config.yaml" in names and "train.log" in names
-        if real in seen or is_run or (PREDICTIONS_MARK in names and folder != str(top)):
-            subfolders.clear()
+    waiting = [(str(top), 0)]
+    while waiting:
+        folder, level = waiting.pop()
+        if (real := os.path.realpath(folder)) in seen or (content := _content(folder)) is None:
             continue
         seen.add(real)
-        deepest = len(Path(folder).parts) - len(top.parts) >= depth
-        subfolders[:] = [] if deepest else sorted(s for s in subfolders if not s.startswith((".", "__MACOSX")))
+        subfolders, names = content
+        if ("config.yaml" in names and "train.log" in names) or (level and PREDICTIONS_MARK in names):
+            continue
+        if level < depth:
+            waiting += [(os.path.join(folder, name), level + 1) for name in reversed(subfolders)]
         for written in written_files(Path(folder)) if LEDGER in names else ():
             parent, name = os.path.split(os.path.join(folder, written))
             results[parent].add(name)
-        yield folder, [name for name in names if name not in results[folder]] if folder in results else names
+        yield folder, [name for name in names if name not in results[folder]] if folder in results else list(names)
+
+
+def prediction_folders(top: Path) -> list[Path]:
+    """The data sets that `predict` wrote up to three levels below `top`, which `walk` leaves out."""
+    inner = (Path(folder, name) for folder, _ in walk(top, depth=2) for name in (_content(folder) or ([], []))[0])
+    return [folder for folder in inner if os.path.isfile(folder / PREDICTIONS_MARK)]
+
+
+@contextmanager
+def remembering_folders() -> Iterator[None]:
+    """Have `walk` list each folder only once within this block, however many formats look into it."""
+    token = _remembered.set({})
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
+
+
+def _content(folder: str) -> Content | None:
+    """A folder's visible subfolders, sorted, and its files. None if it is missing or cannot be listed."""
+    remembered = _remembered.get()
+    if remembered is not None and folder in remembered:
+        return remembered[folder]
+    content = None
+    for _, subfolders, names in islice(os.walk(folder), 1):
+        content = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX"))), names
+    if remembered is not None:
+        remembered[folder] = content
+    return content
 
 
 def stamp(path: str) -> str:

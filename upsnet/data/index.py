@@ -99,7 +99,8 @@ class Index:
 
     def is_fresh(self) -> bool:
         """Whether the files and folders that it was built from are as they were."""
-        return _digest(map(stamp, json.loads(self._arrays["watched"].tobytes()))) == self._stamps
+        stamps = read_each(stamp, json.loads(self._arrays["watched"].tobytes()))  # in threads, on a network disk
+        return _digest(map(str, stamps)) == self._stamps
 
     def entry(self, row: int, with_annotations: bool = True) -> Entry:
         text = json.loads(self._arrays["texts"][self._span("text_ends", row)].tobytes())

@@ -83,7 +83,7 @@ class Opener:
         train = self.join(sources, categories)
         if len(self.catalogue.exports) > 1:
             checks.note_unlisted_classes(train, self.notes)
-        if unused := ", ".join(map(str, self.catalogue.unused_predictions())):
+        if unused := ", ".join(map(str, self.catalogue.unused_predictions)):
             self.notes.add(
                 f"Predictions are labels only when `data.root` lists their folder. These are not used: {unused}"
             )

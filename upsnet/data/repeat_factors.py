@@ -8,7 +8,8 @@ from upsnet.data.split import Split
 def repeat_factors(split: Split, threshold: float) -> np.ndarray:
     """[N]: for each image `sqrt(threshold / f)`, at least 1, where a fraction f of the images has its rarest class."""
     table, count = split.segment_table(), len(split.categories)
-    images, classes = np.divmod(np.unique(table.image.astype(np.int64) * count + table.classes), count)
+    pairs = np.sort(table.image.astype(np.int64) * count + table.classes)  # `np.unique` hashes, which is far slower
+    images, classes = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], count)
     fractions = np.bincount(classes)[classes] / len(split)
     factors = np.ones(len(split))
     np.maximum.at(factors, images, np.sqrt(threshold / fractions))

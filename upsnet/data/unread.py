@@ -5,9 +5,8 @@ from itertools import islice
 from pathlib import Path
 
 from upsnet.data.fields import glimpse
-from upsnet.data.filenames import walk
+from upsnet.data.filenames import prediction_folders, walk
 from upsnet.data.formats.table import all_formats
-from upsnet.storage.ownership import PREDICTIONS_MARK
 
 _EXPORT = "Export the labels from that tool as COCO, with masks."
 # A file's suffixes, a pattern in its text, what it then is, and the remedy.
@@ -46,10 +45,13 @@ def why_nothing_was_found(root: Path, chosen_format: str | None) -> str:
     return f"The formats that are read are {formats}. A file elsewhere can be named with `data.train_labels`."
 
 
-def _settings_for_predictions(root: Path) -> list[str]:
-    def find(name: str) -> list[Path]:
-        return [file for depth in range(3) for file in sorted(root.glob("*/" * depth + name))]
+def holds_labels(folder: Path) -> bool:
+    """Whether some format would read this folder of predictions. Tables and maps are no data sets."""
+    return any(row.detect(folder) for row in all_formats())
 
-    folders = [f"`data.root={mark.parent}`" for mark in find(PREDICTIONS_MARK) if mark.parent != root]
-    files = [file for file in find("panoptic.json") if b"Predictions of upsnet" in glimpse(file)]
+
+def _settings_for_predictions(root: Path) -> list[str]:
+    folders = [f"`data.root={folder}`" for folder in prediction_folders(root) if holds_labels(folder)]
+    lists = [file for depth in range(3) for file in sorted(root.glob("*/" * depth + "panoptic.json"))]
+    files = [file for file in lists if b"Predictions of upsnet" in glimpse(file)]
     return [*folders, *(f"`data.train_labels={file}`" for file in files)][:6]
