@@ -309,3 +309,11 @@ def test_bright_pixels_are_objects_or_void_and_dark_ones_are_stuff(assets, folde
     for sample in map(split.read, range(images)):
         is_stuff = np.append(False, sample.classes < split.categories.num_stuff)[sample.ids]
         assert np.mean(is_stuff == (sample.image.max(axis=2) > 110)) < 0.002 and not sample.crowd.any()
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f", "  "])
+def test_other_spaces_in_the_names_of_files_and_classes(tmp_path, space):
+    content = instances([f"at 9{space}AM.jpg"])
+    content["categories"][0]["name"] = f"dirt{space}road"
+    write(tmp_path, content, files=["at 9 AM.jpg"])
+    assert picture(open_train(tmp_path, stuff="dirt road"))[2] == (f"dirt{space}road", 392)

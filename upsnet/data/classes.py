@@ -88,7 +88,7 @@ def background_class(categories: Sequence[Category] | Categories) -> int:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
 
 
 def _with_distinct_ids(members: list[Category], keep: Sequence[int]) -> list[Category]:

@@ -143,12 +143,12 @@ class Finder:
         for name, paths in self._paths.items():
             stem, suffix = os.path.splitext(name)
             if suffix in IMAGE_SUFFIXES:
-                by_stem[stem] += paths
+                by_stem[" ".join(stem.split())] += paths
         return by_stem
 
     def _lookalikes(self, name: str) -> list[str]:
-        """Images that have this name but for its extension, or but for the prefix that Label Studio gives uploads."""
-        last = path_parts(name)[-1]
+        """Images with this name but for its extension, its kind of spaces, or the prefix of a Label Studio upload."""
+        last = " ".join(path_parts(name)[-1].split())
         stems = os.path.splitext(last)[0], last, re.sub(r"^[0-9a-f]{8}-", "", os.path.splitext(last)[0])
         return next((self._images_by_stem[stem] for stem in stems if stem in self._images_by_stem), [])
 
