@@ -132,8 +132,8 @@ def same_proposals(theirs: tuple[list[Tensor], list[Tensor]], ours: Proposals) -
     """Torchvision decodes with other rounding and ranks by a sigmoid, which may tip a few boxes."""
     expected, found = theirs[0][0], ours.boxes[0, : int(ours.counts[0])]
     close = torch.cdist(expected, found, p=torch.inf) < 0.01
-    shares = [float(close.any(side).float().mean()) for side in (0, 1)]
-    assert min(shares) >= 0.995, f"only {min(shares):.1%} of the proposals agree"
+    fractions = [float(close.any(side).float().mean()) for side in (0, 1)]
+    assert min(fractions) >= 0.995, f"only {min(fractions):.1%} of the proposals agree"
 
 
 def nms_rows(rpn: RpnOutput) -> Iterator[Row]:

@@ -28,6 +28,7 @@ train: {{minutes: 30}}
 |---|---|
 | `small_r18` | A few hundred images of your own, on a CPU or a GPU |
 | `r50_coco`, `r101_dcn_coco`, `r50_cityscapes`, `r101_cityscapes` | The paper's recipes |
+| `r50_coco_adamw` | `r50_coco` with AdamW in place of SGD |
 | `r101_coco` | The model that `r101_cityscapes` starts from |
 | `demo` | Generated scenes, with nothing to download |
 

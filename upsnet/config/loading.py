@@ -222,4 +222,5 @@ def _explain(error: ValidationError, values: Mapping[str, Any], source: str) -> 
     key = next((key for key in fields() if f"{place}.".startswith(f"{key}.")), None)
     if key is None:  # a rule between keys, whose own message names them
         return f"{source}: {reason}."
-    return f"{source}: `{key}` cannot be {values.get(key)!r:.80}. {reason}. ({fields()[key].description})"
+    meaning = " ".join(str(fields()[key].description).split())
+    return f"{source}: `{key}` cannot be {values.get(key)!r:.80}. {reason}. ({meaning})"
