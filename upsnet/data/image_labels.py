@@ -10,7 +10,7 @@ import numpy as np
 
 from upsnet.data import shapes
 from upsnet.data.images import Header, UnreadableImage, size_mismatch
-from upsnet.data.label_values import read_values
+from upsnet.data.label_values import read_mask
 from upsnet.data.records import (
     IGNORED,
     NO_CATEGORY,
@@ -90,7 +90,7 @@ class ImageLabels:
             return
         self.listing.watch(path)
         try:
-            mask = read_values(path)
+            mask = read_mask(path)
             if mask.shape != (self.entry.height, self.entry.width):
                 if self.entry.annotations:
                     raise size_mismatch(path, (self.entry.height, self.entry.width), mask.shape)

@@ -141,9 +141,6 @@ def open_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
         yield _identified(file, path)
 
 
-_opened = open_image
-
-
 @contextmanager
 def _explained(name: object) -> Iterator[None]:
     try:

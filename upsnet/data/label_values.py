@@ -2,6 +2,8 @@
 
 import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +12,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from upsnet.data.images import MAX_PIXELS, UnreadableImage, _opened, read_ids
+from upsnet.data.images import MAX_PIXELS, UnreadableImage, open_image, read_ids
 from upsnet.data.shapes import BadShape
 
 _TIFF = (".tif", ".tiff")
@@ -24,7 +26,7 @@ def read_values(path: str | Path) -> np.ndarray:
     """
     if Path(path).suffix.lower() in _TIFF:
         return _tiff_values(path)
-    with _opened(path) as image:
+    with open_image(path) as image:
         if image.mode in ("P", "PA"):
             return np.asarray(image.getchannel(0)).astype(np.int32)
         is_deep = any(";16" in str(tile[3]) for tile in image.tile)  # Pillow would keep only the high bytes
@@ -38,7 +40,7 @@ def read_values(path: str | Path) -> np.ndarray:
 
 def read_binary(path: str | Path) -> np.ndarray:
     """int32 [H, W]: 1 where a black and white mask, whose edges may be blurred, is nearer to white."""
-    with _opened(path) as image:
+    with open_image(path) as image:
         return (np.asarray(image.convert("L")) >= 128).astype(np.int32)
 
 
@@ -64,10 +66,12 @@ def read_embedded_mask(content: bytes) -> np.ndarray:
 
 
 def pixel_kind(path: str | Path) -> Literal["grey", "palette", "color"]:
-    """How a label image stores its values. Those of a TIFF count as grey, since `read_values` alone decodes it."""
+    """How a label image stores its values. Channels of over 8 bits count as grey, as they must be equal."""
     if Path(path).suffix.lower() in _TIFF:
-        return "grey"
-    with _opened(path) as image:
+        with _opened_tiff(path) as file:
+            page = file.pages.first
+            return "color" if page.samplesperpixel in (3, 4) and page.dtype == np.uint8 else "grey"
+    with open_image(path) as image:
         if any(";16" in str(tile[3]) for tile in image.tile):
             return "grey"
         return "palette" if image.mode in ("P", "PA") else "color" if image.mode in ("RGB", "RGBA") else "grey"
@@ -87,7 +91,7 @@ def is_soft_mask(path: str | Path) -> bool:
     """Whether a file is a black and white mask with grey edges, as JPEG and smooth resizing leave them."""
     if Path(path).suffix.lower() in _TIFF:
         return False
-    with _opened(path) as image:
+    with open_image(path) as image:
         if image.mode not in ("L", "RGB"):
             return False
         pixels, is_jpeg = np.atleast_3d(np.asarray(image)), image.format == "JPEG"
@@ -113,14 +117,22 @@ def _from_channels(pixels: np.ndarray, path: str | Path) -> np.ndarray:
     return np.where(opaque, values if values[opaque].any() else 1, 0).astype(np.int32)  # black on clear is a mask
 
 
-def _tiff_values(path: str | Path) -> np.ndarray:
+@contextmanager
+def _opened_tiff(path: str | Path) -> Iterator[tifffile.TiffFile]:
     try:
         with tifffile.TiffFile(path) as file:
-            shape, page = file.series[0].shape, file.pages.first
-            is_plane = math.prod(shape) <= 4 * page.imagelength * page.imagewidth <= 4 * MAX_PIXELS
-            values = file.asarray() if is_plane else np.empty(0)
+            yield file
     except Exception as error:  # tifffile and its codecs raise errors of many types on a damaged file
         raise UnreadableImage(f"{path}: cannot be decoded ({error}). Replace it.") from error
+
+
+def _tiff_values(path: str | Path) -> np.ndarray:
+    with _opened_tiff(path) as file:
+        series, page = file.series[0], file.pages.first
+        shape = series.shape
+        is_plane = math.prod(shape) <= 4 * page.imagelength * page.imagewidth <= 4 * MAX_PIXELS
+        values = file.asarray() if is_plane else np.empty(0)
+        values = np.moveaxis(values, 0, -1) if is_plane and series.axes == "SYX" else values
     values = values if values.ndim == 2 else values.squeeze()
     if values.ndim == 3 and values.shape[2] in (3, 4) and values.dtype.kind == "u":
         return _from_channels(values, path)

@@ -21,12 +21,7 @@ from upsnet.errors import InputError
 from upsnet.storage.ownership import PREDICTIONS_MARK
 
 ROUNDS = [40, pytest.param(1500, marks=pytest.mark.slow)]
-ODD_WORDS = [
-    *"nan inf -1 1e400 99999999999999999999 0 1 2.5 é : , [ ] { & * ! \0 \\ / .. ~ ' \" #".split(" "),
-    " ",
-    "\n",
-    "",
-]
+ODD_WORDS = ["nan", "inf", "-1", "1e400", "9" * 20, "2.5", "..", "", *"01é:,[]{&*!\0\\/~'\"# \n"]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -70,7 +65,8 @@ def test_odd_names(tmp_path, name):
 def test_new_and_missing_images_are_noticed(tmp_path, name):
     for stems in "ab", "abc":
         FORMATS[name][0](tmp_path, stems)
-        assert len(train := open_train(tmp_path)) == len(stems)
+        train = open_train(tmp_path)
+        assert len(train) == len(stems)
     train.info(1).path.unlink()
     assert open_train(tmp_path).repairs == {"unreadable_image": 1}
 

@@ -97,12 +97,14 @@ SAVERS = {
     "16-bit colour": lambda path: cv2.imwrite(str(path), np.dstack([painted(dtype=np.uint16)] * 3)),
     "one colour in a palette": lambda path: save_palette(path, painted(), lambda value: (0, 0, 0)),
     "colour": lambda path: save_image(path, painted([(1, 0, 0), (0, 1, 0), (0, 0, 1)])),
-    "colours on a clear ground": lambda path: save_image(path, np.dstack([~painted()] * 2 + [painted(), painted([255] * 3)])),
+    "on a clear ground": lambda path: save_image(path, np.dstack([~painted()] * 2 + [painted(), painted([255] * 3)])),
     "alpha alone": lambda path: save_image(path, painted([(0, 0, 0, 255)] * 3)),
     "one bit": lambda path: save_image(path, painted() > 0),
     "32 bits": lambda path: tifffile.imwrite(path.with_suffix(".tif"), painted([1, 2**24 + 1, 2**30], np.uint32)),
     "64 bits": lambda path: tifffile.imwrite(path.with_suffix(".tif"), painted(dtype=np.int64)),
     "float": lambda path: tifffile.imwrite(path.with_suffix(".tif"), painted(dtype=np.float32)[None]),
+    "white first": lambda path: save_palette(path, 1 - painted([1] * 3), lambda value: (255 * (value == 0),) * 3),
+    "GIF": lambda path: save_image(path.with_suffix(".gif"), painted([255] * 3)),
     "JPEG": lambda path: save_image(path.with_suffix(".jpg"), painted([255] * 3), quality=60),
 }
 
@@ -216,3 +218,10 @@ def test_turned_photos(tmp_path):
     assert is_lined_up(open_train(tmp_path))
     save_image(tmp_path / "masks/a.png", np.ascontiguousarray(np.rot90(painted())))
     assert is_lined_up(open_train(tmp_path))
+
+
+def test_colours_in_tiffs(tmp_path):
+    for name, colors in {"a": [(255, 255, 255), (0, 0, 255)], "b": [(255, 255, 255)]}.items():
+        save_image(tmp_path / f"{name}.tif")
+        tifffile.imwrite(tmp_path / f"{name}_label.tif", painted(colors))
+    assert picture(open_train(tmp_path, label_values="classes"), 1) == [("background", 688), ("color_255_255_255", 80)]

@@ -125,3 +125,23 @@ def test_turned_photos(tmp_path, orientation):
     write_labelme(tmp_path)
     save_turned(tmp_path / "a.jpg", orientation)
     assert is_lined_up(open_train(tmp_path))
+
+
+@pytest.mark.parametrize("other", ["train", "val/day"])
+def test_a_missing_image_is_not_made_up_for_by_a_namesake(tmp_path, other):
+    write_labelme(tmp_path / "train", "x")
+    write_labelme(tmp_path / other, "a")
+    write_labelme(tmp_path / "val/night", "ab")
+    (tmp_path / "val/night/a.jpg").unlink()
+    assert open_training(DataConfig(root=tmp_path))[1].repairs == {"unreadable_image": 1}
+
+
+def test_images_may_be_elsewhere(tmp_path):
+    write_labelme(tmp_path / "set")
+    save_image(tmp_path / "mine/a.jpg")
+    assert open_train(tmp_path / "set", train_images=tmp_path / "mine").info(0).path == tmp_path / "mine/a.jpg"
+
+
+def test_spaces_and_accents_in_names_are_made_plain(tmp_path):
+    write_labelme(tmp_path, shapes=[shape("café table", 0, 0, 2, 2), shape(" cafe\u0301\xa0table", 4, 4, 6, 6)])
+    assert picture(open_train(tmp_path))[1:] == [("café table", 4)] * 2

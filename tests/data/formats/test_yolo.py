@@ -149,3 +149,19 @@ def test_turned_photos_are_labelled_upright(tmp_path, orientation):
     save_turned(tmp_path / "images/train/a.jpg", orientation)
     assert is_lined_up(train := open_train(tmp_path)) and "data.label_frame" in notes(train)
     assert not is_lined_up(open_train(tmp_path, label_frame="stored"))
+
+
+@pytest.mark.parametrize(
+    "extra", ["x: " + "[" * 99 + "]" * 99, "x: &x [1]\ny: [" + "*x," * 99 + "]", "#" * 2**20], ids=len
+)
+def test_the_limits_of_a_config_hold_for_the_yaml_file(tmp_path, extra):
+    write_yolo(tmp_path, config=f"train: images/train\n{extra}")
+    with pytest.raises(InputError, match=r"data\.yaml.*(past the limit|over 1 MB)"):
+        open_train(tmp_path)
+
+
+def test_empty_label_files_are_named(tmp_path):
+    write_yolo(tmp_path)
+    save_text(tmp_path / "labels/train/a.txt", "")
+    with pytest.raises(InputError, match="has no usable masks"):
+        open_train(tmp_path)

@@ -4,12 +4,14 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
+from upsnet.config.yaml_reader import MAX_BYTES, parse_yaml
 from upsnet.data.fields import as_color, as_integer, read_json
 from upsnet.data.listing import Listing
 from upsnet.errors import InputError
@@ -50,6 +52,11 @@ class NamedValue(NamedTuple):
     def packed_color(self) -> int | None:
         """As a colour image is decoded: `R + 256 G + 65536 B`."""
         return None if self.color is None else int.from_bytes(self.color, "little")
+
+
+def as_name(value: Any) -> str:
+    """A class's name as typed, with its spaces made plain. Empty if the value is neither text nor a whole number."""
+    return " ".join(unicodedata.normalize("NFC", str(value)).split()) if type(value) in (str, int) else ""
 
 
 def numbered(names: Iterable[str], first: int = 0) -> list[NamedValue]:
@@ -101,12 +108,12 @@ def read_text(file: str | Path) -> str:
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
-    """Every value stays text, so that a class called `no` or `007` keeps its name."""
-    try:
-        content = yaml.load(read_text(file), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
-        raise InputError(f"{file}: not valid YAML ({' '.join(str(error).split()):.300}). Mend that place.") from error
-    return content if isinstance(content, dict) else {}
+    """Every value stays text, so that a class called `no` or `007` keeps its name. A config's limits hold."""
+    text = read_text(file).replace("\xa0", " ")
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{file}: over 1 MB, which no list of classes is. Keep only `names` and the splits in it.")
+    is_mapping = isinstance(parse_yaml(text, str(file)), dict)  # this also refuses what is malformed or runs away
+    return yaml.load(text, yaml.BaseLoader) if is_mapping else {}
 
 
 def _from_json(content: Any, file: Path) -> list[NamedValue]:
@@ -135,11 +142,11 @@ def _from_table(lines: list[str], file: Path) -> list[NamedValue]:
 def _from_rows(rows: Sequence[dict[str, Any]], file: Path) -> list[NamedValue]:
     classes: dict[int, NamedValue] = {}
     for position, row in enumerate(rows):
-        value, name = as_integer(row.get("value", position)), row.get("name")
-        if value is None or value in classes or not isinstance(name, str) or not name.strip():
+        value, name = as_integer(row.get("value", position)), as_name(row.get("name"))
+        if value is None or value in classes or not name:
             raise InputError(
                 f"{file}: class {position + 1} in its list needs a name, and a number that no other has. "
                 "Mend it, or set `data.class_names`."
             )
-        classes[value] = NamedValue(value, name.strip(), as_color([row.get(channel) for channel in "rgb"]))
+        classes[value] = NamedValue(value, name, as_color([row.get(channel) for channel in "rgb"]))
     return list(classes.values())

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from upsnet.data.filenames import role_of, walk
-from upsnet.data.images import IMAGE_SUFFIXES
+from upsnet.data.images import IMAGE_SUFFIXES, UnreadableImage
 from upsnet.data.listing import Listing
+from upsnet.data.records import Source
 
 DEPTH = 6  # levels below `data.root` at which such files are looked for
 UNSPLIT = "default"
@@ -75,6 +76,24 @@ def image_folders_near(folder: Path, split: str, root: Path) -> tuple[Path, ...]
     named = [home / name for home in homes for name in ("images", "Images", "imgs", "img", "JPEGImages")]
     candidates = [*(parent / split for parent in named), *named, *(home / split for home in homes), *homes, root]
     return tuple(dict.fromkeys(candidate for candidate in candidates if candidate.is_dir()))
+
+
+def find_images(listing: Listing, names: list[str], base: Path | None = None) -> list[str | UnreadableImage]:
+    """As `Listing.find_images`, but a missing `val/1.jpg` is not made up for by `train/1.jpg`, unless named so."""
+    found = listing.find_images(names, base) if names else []
+    for i, (name, path) in enumerate(zip(names, found, strict=True)):
+        if isinstance(path, str) and (split := other_split(path, listing.source)) and split not in name:
+            found[i] = UnreadableImage(f"{name}: no such file under {listing.image_folder}, but for one in `{split}`.")
+    return found
+
+
+def other_split(path: str, source: Source) -> str:
+    """The name of the folder that puts an image in another split than the source's. Empty if there is none."""
+    own = role_of(source.name)
+    if own is None or (len(source.image_folders) == 1 and source.image_folders[0] not in source.labels.parents):
+        return ""  # the second is a folder that the user has named
+    split = split_name(Path(path).parent, common_folder([path, source.labels]))
+    return "" if role_of(split) in (None, own) else split
 
 
 def state_unlabelled(listing: Listing, names: list[str], lacking: str) -> None:

@@ -66,7 +66,7 @@ def judge(listing: Listing, files: Sequence[str], name_words: list[str], homes: 
     images = [set(s.colors.values()) if encoding == "colors" and s.colors else set(s.values) for s in samples]
     values = set().union(*images) - {0}
     classes = [entry for entry in named if not entry.is_background and not entry.is_void]
-    if len(values) <= 1 and len(classes) <= 1 and not (asked == "classes" and named and max(values, default=0) == 1):
+    if len(values) <= 1 and len(classes) <= 1 and (asked != "classes" or values != {1}):
         return _binary(listing, named, encoding)
     others = values.difference(_VOID_VALUES)
     void = values.intersection(_VOID_VALUES) if encoding == "values" else set()
@@ -184,12 +184,13 @@ def _declare(listing: Listing, entry: NamedValue) -> None:
 
 
 def _encoding(samples: list[_Sample], named: list[NamedValue]) -> Encoding:
-    """Colours count where an image has true colours, where palettes disagree, or where the list explains them all."""
+    """Colours count where images have true colours, or their palettes disagree, are listed, or are black and white."""
     pairs = {pair for sample in samples for pair in sample.colors.items()}
     colors = {color for _, color in pairs}
     if any(s.kind == "color" and any(c != (c & 0xFF) * 0x010101 for c in s.colors.values()) for s in samples):
         return "colors"
-    is_explained = colors <= {0, *(entry.packed_color for entry in named)} and len(colors) > 1
+    is_explained = len(colors) > 1 and colors <= {0, *(entry.packed_color for entry in named)}
+    is_explained |= colors == {0, 0xFFFFFF} and len(named) < 2
     palettes_disagree = len({value for value, _ in pairs}) < len(pairs)
     return "colors" if all(s.colors for s in samples) and (is_explained or palettes_disagree) else "values"
 
@@ -206,7 +207,7 @@ def _hold_objects(
         return False, "a list names the classes"
     if not any(0 in image for image in images):
         return False, "none has the background value 0"
-    scattered = sum(len(sample.scattered.difference(_VOID_VALUES)) for sample in samples)
+    scattered = sum(len(sample.scattered - {0, *_VOID_VALUES}) for sample in samples)
     if most > _MANY_CLASSES and scattered < most:
         return True, f"one image has {most} values"
     if scattered > _SCATTERED * sum(map(len, filled)):

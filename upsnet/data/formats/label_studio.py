@@ -15,11 +15,14 @@ from upsnet.data.fields import as_integer, as_key, as_number, glimpse, read_json
 from upsnet.data.filenames import role_of, walk
 from upsnet.data.formats import curves
 from upsnet.data.formats.brush import decode_brush
+from upsnet.data.formats.class_lists import as_name
 from upsnet.data.formats.folders import (
     files_under,
+    find_images,
     folded,
     image_folders_near,
     name_below,
+    other_split,
     split_name,
     state_unlabelled,
     with_suffix,
@@ -50,7 +53,7 @@ def detect(root: Path) -> list[Source]:
     sources = []
     for folder, names in walk(root, depth=2):
         for file in (Path(folder, name) for name in spread(with_suffix(names, (".json",)), 100)):
-            if file.is_file() and (text := glimpse(file)).startswith(b"[") and re.search(_FIELDS, text):
+            if file.is_file() and not (text := glimpse(file)).startswith(b"{") and re.search(_FIELDS, text):
                 name = role_of(file.stem) or split_name(file.parent, root)
                 sources.append(Source(name, file, image_folders_near(file.parent, name, root)))
     return sources
@@ -146,7 +149,7 @@ def _short_regions(task: Json) -> list[Json] | None:
 
 def _labels(region: Json) -> list[str]:
     lists = (value for key, value in region.items() if key.endswith("labels") and isinstance(value, list))
-    return [str(label).strip() for labels in lists for label in labels if isinstance(label, str | int) and label != ""]
+    return [name for labels in lists for label in labels if (name := as_name(label))]
 
 
 def _add_region(image: ImageLabels, region: Json) -> None:
@@ -157,7 +160,7 @@ def _add_region(image: ImageLabels, region: Json) -> None:
         image.report("no_mask", id_, "is a key point, which has no area. It is dropped.")
         return
     labels = _labels(region)
-    category: Name = labels[0] if labels and labels[0] else IGNORED
+    category: Name = labels[0] if labels else IGNORED
     if category is IGNORED:
         image.report("unknown_category", id_, "has no label. It is ignored.")
     elif len(set(labels)) > 1:
@@ -214,14 +217,15 @@ def _file_name(address: str) -> str:
 
 def _find_images(listing: Listing, addresses: list[str]) -> list[str | UnreadableImage]:
     """An uploaded file gets a random prefix and loses its odd characters, but the user has it under its old name."""
-    paths = listing.find_images(addresses) if addresses else []
+    paths = find_images(listing, addresses)
     if all(isinstance(path, str) for path in paths):
         return paths
     by_name = defaultdict(list)
     for folder in listing.source.image_folders:
         known = set(by_name)
         for _, path in files_under(listing, folder):
-            if (name := _as_uploaded(os.path.basename(path))) not in known:
+            name = _as_uploaded(os.path.basename(path))
+            if name not in known and not other_split(path, listing.source):
                 by_name[name].append(path)
     for i, address in enumerate(addresses):
         if not isinstance(paths[i], str) and "/upload/" in address:

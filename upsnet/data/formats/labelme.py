@@ -19,11 +19,13 @@ from upsnet.data import shapes
 from upsnet.data.fields import as_flag, as_integer, as_key, as_number, glimpse, read_json
 from upsnet.data.filenames import walk
 from upsnet.data.formats import curves
+from upsnet.data.formats.class_lists import as_name
 from upsnet.data.formats.folders import (
     DEPTH,
     FilesByStem,
     common_folder,
     files_under,
+    find_images,
     folded,
     image_folders_near,
     name_below,
@@ -67,19 +69,23 @@ def detect(root: Path) -> list[Source]:
 def read(source: Source, listing: Listing) -> None:
     listing.ordered = True
     reader = _Reader(listing)
-    unlabelled, lost = [], []
+    # The folders that `detect` gives include the labels' own, so any other was named by `data.train_images`.
+    is_elsewhere = source.labels not in source.image_folders
+    nearby, lost = [], []
     for folder in source.details:
         images = FilesByStem(files_under(listing, folder, deep=False))
+        nearby += [path for _, path in images.items() if not is_elsewhere]
         for stem, file in files_under(listing, folder, _JSON, deep=False):
-            if (document := reader.document(file)) and not reader.add_nearby(file, document, images.get(stem)):
+            document = reader.document(file)
+            if document and (is_elsewhere or not reader.add_nearby(file, document, images.get(stem))):
                 lost.append((file, document))
-        unlabelled += [name_below(path, source.labels) for _, path in images.items()]
-    if lost:
-        names = [_written_name(file, document) for file, document in lost]
-        for (file, document), path in zip(lost, listing.find_images(names), strict=True):
-            reader.add(file, document, path)
-    used = {name_below(image.entry.path, source.labels) for image in listing.images} | reader.names
-    state_unlabelled(listing, [name for name in unlabelled if name not in used], "JSON file")
+    taken = set(reader.paths)
+    found = find_images(listing, [_written_name(file, document) for file, document in lost])
+    for (file, document), path in zip(lost, found, strict=True):
+        is_free = path not in taken  # a namesake in another folder, with its own file, is not this file's image
+        reader.add(file, document, path if is_free else UnreadableImage(f"{file}: its image is missing."))
+    unlabelled = [name_below(path, source.labels) for path in nearby if path not in reader.paths]
+    state_unlabelled(listing, unlabelled, "JSON file")
     if reader.marks_stuff:
         listing.categories[:] = [c._replace(isthing=c.name not in reader.stuff) for c in listing.categories]
 
@@ -87,7 +93,7 @@ def read(source: Source, listing: Listing) -> None:
 class _Reader:
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
-        self.names: set[str] = set()  # of the images so far
+        self.paths: set[str | UnreadableImage] = set()  # of the images so far
         self.stuff: set[str] = set()
         self.marks_stuff = False  # some shape has the flag `stuff`, set or not
 
@@ -125,14 +131,14 @@ class _Reader:
     def add(self, file: str, document: Json, path: str | UnreadableImage, content: bytes | None = None) -> None:
         top = self.listing.source.labels
         name = name_below(os.path.splitext(file)[0], top) + (os.path.splitext(path)[1] if isinstance(path, str) else "")
-        self.names.add(name)
+        self.paths.add(path)
         image = self.listing.add_image(path, name=name, size=_size(document), label_file=file, content=content)
         drawn = [self._shape(image, number, shape) for number, shape in enumerate(document["shapes"], 1) if image]
         if image:
             _add_shapes(image, [shape for shape in drawn if shape])
 
     def _shape(self, image: ImageLabels, number: int, shape: Json) -> _Shape | None:
-        kind = str(shape.get("shape_type") or "polygon")
+        kind = as_name(shape.get("shape_type")).lower() or "polygon"
         if kind in ("point", "points"):
             image.report("no_mask", number, "is a point, which has no area. It is dropped.")
             return None
@@ -141,8 +147,7 @@ class _Reader:
         except shapes.BadShape as error:  # its place is unknown, so it cannot be ignored
             image.discard(f"{image.file}: shape {number} {error}. Draw it again.")
             return None
-        label = shape.get("label")
-        label = str(label).strip() if isinstance(label, str | int) else ""
+        label = as_name(shape.get("label"))
         if not label:
             image.report("unknown_category", number, "has no `label`. It is ignored.")
         written = shape["flags"] if isinstance(shape.get("flags"), dict) else {}
@@ -247,10 +252,9 @@ def _corners(points: Any) -> list[tuple[float, float]]:
 
 
 def _is_labelme(file: Path) -> bool:
-    text = glimpse(file, 4096) if file.is_file() else b""
-    return text.startswith(b"{") and bool(
-        re.search(rb'"imagePath"\s*:|"shapes"\s*:\s*\[\s*\{\s*"(label|points)"', text)
-    )
+    """By its fields alone, so that reading can name the fault in a file that is not valid JSON."""
+    fields = rb'"imagePath"\s*:|"shapes"\s*:\s*\[\s*\{\s*"(label|points)"'
+    return file.is_file() and bool(re.search(fields, text := glimpse(file, 4096))) and not text.startswith(b"[")
 
 
 def _written_name(file: str, document: Json) -> str:

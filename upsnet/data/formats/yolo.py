@@ -22,6 +22,7 @@ from upsnet.data.formats.folders import (
     FilesByStem,
     common_folder,
     files_under,
+    find_images,
     name_below,
     split_name,
     with_suffix,
@@ -53,12 +54,14 @@ def detect(root: Path) -> list[Source]:
     for config in configs:
         for source in _configured(config, root):
             sources.setdefault((source.name, source.labels), source)
-    folders = {folder for source in sources.values() for folder in source.details[2]}
-    lists = any(source.details[3] for source in sources.values())
-    if not labelled and not lists and all(folder.is_relative_to(root) for folder in folders):
+    named = [_Details(*source.details) for source in sources.values()]
+    folders = {folder for details in named for folder in details.label_folders}
+    has_lists = any(details.lists for details in named)
+    images = {folder for source in sources.values() for folder in source.image_folders}
+    if not labelled and not has_lists and folders <= images:  # the YAML file only names the classes of label images
         return []
     roles = {role_of(name) for name, _ in sources}
-    unclaimed = [] if lists else [folder for folder in labelled if folders.isdisjoint([folder, *folder.parents])]
+    unclaimed = [] if has_lists else [folder for folder in labelled if folders.isdisjoint([folder, *folder.parents])]
     found = _unconfigured(unclaimed, configs[0] if configs else None, root)
     return [*sources.values(), *(s for s in found if (role_of(s.name) or "train") not in roles)]
 
@@ -162,7 +165,7 @@ def _listed_images(listing: Listing, details: _Details) -> Iterator[tuple[str, s
     for file in details.lists:
         listing.watch(file)
         names = [line.strip() for line in read_text(file).splitlines() if _has_data(line)]
-        for name, path in zip(names, listing.find_images(names, base=file.parent), strict=True):
+        for name, path in zip(names, find_images(listing, names, file.parent), strict=True):
             if isinstance(path, str):
                 label_file = f"{_label_folder(Path(path).parent) / Path(path).stem}.txt"
                 yield path, label_file, os.path.isfile(label_file)
