@@ -1,4 +1,4 @@
-"""`upsnet doctor`: what is installed, and whether the kernels work on each device."""
+"""What `upsnet doctor` finds: the versions, whether the kernels work on each device, and the two engines."""
 
 import platform
 import subprocess
@@ -10,13 +10,17 @@ from typing import NamedTuple
 import torch
 
 import upsnet
+from upsnet.cluster.devices import unusable_gpu
 
 # Run in a process of its own, since a Horovod that was built for another torch can crash on import.
 _HOROVOD_PROBE = """
 import horovod.torch as hvd
-built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
+built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "CUDA": hvd.cuda_built(), "NCCL": hvd.nccl_built()}
 print(", ".join(f"{name} {'yes' if present else 'no'}" for name, present in built.items()))
 """
+_HOROVOD_WITHOUT_CUDA = (
+    "It cannot train on a GPU: use torch.distributed, or install the CUDA toolkit and run `make horovod` again."
+)
 
 
 class Finding(NamedTuple):
@@ -25,14 +29,10 @@ class Finding(NamedTuple):
     faulty: bool = False
 
 
-def doctor() -> int:
-    """Print the findings. The exit code is 1 if anything that is installed or plugged in does not work."""
-    faulty = False
-    for section in (_versions, _kernels, _horovod):
-        for finding in section():
-            print(f"{finding.subject:<14}{'FAULT: ' * finding.faulty}{finding.text}", flush=True)
-            faulty |= finding.faulty
-    return int(faulty)
+def examine() -> Iterator[Finding]:
+    """The findings, one at a time, so that those before a crash are seen. Only what is present can be faulty."""
+    for section in (_versions, _kernels, _torch_distributed, _horovod):
+        yield from section()
 
 
 def _installed(package: str) -> str | None:
@@ -60,6 +60,9 @@ def _kernels() -> Iterator[Finding]:
         yield Finding("CUDA kernels", f"built with CUDA {kernels.toolkit()} for {kernels.architectures()}, and PTX")
     except ImportError as error:  # a fault only where there is a GPU, which reports it below
         yield Finding("CUDA kernels", "not built" if isinstance(error, ModuleNotFoundError) else str(error))
+    if problem := unusable_gpu():
+        yield Finding("GPU", problem, faulty=True)
+        return
     if not torch.cuda.device_count():
         yield Finding("GPU", "torch sees none")
     for index in range(torch.cuda.device_count()):
@@ -73,13 +76,27 @@ def _kernels() -> Iterator[Finding]:
         yield Finding(f"GPU {index}", fault or passed, faulty=bool(fault))
 
 
+def _torch_distributed() -> Iterator[Finding]:
+    distributed = torch.distributed
+    if not distributed.is_available():
+        yield Finding("torch.distributed", "not in this build of torch")
+        return
+    gloo, nccl = (
+        "yes" if built else "no" for built in (distributed.is_gloo_available(), distributed.is_nccl_available())
+    )
+    yield Finding("torch.distributed", f"Gloo {gloo}, NCCL {nccl}; for `upsnet train --devices N` and `torchrun`")
+
+
 def _horovod() -> Iterator[Finding]:
     if not (version := _installed("horovod")):
-        yield Finding("Horovod", "not installed; training on several ranks needs `make horovod`")
+        yield Finding("Horovod", "not installed; only `horovodrun` and `mpirun` need it, and `make horovod` builds it")
         return
     probe = subprocess.run([sys.executable, "-c", _HOROVOD_PROBE], capture_output=True, text=True)
     if probe.returncode == 0 and probe.stdout.strip():
-        yield Finding("Horovod", f"{version}: {probe.stdout.splitlines()[-1]}")
+        built = probe.stdout.splitlines()[-1]
+        # Not a fault, since the other engine serves.
+        warning = f". {_HOROVOD_WITHOUT_CUDA}" if "CUDA no" in built and torch.cuda.device_count() else ""
+        yield Finding("Horovod", f"{version}: {built}{warning}")
     else:
         reason = probe.stderr.strip().rpartition("\n")[2] or f"exit code {probe.returncode}"
         yield Finding("Horovod", f"{version} does not load ({reason}). Rebuild it with `make horovod`.", faulty=True)

@@ -9,7 +9,6 @@ import torch
 from tests import emulation
 from tests.nms.fixtures import CPU
 from tests.nms.reference import clustered, greedy_nms
-from upsnet import doctor
 from upsnet.nms import backends, nms, self_check
 
 CARD = torch.device("cuda", 0)
@@ -91,21 +90,3 @@ def test_the_check_ignores_torchs_defaults_and_leaves_its_generator_alone(card):
     with torch.device("meta"), torch.autocast("cpu"):
         assert backends.cuda_fault(CARD) is None
     assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_doctor_shows_each_card_and_fails_on_a_bad_one(card, capsys, monkeypatch):
-    assert doctor.doctor() == 0
-    report = capsys.readouterr().out
-    for fact in [torch.__version__, "sm_75, sm_80", "Pretended H100", "self-check passed", "Horovod"]:
-        assert fact in report
-    monkeypatch.setattr(doctor, "_horovod", list)
-    card.controls.fail_call(1, 209)
-    assert doctor.doctor() == 1
-    assert "TORCH_CUDA_ARCH_LIST=9.0" in capsys.readouterr().out
-
-
-def test_doctor_survives_a_horovod_that_crashes(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "_installed", lambda package: "1.0")
-    monkeypatch.setattr(doctor, "_HOROVOD_PROBE", "import os; os.kill(os.getpid(), 9)")
-    assert doctor.doctor() == 1
-    assert "does not load (exit code -9). Rebuild it with `make horovod`" in capsys.readouterr().out

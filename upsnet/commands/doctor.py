@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-SUMMARY = "check kernels, devices and Horovod"
+SUMMARY = "check the kernels, the devices and the engines"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -10,6 +10,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from upsnet.doctor import doctor
+    """Print the findings. The exit code is 1 if anything that is installed or plugged in does not work."""
+    from upsnet.doctor import examine
 
-    return doctor()
+    faulty = False
+    for finding in examine():
+        print(f"{finding.subject:<19}{'FAULT: ' * finding.faulty}{finding.text}", flush=True)
+        faulty |= finding.faulty
+    return int(faulty)
