@@ -1,6 +1,5 @@
 # These work from the checkout, and gpu-check installs nothing, so it also runs on a machine with no network.
 KERNEL_PYTHON := PYTHONPATH=$(CURDIR) $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
-KERNEL_TESTS := tests/nms tests/operators
 NATIVE_TESTS := tests/nms/test_suppression.py tests/nms/test_emulation.py \
 	$(addprefix tests/operators/test_,proposals.py deform_conv.py roi_pooling.py cross_entropy.py)
 MODEL ?= runs/demo/model.safetensors
@@ -10,14 +9,11 @@ MODEL ?= runs/demo/model.safetensors
 kernels:  ## rebuild what changed of the extensions, in place and without pip
 	$(KERNEL_PYTHON) -m lib.compile
 
-bench: all  ## time the operators against torchvision; MODEL gives the trained RPN
-	$(PYTHON) tools/bench_operators.py --model $(MODEL)
+bench: all  ## time the operators against torchvision; MODEL gives the trained RPN, and DEVICE=cuda a GPU
+	$(PYTHON) tools/bench_operators.py --device $(or $(DEVICE),cpu) --model $(MODEL)
 
 sanitize: all  ## run the C++ and the emulated CUDA under ASan and UBSan
 	UPSNET_SANITIZE=1 $(PYTHON) -m tests.emulation.sanitize -q $(NATIVE_TESTS)
 
-gpu-check: kernels  ## the operators' tests, a short training and the benchmark on a real card
-	@$(KERNEL_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'
-	$(KERNEL_PYTHON) -c 'from upsnet.doctor import doctor; doctor()'
-	$(KERNEL_PYTHON) -m pytest -m 'slow or not slow' $(KERNEL_TESTS)
-	$(KERNEL_PYTHON) tools/bench_operators.py --device cuda --model $(MODEL)
+gpu-check: kernels  ## kernels, training, evaluation and prediction on every card; DEVICE=cpu rehearses it
+	$(KERNEL_PYTHON) tools/gpu_check.py --device $(or $(DEVICE),cuda)
