@@ -3,7 +3,7 @@
     image,class,x,y,radius
     dish1.png,colony,31.5,20,6
 
-Run it with `UPSNET_PLUGINS=examples/circle_format.py upsnet train --cfg small data.root=FOLDER`.
+Run it with `UPSNET_PLUGINS=examples/circle_format.py upsnet train --cfg small_r18 data.root=FOLDER`.
 """
 
 import csv

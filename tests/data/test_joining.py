@@ -96,11 +96,13 @@ def test_an_image_in_several_exports_is_used_once_with_its_best_labels(tmp_path)
 
 
 def test_added_predictions_leave_the_held_out_images_as_they_are(tmp_path):
-    a, predicted = export(tmp_path / "a", range(10)), export(tmp_path / "p", range(5, 30), **INFO)
+    a, predicted = export(tmp_path / "a", range(10)), tmp_path / "p"
+    export(predicted, range(5, 30), categories=renamed(instances(), dog="fox"), **INFO)
     (predicted / PREDICTIONS_MARK).touch()
     _, alone = open_training(DataConfig(root=a, holdout=0.4))
     train, val = open_training(DataConfig(root=[a, predicted], holdout=0.4))
     assert files(val) == files(alone) and len(train) + len(val) == 30
+    assert val.identity == alone.identity  # so that the two runs can be compared, despite the new class
 
 
 def test_a_splits_name_is_for_the_exports_that_have_it(tmp_path):
@@ -147,7 +149,7 @@ def test_classes_are_renamed_merged_dropped_and_ignored_in_every_split(tmp_path,
     train, val = open_training(config := DataConfig(root=tmp_path, **keys))
     assert [category.name for category in train.categories] == classes
     assert picture(train) == picture(val) == picture(open_validation(config, train.categories)) == expected
-    assert train.fingerprint != open_train(tmp_path).fingerprint
+    assert train.fingerprint != (plain := open_train(tmp_path)).fingerprint and train.identity != plain.identity
     assert not any("no class for" in note for note in val.notes)
 
 

@@ -26,13 +26,14 @@ _MANY_ENCODED_CROWDS = 0.1  # as in Cityscapes, whose label images leave no doub
 class Notes(list[str]):
     """The warnings given so far. Each is logged once."""
 
+    logged = True
+
     def add(self, text: str, warn: bool = True) -> None:
         """Log a warning and keep it, or without `warn` only log a line."""
-        if not warn:
-            log.info("%s", text)
-        elif text not in self:
+        if self.logged and text not in self:
+            log.log(logging.WARNING if warn else logging.INFO, "%s", text)
+        if warn and text not in self:
             self.append(text)
-            log.warning("%s", text)
 
 
 def check_classes(part: Part, categories: Categories, config: DataConfig, notes: Notes) -> None:

@@ -46,11 +46,13 @@ def open_training(config: DataConfig) -> tuple[Split, Split | None]:
 
 
 def open_training_as(config: DataConfig, categories: Categories) -> Split:
-    """The training split under a model's classes, with the images that training would hold out."""
+    """The training split under a model's classes, with the images that training would hold out.
+
+    It follows a check of the data, so its warnings are left in `Split.notes` and not logged again.
+    """
     opener = Opener(config)
-    train = opener.with_notes(opener.join(opener.catalogue.training(), categories))
-    checks.log_repairs(train)
-    return train
+    opener.notes.logged = False
+    return opener.with_notes(opener.join(opener.catalogue.training(), categories))
 
 
 def open_validation(config: DataConfig, categories: Categories | None) -> Split:

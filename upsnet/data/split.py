@@ -17,7 +17,8 @@ from upsnet.data.labels import Interpretation, Labelled
 from upsnet.data.records import Entry, Role, Source, read_each, spread
 from upsnet.structures import VOID, Categories
 
-_SAMPLED_IMAGES = 48  # that `unlabelled_fraction` is measured on
+# `unlabelled_fraction` is measured at every start, on this many pixels, but within these numbers of images.
+_SAMPLED_PIXELS, _SAMPLED_IMAGES = 30_000_000, (8, 48)
 
 
 class ImageInfo(NamedTuple):
@@ -86,7 +87,7 @@ class Split:
     def fingerprint(self) -> str:
         """A hash of the annotations, the images' names and sizes, and how they are read. It holds no paths.
 
-        Checkpoints of every release store it. It misses an edit of a label image that keeps the file's size.
+        Checkpoints of every release store it. It can miss an edit of a label image, which `identity` cannot.
         """
         classes = self.categories
         members = [f"Category(id={c.id}, name={c.name!a}, isthing={c.isthing}, color={c.color})" for c in classes]
@@ -100,10 +101,21 @@ class Split:
 
     @cached_property
     def identity(self) -> str:
-        """As `fingerprint`, but it changes with every byte of a label image, and with a second file's truth for AP."""
-        parts = [*self.parts, *(part.instances for part in self.parts if part.instances)]
-        hashes = [self.fingerprint, *(part.index.identity for part in parts)]
-        return hashlib.sha256(" ".join(hashes).encode()).hexdigest()[:32]
+        """A hash of the truth: every byte of the labels, the images' names and sizes, and how they are read.
+
+        It holds no paths, and no class that these files do not use, so it tells whether two scores are comparable.
+        """
+
+        def meaning(class_: int) -> tuple[str, bool] | int:
+            return (self.categories[class_].name, self.categories[class_].isthing) if class_ >= 0 else class_
+
+        digest = hashlib.sha256()
+        for part in (*self.parts, *(part.instances for part in self.parts if part.instances)):
+            reading, used = part.reading, [usage.segments > 0 for usage in part.index.usage]
+            meanings = [meaning(class_) for class_ in (*reading.classes[used].tolist(), reading.unlabelled)]
+            how = part.index.identity, meanings, reading.keep_crowds, sorted(reading.crowd_stuff)
+            digest.update(ascii(how).encode() + part.rows.astype("<i8").tobytes())
+        return digest.hexdigest()[:32]
 
     @cached_property
     def unlabelled_fraction(self) -> float:
@@ -116,7 +128,10 @@ class Split:
             part, row = self.locate(i)
             return float(np.mean(part.reading.segments(part.index.entry(row), mark_ignored=True).ids == 0))
 
-        results = read_each(measure, spread(range(len(self)), _SAMPLED_IMAGES))
+        if all(part.reading.unlabelled != VOID for part in self.parts):
+            return 0.0
+        count = np.clip(_SAMPLED_PIXELS / self.image_sizes().prod(axis=1).mean(), *_SAMPLED_IMAGES)
+        results = read_each(measure, spread(range(len(self)), int(count)))
         fractions = [result for result in results if not isinstance(result, UnreadableImage)]
         return float(np.mean(fractions)) if fractions else 0.0
 
