@@ -107,3 +107,14 @@ with console.reporting(), console.progress(20, "<b>Training") as bar:
     bar, line = notebook.cells[0].outputs
     assert '<progress value="20" max="20">' in bar.data["text/html"] and "&lt;b&gt;Training" in bar.data["text/html"]
     assert "Validating" not in bar.data["text/plain"] and line.text == "news\n"
+
+
+def test_a_log_whose_reader_has_gone_does_not_end_the_process(monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stderr", Closed())
+    monkeypatch.setattr(console, "_messages", console._TextConsole(stderr=True))
+    console.show("news")
+    assert console._messages.quiet

@@ -8,6 +8,7 @@ import sys
 import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from upsnet import __version__
@@ -49,12 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     configure_logging()
     try:
         code = args.run(args) or 0
-        sys.stdout.flush()  # results that cannot be written are a failure too
+        _flush_results()
     except KeyboardInterrupt:
         show("Interrupted.")
         return INTERRUPTED
     except Exception as error:
-        _drop_unwritable_output()
+        with suppress(OSError):  # the first error is the one to report
+            _flush_results()
         explained = with_remedy(error, args.memory_advice)
         if isinstance(explained, UpsnetError):
             logging.getLogger(__name__).error("%s", explained)
@@ -64,13 +66,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
-def _drop_unwritable_output() -> None:
-    """Discard what standard output cannot take, or Python would fail on it once more as it exits."""
+def _flush_results() -> None:
+    """Flush standard output, and raise if that fails, unless its reader has merely seen enough."""
     try:
         sys.stdout.flush()
-    except OSError:
-        with open(os.devnull, "wb") as nowhere:
+    except OSError as error:
+        with open(os.devnull, "wb") as nowhere:  # or Python would fail on the same bytes once more as it exits
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 def parse(argv: Sequence[str]) -> Namespace:

@@ -61,6 +61,10 @@ class _TextConsole(Console):
         for segment in super().render(*arguments, **options):
             yield segment if segment.control else Segment(self._escaped(segment.text), segment.style)
 
+    def on_broken_pipe(self) -> None:
+        """Fall silent when the reader has gone, as after `| head`. Rich would exit, even from a run or a notebook."""
+        self.quiet = True
+
     def _escaped(self, text: str) -> str:
         return printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 

@@ -124,9 +124,9 @@ def _cut_to(ring: np.ndarray, hole: np.ndarray) -> np.ndarray:
     top = int(np.argmin(hole[:, 1] + ends[:, 1]))
     edge = ends[top] - hole[top]
     start = hole[top] + edge * 0.25 / max(float(np.linalg.norm(edge)), 0.5)  # clear of corners and pixel centres
-    ends = np.roll(ring, -1, axis=0)
-    crossed = np.flatnonzero((ring[:, 0] <= start[0]) != (ends[:, 0] <= start[0]))
-    spans = ends[crossed] - ring[crossed]
+    is_left = ring[:, 0] <= start[0]
+    crossed = np.flatnonzero(is_left != np.roll(is_left, -1))
+    spans = ring[(crossed + 1) % len(ring)] - ring[crossed]
     hits = ring[crossed] + spans * ((start[0] - ring[crossed, 0]) / spans[:, 0])[:, None]
     above = np.flatnonzero(hits[:, 1] < start[1])
     if not len(above):  # simplifying has moved the hole over the edge
@@ -137,10 +137,10 @@ def _cut_to(ring: np.ndarray, hole: np.ndarray) -> np.ndarray:
 
 
 def _bridge_to(ring: np.ndarray, other: np.ndarray) -> np.ndarray:
-    there = _nearest(other, ring[_nearest(ring, other.mean(axis=0))])
-    here = _nearest(ring, other[there])
+    here = _nearest(ring, other.mean(axis=0))
+    there = _nearest(other, ring[here])
     return np.vstack([ring[: here + 1], other[there:], other[: there + 1], ring[here:]])
 
 
 def _nearest(points: np.ndarray, point: np.ndarray) -> int:
-    return int(np.argmin(((points - point) ** 2).sum(axis=1)))
+    return int(np.argmin((points[:, 0] - point[0]) ** 2 + (points[:, 1] - point[1]) ** 2))

@@ -3,6 +3,7 @@
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from upsnet.console import printable
 from upsnet.data.formats.brush import encode_brush
 from upsnet.inference.coco_format import Record, json_list
 from upsnet.inference.prediction import Segment
@@ -29,6 +30,7 @@ def write(results: Results, folder: FormatFolder) -> None:
 
 
 def _region(result: Result, segment: Segment) -> Record:
+    label = printable(segment.name)  # as in the interface, whose XML cannot hold control characters
     return {
         "id": f"segment{segment.id}",
         "type": "brushlabels",
@@ -38,7 +40,7 @@ def _region(result: Result, segment: Segment) -> Record:
         "original_height": result.ids.shape[0],
         "image_rotation": 0,
         "score": segment.score,
-        "value": {"format": "rle", "rle": encode_brush(result.ids == segment.id), "brushlabels": [segment.name]},
+        "value": {"format": "rle", "rle": encode_brush(result.ids == segment.id), "brushlabels": [label]},
     }
 
 
@@ -47,6 +49,7 @@ def _interface(categories: list[Category]) -> str:
     ElementTree.SubElement(view, "Image", name=IMAGE_TAG, value="$image", zoom="true")
     labels = ElementTree.SubElement(view, "BrushLabels", name=LABEL_TAG, toName=IMAGE_TAG)
     for category in categories:
-        ElementTree.SubElement(labels, "Label", value=category.name, background=f"#{bytes(category.color or ()).hex()}")
+        color = f"#{bytes(category.color or ()).hex()}"
+        ElementTree.SubElement(labels, "Label", value=printable(category.name), background=color)
     ElementTree.indent(view)
     return ElementTree.tostring(view, encoding="unicode") + "\n"
