@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -18,7 +19,7 @@ from tests.inference.test_command import save, snapshot
 from tests.inference.test_outlines import by_pixel_centres
 from upsnet.config import DataConfig
 from upsnet.data.formats.brush import decode_brush
-from upsnet.data.images import read_image
+from upsnet.data.images import read_image, read_pixels
 from upsnet.data.opening import open_training
 from upsnet.inference import writers
 from upsnet.inference.outlines import signed_area
@@ -198,6 +199,11 @@ def test_a_folder_with_corrections_is_left_alone(predict, photo, capsys, name):
     before = snapshot()
     assert predict(*arguments) == 2
     assert name in capsys.readouterr().err and snapshot() == before
+    Path("out", name).unlink()
+    assert predict(*arguments) == 2
+    shutil.rmtree(Path("out", arguments[-1]))
+    save(photo, "b.png")
+    assert [predict("b.png", *arguments[1:]) for _ in range(2)] == [0, 0]
 
 
 def test_a_users_folder_with_a_formats_name_is_refused(predict, photo, capsys):
@@ -244,3 +250,18 @@ def test_predictions_in_a_data_folder_never_become_its_labels(predict, photo):
         assert predict("data", "--format", ALL, output=output) == 0
         split, _ = open_training(DataConfig(root=Path("data"), holdout=0))
         assert len(split) == 1 and [category.name for category in split.categories] == ["background", "mine"]
+
+
+def test_deep_images_keep_their_depth_in_a_data_set_and_browsers_get_a_view(predict):
+    values = np.random.default_rng(0).integers(0, 4096, (75, 100, 5), np.uint16)
+    exif = Image.Exif()
+    exif[274] = 3
+    tifffile.imwrite("a.tif", values, photometric="minisblack", planarconfig="contig")
+    Image.fromarray(values[..., 0]).save("b.png", exif=exif)
+    cv2.imwrite("c.ppm", values[..., :3])
+    assert predict("a.tif", "b.png", "c.ppm", "--format", "coco,label-studio") == 0
+    for source in map(Path, ("a.tif", "b.png", "c.ppm")):
+        (copy,) = Path("out/coco/images").glob(f"{source.stem}.*")
+        assert np.array_equal(read_pixels(copy), read_pixels(source))
+        assert np.array_equal(read_pixels(f"out/label-studio/images/{source.stem}.png"), read_image(source))
+    assert np.array_equal(tifffile.imread("out/coco/images/b.tif"), values[::-1, ::-1, 0])

@@ -9,7 +9,6 @@ from typing import Any
 from upsnet import __version__
 from upsnet.inference.drawing import class_color
 from upsnet.inference.prediction import Segment
-from upsnet.storage.atomic import replacing
 from upsnet.structures import Categories
 
 FORMAT_VERSION = 1
@@ -21,8 +20,11 @@ Record = dict[str, Any]
 
 @contextmanager
 def json_list(path: Path, opening: str = "", closing: Callable[[], str] = str) -> Iterator[Callable[[Record], None]]:
-    """Yield a function that appends to a JSON list, which `opening` and `closing()` may wrap in an object."""
-    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+    """Yield a function that appends to a JSON list, which `opening` and `closing()` may wrap in an object.
+
+    It writes straight to `path`, which should be a temporary one.
+    """
+    with path.open("w", encoding="utf-8") as file:
         separator = "\n"
 
         def append(record: Record) -> None:

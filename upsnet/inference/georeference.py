@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import tifffile
+
+from upsnet.data.tiff import open_tiff
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def read_georeference(path: Path) -> Georeference | None:
         if file.read(2) not in (b"II", b"MM"):  # another format under this suffix
             return None
     try:
-        with tifffile.TiffFile(path) as tiff:
+        with path.open("rb") as file, open_tiff(file) as tiff:
             codes = (_ORIENTATION, _PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION, _KEY_DIRECTORY)
             tags = {code: np.ravel(tag.value) for code in codes if (tag := tiff.pages.first.tags.get(code))}
         return _from_tags(tags) if tags.keys() & {_TIE_POINTS, _TRANSFORMATION} else None

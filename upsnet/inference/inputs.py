@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from upsnet.data.images import IMAGE_SUFFIXES
+from upsnet.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 from upsnet.inference.video import VIDEO_SUFFIXES
 from upsnet.storage.atomic import LONGEST_STEM
 from upsnet.storage.ownership import written_files
@@ -46,10 +46,8 @@ class Inputs:
         for suffix, names in by_suffix.items():
             kind = f"`{suffix}` files" if suffix else "files with no suffix"
             more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-            messages.append(
-                f"Skipped {', '.join(names[:MOST_NAMED])}{more}: {kind} are not read. "
-                "If these are images or videos, convert them to JPEG, PNG, TIFF or MP4."
-            )
+            remedy = " Convert them to JPEG, PNG or TIFF." if suffix in UNREAD_SUFFIXES else ""
+            messages.append(f"Skipped {', '.join(names[:MOST_NAMED])}{more}: {kind} are not read.{remedy}")
         return messages
 
 

@@ -46,7 +46,7 @@ class Entry:
     @property
     def source(self) -> tuple[str, int | None]:
         """The input's path, and the number of the frame if it is a video."""
-        return self.image.get("path", self.image["file_name"]), self.image.get("frame")
+        return self.image.get("path") or self.image["file_name"], self.image.get("frame")
 
 
 @dataclass(frozen=True)

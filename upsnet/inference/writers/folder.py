@@ -12,7 +12,7 @@ from upsnet.inference.listing import Entry, Listing
 from upsnet.inference.origin import Origin
 from upsnet.inference.writers.image_copies import ImageCopier
 from upsnet.inference.writers.results import Result
-from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
+from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, written_files
 
 _ELSEWHERE = "Choose another output folder, or move this one away."
 
@@ -51,13 +51,17 @@ class FormatFolder:
     def check(self, sources: Iterable[str]) -> None:
         """Refuse, before any work, if predictions of these inputs would cost corrections here or mix two models."""
         self._output.check([self._prefix + PREDICTIONS_MARK])
-        if changed := [name for name in self._files() if not self._output.is_free(self._prefix + name)]:
+        present = self._files()
+        changed = [name for name in present if not self._output.is_free(self._prefix + name)]
+        mark = None if changed else read_mark(self.path)
+        if mark is not None and mark["complete"]:  # removing a label file is a correction too
+            changed = sorted(self._ever_written() - set(present))
+        if changed:
             more = f" (and {len(changed) - 1} more)" if changed[1:] else ""
             raise InputError(
-                f"{self.path / changed[0]}{more} has changed since upsnet wrote it, and may hold corrections. "
-                f"Its folder is left as it is. {_ELSEWHERE}"
+                f"{self.path / changed[0]}{more} was edited or removed since upsnet wrote it. "
+                f"That may be a correction, so its folder is left as it is. {_ELSEWHERE}"
             )
-        mark = read_mark(self.path)
         if mark is None:
             if self.path.is_dir() and any(not name.startswith(".") for name in os.listdir(self.path)):
                 raise InputError(f"{self.path} holds files that are not upsnet's predictions. {_ELSEWHERE}")
@@ -100,8 +104,13 @@ class FormatFolder:
     def _files(self) -> list[str]:
         return [name.removeprefix(self._prefix) for name in self._output.names if name.startswith(self._prefix)]
 
+    def _ever_written(self) -> set[str]:
+        """Our files here as the ledger has them, with those that the user has removed."""
+        names = written_files(self._output.root)
+        return {name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)}
+
     def _remove_unwritten(self) -> None:
-        for name in set(self._files()) - self._written - {PREDICTIONS_MARK}:
+        for name in self._ever_written() - self._written - {PREDICTIONS_MARK}:
             self._output.remove(self._prefix + name)
 
     def _write_mark(self, images: dict[str, Record], *, complete: bool) -> None:

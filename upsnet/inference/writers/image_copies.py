@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from PIL import ExifTags, Image
+import tifffile
+from PIL import Image
 
-from upsnet.data.images import read_image
+from upsnet.data.channels import is_ordinary, to_rgb
+from upsnet.data.images import read_header, read_pixels
 from upsnet.errors import InputError
 from upsnet.inference.video import read_video
 
 _BROWSER_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
-_TIFF_SUFFIXES = (".tif", ".tiff")
+_LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".avif")
 
 
 class ImageCopier:
@@ -24,7 +26,7 @@ class ImageCopier:
     It is a context manager, because it keeps the latest video open for its next frame.
     """
 
-    SUFFIXES = _BROWSER_SUFFIXES + _TIFF_SUFFIXES
+    SUFFIXES = (*_BROWSER_SUFFIXES, ".tif", ".tiff")
 
     def __init__(self) -> None:
         self._open = ExitStack()
@@ -42,9 +44,12 @@ class ImageCopier:
         if frame is not None:
             return _encoded(self._frame(source, frame), ".jpg")
         suffix = source.suffix.lower()
-        if (suffix in _TIFF_SUFFIXES and not for_browser) or (suffix in _BROWSER_SUFFIXES and not _is_turned(source)):
+        if suffix in (_BROWSER_SUFFIXES if for_browser else self.SUFFIXES) and read_header(source).orientation == 1:
             return suffix, partial(shutil.copyfile, source)
-        return _encoded(read_image(source), ".jpg" if suffix in (".jpg", ".jpeg", ".jfif", ".avif") else ".png")
+        pixels = read_pixels(source)
+        if for_browser or is_ordinary(pixels):
+            return _encoded(to_rgb(pixels), ".jpg" if suffix in _LOSSY_SUFFIXES else ".png")
+        return ".tif", partial(_write_tiff, pixels)  # training on the copy must see the full depth
 
     def _frame(self, video: Path, wanted: int) -> np.ndarray:
         if self._position is None or self._position[0] != video or self._position[1] >= wanted:
@@ -57,9 +62,11 @@ class ImageCopier:
         raise InputError(f"{video} no longer has a frame {wanted}. Predict it again.")
 
 
-def _is_turned(path: Path) -> bool:
-    with Image.open(path) as image:
-        return image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
+def _write_tiff(pixels: np.ndarray, path: Path) -> None:
+    if pixels.shape[2] == 1:
+        tifffile.imwrite(path, pixels[..., 0], photometric="minisblack")
+    else:
+        tifffile.imwrite(path, pixels, photometric="minisblack", planarconfig="contig")
 
 
 def _encoded(rgb: np.ndarray, suffix: str) -> tuple[str, Callable[[Path], object]]:
