@@ -120,4 +120,4 @@ def test_a_shutdown_that_blocks_does_not_keep_the_job(ranks_place, blocks, also,
     faults = [blocks | {"at": "shutdown", "ranks": [0, 1], "limits": {"EXIT_SECONDS": 2}}, *also]
     result = ranks_place.train("train.steps=2", "train.timeout=null", ranks=2, faults=faults)
     assert set(result.codes) == codes and ranks_place.seconds_from_fault_to(result) < STOPS_WITHIN
-    result.says("the injected error" if also else "The work is done")
+    result.says("ZeroDivisionError: the injected error" if also else "The work is done")

@@ -1,9 +1,12 @@
 """Learning, the PQ curve, the best model and patience."""
 
+import runpy
+import sys
+
 import pytest
 from safetensors.torch import load_file
 
-from tests.training.jobs import ROOT, assert_identical
+from tests.training.jobs import ROOT, TINY, assert_identical
 from tests.training.watching import RUN, Recorder, events, stop_at
 from upsnet.data.scenes import write_scenes
 from upsnet.training import validation
@@ -72,3 +75,11 @@ def test_a_best_model_on_other_images_is_kept(train, scripted, tmp_path):
         "best.kept-1.safetensors": 2,
         "best.safetensors": 4,
     }
+
+
+def test_the_example_callback_ends_the_run_at_its_goal(train, scenes, scripted, monkeypatch):
+    scripted(10, 26, 30)
+    settings = [f"data.root={scenes}", "output=run", "train.validate_every=2", "train.final_eval=false"]
+    monkeypatch.setattr(sys, "argv", ["", str(TINY), *settings])
+    names = runpy.run_path(str(ROOT / "examples/good_enough_callback.py"), run_name="__main__")
+    assert names["callback"].curve == {2: 10, 4: 26} and read_model(names["result"].weights).step == 4
