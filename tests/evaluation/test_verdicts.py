@@ -6,11 +6,11 @@ import pytest
 from tests.evaluation.test_panoptic_quality import pair
 from upsnet.evaluation.crops import typical_errors
 from upsnet.evaluation.panoptic_quality import match_segments
-from upsnet.evaluation.verdicts import VERDICT, Cause, Outcome, confusion_matrix, judge, points_lost, tally_of
+from upsnet.evaluation.verdicts import VERDICT, Cause, CountedAs, confusion_matrix, judge, points_lost, tally_of
 
 
 def causes(verdicts):
-    return {(Outcome(v["outcome"]).name, int(v["segment"])): Cause(v["cause"]).name for v in verdicts}
+    return {(CountedAs(v["counted_as"]).name, int(v["segment"])): Cause(v["cause"]).name for v in verdicts}
 
 
 def slow_causes(truth, prediction):
@@ -95,7 +95,7 @@ def test_a_planted_error_is_charged_to_its_cause(case, cause, points):
 
 def test_typical_errors_follow_the_loss_and_spread_over_sizes():
     verdicts = np.zeros(76, VERDICT)
-    verdicts["outcome"], verdicts["area"] = Outcome.FALSE_NEGATIVE, np.arange(76)[::-1]
+    verdicts["counted_as"], verdicts["area"] = CountedAs.FALSE_NEGATIVE, np.arange(76)[::-1]
     verdicts["cause"][50:60] = Cause.SPLIT
-    verdicts[60:] = Outcome.TRUE_POSITIVE, Cause.OUTLINE, 0, -1, 1, 5, 0.76  # good matches are no errors to show
+    verdicts[60:] = CountedAs.TRUE_POSITIVE, Cause.OUTLINE, 0, -1, 1, 5, 0.76  # good matches are no errors to show
     assert [row for _, _, row in typical_errors(verdicts, 2)] == [44, 34, 24, 14, 4, 54]

@@ -15,7 +15,7 @@ from upsnet.evaluation.records import ANALYSIS_JSON, Record, as_stored, as_text
 from upsnet.evaluation.verdicts import confusion_matrix, tally_of
 from upsnet.storage.ownership import OutputFolder
 
-SIDES = (0, 8, 16, 32, 64, 128, 256, None)  # edges of the size bins: the root of an object's area, in pixels
+SIDES = (0, 8, 16, 32, 64, 128, 256)  # where the size bins begin: the root of an object's area, in pixels
 
 
 class Analysis:
@@ -57,7 +57,7 @@ class Analysis:
 
     def _by_size(self, objects: np.ndarray) -> list[Record]:
         rows = []
-        for least, limit in itertools.pairwise(SIDES):
+        for least, limit in itertools.zip_longest(SIDES, SIDES[1:]):
             chosen = objects[(objects["area"] >= least**2) & (objects["area"] < (limit or np.inf) ** 2)]
             if len(chosen):
                 rows.append({"from": least, "below": limit, **self._figures(tally_of(chosen, self._num_classes))})
@@ -65,7 +65,7 @@ class Analysis:
 
     def _image_row(self, image: JudgedImage) -> Record:
         """An image's figures, and its sums for each class that it has, as `[class, IoU, TP, FP, FN]`."""
-        info, tally = self._split.info(image.index), tally_of(image.verdicts, self._num_classes)
+        info, tally = self._split.info(image.position), tally_of(image.verdicts, self._num_classes)
         sums = [
             [n, round(float(tally.iou[n]), 6), int(tally.tp[n]), int(tally.fp[n]), int(tally.fn[n])]
             for n in np.unique(image.verdicts["class"]).tolist()

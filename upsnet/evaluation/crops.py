@@ -14,7 +14,7 @@ from upsnet.data.split import Split
 from upsnet.evaluation.examples import save_picture
 from upsnet.evaluation.records import Record
 from upsnet.evaluation.table import CAUSES
-from upsnet.evaluation.verdicts import Cause, Outcome, points_lost
+from upsnet.evaluation.verdicts import Cause, CountedAs, points_lost
 from upsnet.inference.drawing import class_color
 from upsnet.storage.ownership import OutputFolder
 from upsnet.structures import Categories
@@ -30,7 +30,7 @@ TINT = 0.3
 
 
 class JudgedImage(NamedTuple):
-    index: int  # in the split
+    position: int  # in the split
     verdicts: np.ndarray
     png: Path  # the predicted ids
     predicted_classes: np.ndarray
@@ -99,7 +99,7 @@ def write_crops(folder: OutputFolder, split: Split, images: list[JudgedImage]) -
     for owner, rows in itertools.groupby(sorted(names), key=lambda row: int(owners[row])):
         image = images[owner]
         try:
-            truth = split.read(image.index)
+            truth = split.read(image.position)
         except UnreadableImage as error:
             log.warning("%s It is left out of the typical errors.", error)
             continue
@@ -111,10 +111,10 @@ def write_crops(folder: OutputFolder, split: Split, images: list[JudgedImage]) -
             records[row] = {
                 "class": int(verdict["class"]),
                 "cause": list(CAUSES)[verdict["cause"]],
-                "outcome": Outcome(verdict["outcome"]).name.lower(),
+                "counted_as": CountedAs(verdict["counted_as"]).name.lower(),
                 "other_class": int(verdict["other_class"]) if verdict["other_class"] >= 0 else None,
                 "iou": round(float(verdict["iou"]), 4),
-                "file_name": split.info(image.index).file_name,
+                "file_name": split.info(image.position).file_name,
                 "picture": names[row],
                 "checksum": save_picture(folder, names[row], picture),
             }
@@ -153,7 +153,7 @@ def _draw(
     rgb: np.ndarray, sides: list[tuple[np.ndarray, np.ndarray]], verdict: np.void, categories: Categories
 ) -> np.ndarray:
     """`sides` holds the ids and the classes of the labels and of the prediction. Only the classes involved show."""
-    own_side, segment = int(verdict["outcome"] == Outcome.FALSE_POSITIVE), int(verdict["segment"])
+    own_side, segment = int(verdict["counted_as"] == CountedAs.FALSE_POSITIVE), int(verdict["segment"])
     window, panels = Window.around(sides[own_side][0] == segment), []
     for side, (ids, classes) in enumerate(sides):
         involved = np.flatnonzero(np.isin(classes, [verdict["class"], verdict["other_class"]])).tolist()

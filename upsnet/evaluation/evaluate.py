@@ -78,9 +78,8 @@ def evaluate_split(predictor: Predictor, split: Split, identity: Identity, folde
 
     Every rank must call it, and gets the same metrics. Only the `folder` of rank 0 counts.
     """
-    swept = set(
-        evenly_spaced(len(split), thresholds.MOST_IMAGES) if split.labelled and split.categories.num_things else ()
-    )
+    has_objects = split.labelled and split.categories.num_things > 0
+    swept = set(evenly_spaced(len(split), thresholds.MOST_IMAGES if has_objects else 0))
     outcomes = map_images(partial(_score, predictor, split, swept), split, range(len(split)), cluster)
     if cluster.rank == 0:
         metrics = _collect(outcomes, split, identity, folder, predictor.model.config.learn_unlabelled)

@@ -51,7 +51,7 @@ class Output:
     instances: list[Record]  # with class indices as `category_id`
 
 
-class Results:
+class ResultWriter:
     """Takes the images' outputs as they come, and holds them in a staging folder until `publish`."""
 
     def __init__(
@@ -104,14 +104,14 @@ class Results:
 
 
 @contextmanager
-def open_results(root: Path, split: Split, identity: Identity) -> Iterator[Results]:
+def open_results(root: Path, split: Split, identity: Identity) -> Iterator[ResultWriter]:
     """Take the folder, refusing at once if a file of the user's stands where a result belongs."""
     with open_output(root) as folder:
         _check_room(folder, split)
         _discard(root / STAGING)  # left by an evaluation that was killed
         try:
             with ExitStack() as lists:
-                yield Results(folder, OutputFolder(root / STAGING), split, identity, lists)
+                yield ResultWriter(folder, OutputFolder(root / STAGING), split, identity, lists)
         finally:
             _discard(root / STAGING)
 

@@ -16,14 +16,16 @@ from upsnet.evaluation.panoptic_quality import MATCH_IOU, Matching, Tally
 NEAR_IOU = 0.1  # above this, an unmatched prediction is a poor attempt at an unmatched segment
 
 
-class Outcome(IntEnum):
+class CountedAs(IntEnum):
+    """How a segment enters PQ."""
+
     TRUE_POSITIVE = 0
     FALSE_POSITIVE = 1
     FALSE_NEGATIVE = 2
 
 
 class Cause(IntEnum):
-    """Where several fit an unmatched segment, wrong class wins over split, split over merged, and that over outline."""
+    """Why a segment costs PQ. Where several fit, the order is wrong class, split, merged, outline."""
 
     MISSED = 0  # a label for which none of the others holds
     FALSE = 1  # likewise, a prediction
@@ -35,7 +37,7 @@ class Cause(IntEnum):
 
 VERDICT = np.dtype(
     [
-        ("outcome", "i1"),
+        ("counted_as", "i1"),
         ("cause", "i1"),
         ("class", "i4"),
         ("other_class", "i4"),  # of the partner in a wrong class; else -1
@@ -49,8 +51,8 @@ VERDICT = np.dtype(
 def judge(matching: Matching) -> np.ndarray:
     """One `VERDICT` for each true positive, false negative and false positive of an image."""
     pairs, matches = matching.pairs, matching.matches
-    labels = _blank(Outcome.FALSE_NEGATIVE, Cause.MISSED, matching.true_classes, matching.true_area)
-    found = _blank(Outcome.FALSE_POSITIVE, Cause.FALSE, matching.predicted_classes, matching.predicted_area)
+    labels = _blank(CountedAs.FALSE_NEGATIVE, Cause.MISSED, matching.true_classes, matching.true_area)
+    found = _blank(CountedAs.FALSE_POSITIVE, Cause.FALSE, matching.predicted_classes, matching.predicted_area)
 
     unmatched = matching.false_negatives[pairs.true] & ~np.isin(pairs.predicted, matches.predicted)
     near = pairs.where(pairs.same_class & unmatched & (pairs.iou > NEAR_IOU))
@@ -72,13 +74,13 @@ def judge(matching: Matching) -> np.ndarray:
         labels["cause"][chosen.true] = found["cause"][chosen.predicted] = cause
 
     hits = labels[matches.true]
-    hits["outcome"], hits["cause"], hits["iou"] = Outcome.TRUE_POSITIVE, Cause.OUTLINE, matches.iou
+    hits["counted_as"], hits["cause"], hits["iou"] = CountedAs.TRUE_POSITIVE, Cause.OUTLINE, matches.iou
     return np.concatenate([hits, labels[matching.false_negatives], found[matching.false_positives]])
 
 
-def _blank(outcome: Outcome, cause: Cause, classes: np.ndarray, areas: np.ndarray) -> np.ndarray:
+def _blank(counted_as: CountedAs, cause: Cause, classes: np.ndarray, areas: np.ndarray) -> np.ndarray:
     verdicts = np.zeros(len(classes), VERDICT)
-    verdicts["outcome"], verdicts["cause"], verdicts["other_class"] = outcome, cause, -1
+    verdicts["counted_as"], verdicts["cause"], verdicts["other_class"] = counted_as, cause, -1
     verdicts["class"], verdicts["area"], verdicts["segment"] = classes, areas, 1 + np.arange(len(classes))
     return verdicts
 
@@ -86,14 +88,16 @@ def _blank(outcome: Outcome, cause: Cause, classes: np.ndarray, areas: np.ndarra
 def points_lost(verdicts: np.ndarray, num_classes: int) -> np.ndarray:
     """The terms of the sum above by class and cause, [C, 6], before they are divided by W."""
     lost = np.zeros((num_classes, len(Cause)))
-    terms = np.where(verdicts["outcome"] == Outcome.TRUE_POSITIVE, 1 - verdicts["iou"], 0.5)
+    terms = np.where(verdicts["counted_as"] == CountedAs.TRUE_POSITIVE, 1 - verdicts["iou"], 0.5)
     np.add.at(lost, (verdicts["class"], verdicts["cause"]), terms)
     return lost
 
 
 def tally_of(verdicts: np.ndarray, num_classes: int) -> Tally:
     """PQ's sums over any selection of verdicts."""
-    counts = (np.bincount(verdicts["class"][verdicts["outcome"] == kind], minlength=num_classes) for kind in Outcome)
+    counts = (
+        np.bincount(verdicts["class"][verdicts["counted_as"] == kind], minlength=num_classes) for kind in CountedAs
+    )
     return Tally(np.bincount(verdicts["class"], verdicts["iou"], num_classes), *counts)
 
 
@@ -104,7 +108,7 @@ def confusion_matrix(verdicts: np.ndarray, num_classes: int) -> np.ndarray:
     row adds up to TP + FN, and its column to TP + FP.
     """
     matrix = np.zeros((num_classes + 1, num_classes + 1), np.int64)
-    hits, false, missed = (verdicts[verdicts["outcome"] == kind] for kind in Outcome)
+    hits, false, missed = (verdicts[verdicts["counted_as"] == kind] for kind in CountedAs)
     np.add.at(matrix, (hits["class"], hits["class"]), 1)
     np.add.at(matrix, (missed["class"], missed["other_class"]), 1)  # -1 is the last column
     np.add.at(matrix, (-1, false["class"][false["other_class"] < 0]), 1)

@@ -1,5 +1,5 @@
 """Self-contained pages about runs and evaluations."""
 
-from upsnet.report.page import render_report, write_report
+from upsnet.report.page import write_report
 
-__all__ = ["render_report", "write_report"]
+__all__ = ["write_report"]

@@ -12,7 +12,7 @@ FEW_POINTS = 30  # up to this many are drawn as dots too, and not smoothed
 
 
 @dataclass(frozen=True)
-class Chart:
+class LineChart:
     title: str
     last: str  # the newest value
     width: int
@@ -37,7 +37,7 @@ class Chart:
 
 def line_chart(
     title: str, series: list[tuple[float, float]], width: int, smooth: bool = False, marks: list[float] | None = None
-) -> Chart:
+) -> LineChart:
     """Chart at least one finite (step, value) pair. The value axis starts at zero."""
     points = np.array(series, np.float64)
     if len(points) > MOST_POINTS:
@@ -60,7 +60,7 @@ def line_chart(
     def polyline(heights: np.ndarray) -> str:
         return " ".join(f"{x(step)},{y(value)}" for step, value in zip(steps, heights, strict=True))
 
-    return Chart(
+    return LineChart(
         title=title,
         last=_number(series[-1][1], digits=4),
         width=width,

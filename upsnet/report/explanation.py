@@ -64,6 +64,6 @@ def _errors(results: Path, analysis: Record, shown: list[str]) -> dict[str, list
 def _caption(error: Record, names: list[str]) -> str:
     cause = CAUSES[error["cause"]].capitalize()
     if error["other_class"] is not None:
-        side = "labelled" if error["outcome"] == "false_positive" else "predicted"
+        side = "labelled" if error["counted_as"] == "false_positive" else "predicted"
         return f"{cause}: {side} {names[error['other_class']]}"
-    return f"{cause}: IoU {error['iou']:.2f}" if error["outcome"] == "true_positive" else cause
+    return f"{cause}: IoU {error['iou']:.2f}" if error["counted_as"] == "true_positive" else cause

@@ -10,7 +10,7 @@ from typing import Any
 from upsnet.errors import InputError
 from upsnet.evaluation import table
 from upsnet.evaluation.records import EXAMPLES_JSON, METRICS_JSON, REPORT, read_if_sound, read_record
-from upsnet.report.charts import Chart, line_chart
+from upsnet.report.charts import LineChart, line_chart
 from upsnet.report.explanation import explain
 from upsnet.report.run_state import read_run_model, results_of
 from upsnet.report.templates import fill_template, picture_url
@@ -42,49 +42,40 @@ class EventGroup:
 
 
 def write_report(run: Path) -> Path:
-    """Write `report.html` in a run's folder. Any of the run's files may be missing or damaged."""
-    return _write(run, render_report(run))
+    """Write `report.html` in a run's folder. Any of the run's files may be missing or damaged.
 
-
-def render_report(run: Path) -> str:
-    """The page of a run. It shows scores only if they are those of the run's present model."""
-    return _run_page(run)[0]
+    The page shows scores only if they are those of the run's present model.
+    """
+    _write_run_page(run)
+    return run / REPORT
 
 
 def update_reports(results: Path) -> Path:
     """Report on a new evaluation: on its run's page if that shows it, and else on a page in its own folder."""
-    run = results.parent
-    if is_run_folder(run):
-        page, shown = _run_page(run)
+    if is_run_folder(run := results.parent):
         try:
-            written = _write(run, page)
+            if _write_run_page(run) == results:
+                return run / REPORT
         except InputError as error:
             log.warning("%s", error)
-        else:
-            if shown == results:
-                return written
-    metrics = read_record(results / METRICS_JSON) or {}
-    return _write(results, _render(Path(metrics["weights"]["file"]).name, results, metrics, [], [], is_run=False))
+    with open_output(results) as output:
+        metrics = read_record(results / METRICS_JSON) or {}
+        output.write_text(
+            REPORT, _render(Path(metrics["weights"]["file"]).name, results, metrics, [], [], is_run=False)
+        )
+    return results / REPORT
 
 
-def _write(folder: Path, page: str) -> Path:
-    with open_output(folder) as output:
+def _write_run_page(run: Path) -> Path | None:
+    """Write the page, and return the folder of the results that it shows."""
+    with open_output(run) as output:  # first, so that a page made from an older model cannot replace a newer one
+        steps, events = read_json_lines(run / "metrics.jsonl"), read_json_lines(run / "events.jsonl")
+        model, file = read_run_model(run), run / "config.yaml"
+        config = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None
+        results, metrics = (model and results_of(run, model, events)) or (None, {})
+        page = _render(run.resolve().name, results, metrics, steps, events, is_run=True, model=model, config=config)
         output.write_text(REPORT, page)
-    return folder / REPORT
-
-
-def _run_page(run: Path) -> tuple[str, Path | None]:
-    """The page, and the folder of the results that it shows."""
-    steps, events = read_json_lines(run / "metrics.jsonl"), read_json_lines(run / "events.jsonl")
-    model, config = read_run_model(run), run / "config.yaml"
-    results, metrics = (model and results_of(run, model, events)) or (None, {})
-    page = _render(
-        *(run.resolve().name, results, metrics, steps, events),
-        is_run=True,
-        model=model,
-        config=config.read_text(encoding="utf-8", errors="replace") if config.is_file() else None,
-    )
-    return page, results
+    return results
 
 
 def _render(name: str, results: Path | None, metrics: Row, steps: list[Row], events: list[Row], **facts: Any) -> str:
@@ -118,7 +109,7 @@ def _is_finite(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _main_charts(steps: list[Row], events: list[Row], headline: str) -> list[Chart]:
+def _main_charts(steps: list[Row], events: list[Row], headline: str) -> list[LineChart]:
     marks = [step for step, _ in _series([event for event in events if event.get("kind") in MARKED_EVENTS], "step")]
     wanted = [
         ("Loss", _series(steps, "loss"), True, marks),
@@ -140,7 +131,7 @@ def _validation_curves(events: list[Row], headline: str) -> list[tuple[str, list
     return [(titles[key] + where, _series(alike, key)) for key in sorted(titles, key=lambda key: key != headline)]
 
 
-def _small_charts(steps: list[Row]) -> list[Chart]:
+def _small_charts(steps: list[Row]) -> list[LineChart]:
     names = dict.fromkeys(key for row in steps for key in row)
     wanted = [name for suffix in ("_loss", "_accuracy") for name in names if name.endswith(suffix)]
     return [line_chart(name, series, NARROW, smooth=True) for name in wanted if (series := _series(steps, name))]
