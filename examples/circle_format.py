@@ -30,7 +30,8 @@ def read(source: Source, listing: Listing) -> None:
     with source.labels.open(encoding="utf-8-sig", newline="") as file:
         for line, row in enumerate(csv.DictReader(file), start=2):
             try:
-                circles[row["image"]].append((line, row["class"], *(float(row[key]) for key in ("x", "y", "radius"))))
+                x, y, radius = (float(row[key]) for key in ("x", "y", "radius"))
+                circles[row["image"]].append((line, row["class"], x, y, radius))
             except (KeyError, TypeError, ValueError) as error:
                 raise InputError(f"{source.labels}, line {line}: must give image, class, x, y and radius.") from error
     for name, path in zip(circles, listing.find_images(list(circles)), strict=True):

@@ -146,3 +146,12 @@ def test_weights_add_the_ranking_of_disputed_labels(tmp_path, capsys):
     assert (first["file_name"], first["bbox"]) == (content["images"][0]["file_name"], wrong["bbox"])
     assert check_data([root], [], False, *arguments) == 0
     assert "looks like" in capsys.readouterr().out and (tmp_path / "out/disputed.html").is_file()
+
+
+def test_findings_come_even_where_nothing_can_be_written(tmp_path, capsys, caplog, monkeypatch):
+    write(tmp_path / "data", instances())
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("UPSNET_CACHE", str(tmp_path / "file"))
+    assert check_data([tmp_path / "data"], [], True, tmp_path / "file/sheet.png") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["splits"]["train"]["segments"], report["sheet"]) == (4, None) and "UPSNET_CACHE" in caplog.text

@@ -43,6 +43,9 @@ def with_masks(files):
     content = instances(files)
     content["annotations"][1]["segmentation"] = rle(2, 6, 12, 14)
     content["annotations"][3]["segmentation"] = {"size": [24, 32], "counts": [112, 6, 18, 6, 626]}
+    content["annotations"][5]["segmentation"] = []
+    content["annotations"][6]["ignore"] = 1
+    content["annotations"][7]["segmentation"] = [rle(4, 16, 8, 19), rle(4, 18, 8, 22)]
     content["categories"][1] |= {"color": [1, 2, 3], "supercategory": "road"}
     return content
 

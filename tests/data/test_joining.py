@@ -9,6 +9,7 @@ from tests.data.exports import PICTURE, WIDTH, instances, open_train, panoptic, 
 from upsnet.config import Config, DataConfig, load_config
 from upsnet.config.loading import config_from_tree
 from upsnet.data.opening import open_training, open_training_as, open_validation
+from upsnet.data.samples import TrainingSamples
 from upsnet.errors import InputError
 from upsnet.storage.ownership import PREDICTIONS_MARK, open_output
 
@@ -168,3 +169,10 @@ def test_a_misspelt_class_is_refused(tmp_path, keys):
 def test_dropping_every_class_is_refused(tmp_path):
     with pytest.raises(InputError, match="leave no class"):
         open_train(export(tmp_path, [0]), drop=["road", "car"], ignore="dog")
+
+
+def test_objects_of_an_ignored_class_are_no_negatives_but_its_large_regions_hide_no_false_box(tmp_path):
+    split = open_train(export(tmp_path, [0]), ignore=["car", "road"])
+    assert sorted((item["area"], item["iscrowd"]) for item in split.instances(0)) == [(24, 0), (80, 1), (144, 1)]
+    target = TrainingSamples(split, DataConfig(sizes=24, flip=False), 0).draw(0)[0].target
+    assert sorted(target.ignored_boxes.tolist()) == [[2, 6, 12, 14], [16, 8, 28, 20]]

@@ -137,11 +137,13 @@ def test_objects_that_cannot_be_learnt_are_ignored_in_training_and_scoring(tmp_p
     write(tmp_path, content)
     split = open_train(tmp_path, background=background)
     assert picture(split) == [("background", 4 * WIDTH)] * background + DOG_IGNORED
-    is_known = "category_id" not in change
-    assert [item["area"] for item in split.instances(0) if item["iscrowd"]] == [24] * is_known
+    crowds = [
+        (split.categories[item["category_id"]].name, item["area"]) for item in split.instances(0) if item["iscrowd"]
+    ]
+    assert crowds == [("car", 24)] * ("category_id" in change) + [("dog", 24)]
     assert split.segment_table().is_object.sum() == 2
     marked = split.read(0, mark_ignored=True)
-    assert (marked.classes[-1], marked.crowd[-1], (marked.ids == len(marked.classes)).sum()) == (VOID, is_known, 24)
+    assert (marked.classes[-1], marked.crowd[-1], (marked.ids == len(marked.classes)).sum()) == (VOID, True, 24)
     assert split.unlabelled_fraction == (0 if background else 4 / HEIGHT)
 
 

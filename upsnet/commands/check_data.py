@@ -58,17 +58,19 @@ def check_data(
     from upsnet.commands.data_sheet import is_sheet_name, write_sheet
     from upsnet.commands.disputes import report_disputes
     from upsnet.console import progress
+    from upsnet.data.cache import writable_cache
     from upsnet.data.inspection import Inspection
     from upsnet.weights.model_file import read_model
 
     model = read_model(weights.expanduser()) if weights else None
     config = _config(roots, settings, model.config if model else None)
-    inspection = Inspection(config.data, model.categories if model else None)
-    with progress(sum(len(index) for index in inspection.indexes.values()), "Checking") as bar:
-        inspection.run(bar.advance)
-    findings = collect_findings(inspection, config)
-    if inspection.train and (sheet := write_sheet(inspection.train, roots, output)):
-        findings["sheet"] = str(sheet)
+    with writable_cache() as cache:
+        inspection = Inspection(config.data, cache, model.categories if model else None)
+        with progress(sum(len(index) for index in inspection.indexes.values()), "Checking") as bar:
+            inspection.run(bar.advance)
+        findings = collect_findings(inspection, config)
+        if inspection.train and (sheet := write_sheet(inspection.train, roots, output)):
+            findings["sheet"] = str(sheet)
     if not as_json:
         print_findings(findings)
     if weights and inspection.trainable:

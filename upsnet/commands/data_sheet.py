@@ -12,6 +12,7 @@ from upsnet.data.cache import cache_folder
 from upsnet.data.images import UnreadableImage, to_rgb
 from upsnet.data.split import Split
 from upsnet.data.transforms import resize_image
+from upsnet.errors import InputError
 from upsnet.inference.drawing import draw
 from upsnet.storage.atomic import shortened
 from upsnet.storage.ownership import OutputFolder
@@ -31,8 +32,9 @@ def write_sheet(split: Split, roots: Sequence[Path], output: Path | None) -> Pat
         name = next(name for name in names if folder.is_free(name))
         try:
             folder.write_bytes(name, cv2.imencode(path.suffix, sheet[..., ::-1])[1].tobytes())
-        except OSError as error:
-            log.warning("%s cannot be written (%s). `--output` chooses another place.", path, error.strerror)
+        except (OSError, InputError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "a file stands where its folder belongs"
+            log.warning("%s cannot be written (%s). `--output` chooses another place.", path, reason)
             continue
         if name != path.name:
             log.warning("%s is not a sheet as upsnet wrote it, so it is kept, and the new one is %s.", path, name)

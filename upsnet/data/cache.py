@@ -5,8 +5,9 @@ import hashlib
 import inspect
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -31,25 +32,40 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "upsnet"
 
 
-def open_index(source: Source, afresh: bool = False) -> Index:
+@contextmanager
+def writable_cache() -> Iterator[Path]:
+    """Yield the cache, or a temporary folder in its place if it cannot be written."""
+    with ExitStack() as stack:
+        cache = cache_folder()
+        try:
+            (cache / "indexes").mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=cache / "indexes").close()
+        except OSError as error:
+            log.warning("%s cannot be written (%s). Set UPSNET_CACHE before you train.", cache, error.strerror)
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        yield cache
+
+
+def open_index(source: Source, afresh: bool = False, cache: Path | None = None) -> Index:
     """The source's index. It is built if it is missing, damaged or stale, and with `afresh` in any case."""
+    cache = cache or cache_folder()
     place = source.format, source.labels, source.image_folders, source.details, source.settings, source.predicted
     key = hashlib.sha256(ascii((FORMAT_VERSION, *place)).encode()).hexdigest()[:24]
-    path = cache_folder() / "indexes" / f"{key}.index"
+    path = cache / "indexes" / f"{key}.index"
     if not afresh and (index := _fresh(path)) is not None:
         return index
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # the other ranks wait here, and then find it built
             if afresh or (index := _fresh(path)) is None:
-                _build(source, path)
+                _build(source, path, cache)
                 index = Index(path)
     except OSError as error:
         culprit = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | bytes | Path) else path
-        if not culprit.is_relative_to(cache_folder()) and not path.is_relative_to(culprit):
+        if not culprit.is_relative_to(cache) and not path.is_relative_to(culprit):
             raise InputError(f"{culprit}: cannot be read ({error.strerror}).") from error
         raise InputError(
-            f"{cache_folder()}: cannot store the index of {source.labels} there ({error.strerror}). "
+            f"{cache}: cannot store the index of {source.labels} there ({error.strerror}). "
             "Free some space, or set UPSNET_CACHE to a writable folder."
         ) from error
     return index
@@ -64,11 +80,11 @@ def _fresh(path: Path) -> Index | None:
     return index if index.is_fresh() else None
 
 
-def _build(source: Source, path: Path) -> None:
+def _build(source: Source, path: Path, cache: Path) -> None:
     log.info("Indexing %s", source.labels)
     read = find_format(source.format).read
     with _collector_paused():
-        listing = Listing(source, cache_folder() / "images")
+        listing = Listing(source, cache / "images")
         if file := getattr(inspect.getmodule(read), "__file__", None):  # so that a reader's author sees each edit work
             listing.watch(file)
         read(source, listing)

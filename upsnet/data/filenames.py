@@ -139,7 +139,7 @@ class Finder:
 
     @cached_property
     def _images_by_stem(self) -> dict[str, list[str]]:
-        by_stem = defaultdict(list)
+        by_stem: defaultdict[str, list[str]] = defaultdict(list)
         for name, paths in self._paths.items():
             stem, suffix = os.path.splitext(name)
             if suffix in IMAGE_SUFFIXES:

@@ -160,6 +160,8 @@ class ImageLabels:
             self.report("bad_shape", id, f"{fault}. That polygon is dropped.")
         agrees = box is not None and shapes.boxes_agree(stated := self._stretched(box), packed.box)
         role = Role.IGNORED if ignore or position == NO_CATEGORY else Role.MASK
+        if position == NO_CATEGORY:
+            crowd = ignore or category is not IGNORED
         entry.annotations.append(
             Annotation(0, position, crowd, stated if agrees else packed.box, packed.shape, None, role)
         )

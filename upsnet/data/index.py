@@ -170,7 +170,7 @@ def write_index(path: Path, listing: Listing) -> None:
     }
     with replacing(path) as partial, partial.open("wb") as file:
         crc = 0
-        for piece in (json.dumps(header).encode() + b"\n", *(arrays[name].data for name in _ARRAYS)):
+        for piece in (memoryview(json.dumps(header).encode() + b"\n"), *(arrays[name].data for name in _ARRAYS)):
             file.write(piece)
             crc = zlib.crc32(piece, crc)
         file.write(crc.to_bytes(4))

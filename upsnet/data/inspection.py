@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -40,9 +41,9 @@ class SplitCounts:
 class Inspection:
     """Opens the data as training would, but afresh; `run` then reads all of it. Faults are collected, not raised."""
 
-    def __init__(self, config: DataConfig, categories: Categories | None = None) -> None:
+    def __init__(self, config: DataConfig, cache: Path, categories: Categories | None = None) -> None:
         """`categories` are a model's. Without them, the classes come from the labels."""
-        self.config, self.opener = config, Opener(config, afresh=True)
+        self.config, self.opener = config, Opener(config, afresh=True, cache=cache)
         self.problems = Problems()
         self.counts: dict[str, SplitCounts] = {}
         self.train: Split | None = None

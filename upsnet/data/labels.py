@@ -81,7 +81,7 @@ class Interpretation(NamedTuple):
         rows = []
         for value, owner in zip(regions.values.tolist(), owners, strict=True):
             if owner is not None:
-                rows.append((*self._meaning(entry.annotations[owner], mark_ignored), owner))
+                rows.append((*self._meaning(entry, entry.annotations[owner], mark_ignored), owner))
             else:
                 rows.append((*(unlisted if value else (self.unlabelled, False, False)), 0))
         classes, crowd, apart, rank = np.array(rows, np.int64).T  # the benchmarks rank crowds by their file's order
@@ -124,15 +124,22 @@ class Interpretation(NamedTuple):
         ids = shapes.paint([a.shape for a in annotations], None if self.ordered else on_top, entry.height, entry.width)
         return np.where(ids, ids.astype(np.int64) + (_PAINTED - 1), read_label(entry)) if entry.label_path else ids
 
-    def _meaning(self, annotation: Annotation, mark_ignored: bool) -> tuple[int, bool, bool]:
+    def _meaning(self, entry: Entry, annotation: Annotation, mark_ignored: bool) -> tuple[int, bool, bool]:
         """An annotation's class, its crowd flag, and whether it stays apart from its like."""
         class_ = self.class_of(annotation)
         if class_ == DROPPED or annotation.role == Role.UNLABELLED:
             return self.unlabelled, False, False
         if class_ == VOID or annotation.role in (Role.IGNORED, Role.BOX):
-            is_object = class_ >= self.num_stuff or (class_ == VOID and annotation.role == Role.BOX)
+            is_object = class_ >= self.num_stuff or (class_ == VOID and may_be_an_object(entry, annotation))
             return VOID, is_object, mark_ignored
         if class_ >= self.num_stuff:
             return class_, annotation.crowd and self.keep_crowds, False
         crowd = annotation.crowd and annotation.category in self.crowd_stuff
         return class_, crowd, crowd
+
+
+def may_be_an_object(entry: Entry, annotation: Annotation) -> bool:
+    """Whether an annotation with no class is to be ignored by the detector too. A large one is taken for stuff."""
+    x1, y1, x2, y2 = annotation.box
+    is_small = 4 * (x2 - x1) * (y2 - y1) < entry.height * entry.width
+    return annotation.role == Role.BOX or (is_small and (annotation.crowd or annotation.category != NO_CATEGORY))

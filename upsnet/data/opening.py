@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -65,15 +66,16 @@ def open_validation(config: DataConfig, categories: Categories | None) -> Split:
 class Opener:
     """Makes splits of the sources that a config chooses. It logs what it assumes, and leaves repairs to its caller."""
 
-    def __init__(self, config: DataConfig, afresh: bool = False) -> None:
-        """With `afresh`, no index from an earlier command is trusted."""
-        self.config, self.catalogue, self._afresh = config, Catalogue(config), afresh
+    def __init__(self, config: DataConfig, afresh: bool = False, cache: Path | None = None) -> None:
+        """With `afresh`, no index from an earlier command is trusted. `cache` replaces the usual folder of indexes."""
+        self.config, self.catalogue = config, Catalogue(config)
+        self._afresh, self._cache = afresh, cache
         self.notes = checks.Notes()
         self._indexes: dict[str, Index] = {}
 
     def index(self, source: Source) -> Index:
         if (key := ascii(source)) not in self._indexes:
-            self._indexes[key] = open_index(source, self._afresh)
+            self._indexes[key] = open_index(source, self._afresh, self._cache)
         return self._indexes[key]
 
     def training(self, categories: Categories | None = None) -> tuple[Split, Split | None]:

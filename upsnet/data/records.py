@@ -82,7 +82,7 @@ class Role(IntEnum):
 class Annotation(NamedTuple):
     id: int  # its value in the label image, if that holds its pixels
     category: int  # a position in `Listing.categories`, or NO_CATEGORY
-    crowd: bool
+    crowd: bool  # with NO_CATEGORY, this tells an object of an unknown class from a void region
     box: Box  # for statistics and box AP; training takes boxes from the pixels
     shape: bytes = b""  # see `shapes`; empty where the label image holds the pixels
     area: float | None = None  # as stated, to be checked

@@ -13,7 +13,7 @@ from upsnet.data import shapes
 from upsnet.data.fields import as_key
 from upsnet.data.images import UnreadableImage, read_pixels
 from upsnet.data.index import Index
-from upsnet.data.labels import Interpretation, Labelled
+from upsnet.data.labels import Interpretation, Labelled, may_be_an_object
 from upsnet.data.records import Entry, Role, Source, read_each, spread
 from upsnet.structures import VOID, Categories
 
@@ -159,18 +159,19 @@ class Split:
         """The whole, overlapping masks of the things, or None where the id map is the only truth.
 
         Each is a COCO annotation whose `category_id` is a class and whose `segmentation` is a compressed RLE mask.
-        Ignored objects are crowds. Objects that the id map lacks are left out, unless they come from a second file.
+        An ignored object is a crowd, and of every class if it has none. Objects that the id map lacks are left
+        out, unless they come from a second file.
         """
         part, row = self.locate(i)
         entry = part.index.entry(row)
         if part.index.num_masks and not part.index.has_label_images:
             visible = set(part.reading.regions(entry)[1])
             entry.annotations = [a for n, a in enumerate(entry.annotations) if n in visible]
-            return _instances(entry, part.reading)
+            return _instances(entry, part.reading, len(self.categories))
         if part.instances and as_key(entry.id) in part.instances.rows_by_id:
             other = part.instances.index.entry(part.instances.rows_by_id[as_key(entry.id)])
             if (other.path, other.height, other.width) == (entry.path, entry.height, entry.width):
-                return _instances(other, part.instances.reading)
+                return _instances(other, part.instances.reading, len(self.categories))
         return None
 
     def locate(self, i: int) -> tuple[Part, int]:
@@ -204,21 +205,20 @@ def read_entry(entry: Entry) -> np.ndarray:
     return read_pixels(entry.path, (entry.height, entry.width), as_stored=entry.as_stored)
 
 
-def _instances(entry: Entry, reading: Interpretation) -> list[dict[str, Any]]:
+def _instances(entry: Entry, reading: Interpretation, num_classes: int) -> list[dict[str, Any]]:
     instances = []
     for annotation in entry.annotations:
         class_ = reading.class_of(annotation)
-        if class_ >= reading.num_stuff:
+        if class_ >= reading.num_stuff or (class_ == VOID and may_be_an_object(entry, annotation)):
             x1, y1, x2, y2 = annotation.box
             rle = shapes.to_rle(annotation.shape or shapes.rectangle(annotation.box), entry.height, entry.width)
-            ignored = annotation.role in (Role.IGNORED, Role.BOX)
-            instances.append(
-                {
-                    "category_id": class_,
-                    "segmentation": rle,
-                    "bbox": [x1, y1, x2 - x1, y2 - y1],
-                    "area": int(coco_mask.area(rle)),
-                    "iscrowd": int(ignored or (annotation.crowd and reading.keep_crowds)),
-                }
-            )
+            ignored = class_ == VOID or annotation.role in (Role.IGNORED, Role.BOX)
+            instance = {
+                "segmentation": rle,
+                "bbox": [x1, y1, x2 - x1, y2 - y1],
+                "area": int(coco_mask.area(rle)),
+                "iscrowd": int(ignored or (annotation.crowd and reading.keep_crowds)),
+            }
+            classes = range(reading.num_stuff, num_classes) if class_ == VOID else [class_]
+            instances += [{"category_id": each, **instance} for each in classes]
     return instances

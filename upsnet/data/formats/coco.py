@@ -18,7 +18,7 @@ from upsnet.errors import InputError
 __all__ = ["detect", "read", "read_document"]
 
 COMPARED_IMAGES = 500  # label PNGs of a split that are decoded up front; `check-data` does the rest
-_NO_MASK = (None, [], [[]], {}, "")
+_NO_MASK: tuple[Any, ...] = (None, [], [[]], {}, "")
 
 Json = dict[str, Any]
 File = tuple[str | UnreadableImage, Header | UnreadableImage]  # a path and its header, or why there is none
@@ -128,7 +128,7 @@ class _Reader:
             if segmentation in _NO_MASK:
                 image.add_box(IGNORED if category is None else category, box, id=id_)
                 continue
-            crowd, ignore = self._flag(annotation, "iscrowd"), self._ignores(annotation)
+            crowd, ignore = self._flag(annotation, "iscrowd"), category is None or self._ignores(annotation)
             used_box = image.add_segmentation(
                 IGNORED if category is None else category, segmentation, box=box, crowd=crowd, ignore=ignore, id=id_
             )
