@@ -41,6 +41,10 @@ def results(folder="out"):
     return listing["images"]
 
 
+def earlier(folder="out"):
+    return [names(group["images"]) for group in read_json(Path(folder, "panoptic.json"))["earlier"]]
+
+
 def names(images):
     return [image["file_name"] for image in images]
 
@@ -204,19 +208,20 @@ def test_results_name_their_origin_and_those_of_other_settings_are_listed_apart(
     ]
     assert groups == [(32, ["b.jpg", "c.jpg"]), (48, ["a.jpg"])]
     assert predict("c.jpg", "test.size=48") == 0
-    assert names(results()) == ["c.jpg", "a.jpg"]
+    assert names(results()) == ["c.jpg"] and earlier() == [["b.jpg"], ["a.jpg"]]
 
 
-def test_other_weights_at_the_same_path_are_another_model(predict, weights, photo):
+def test_other_weights_at_the_same_path_are_another_model(predict, weights, photo, capsys):
     save(photo, "a.jpg", "b.jpg")
     shutil.copy(weights, "w")
     assert predict("a.jpg") == 0
     assert predict("b.jpg", "--weights", "w") == 0
-    assert names(results()) == ["b.jpg", "a.jpg"]
+    assert "earlier results" not in capsys.readouterr().err
     stored = read_model("w")
     save_model(Path("w"), {name: 1.01 * t for name, t in stored.state.items()}, stored.config, stored.categories)
     assert predict("b.jpg", "--weights", "w") == 0
-    assert names(results()) == ["b.jpg"]
+    assert "1 earlier results" in capsys.readouterr().err
+    assert names(results()) == ["b.jpg"] and earlier() == [["a.jpg"]]
 
 
 def test_a_kill_never_leaves_new_id_maps_listed_as_another_models(predict, photo, monkeypatch):
@@ -226,7 +231,7 @@ def test_a_kill_never_leaves_new_id_maps_listed_as_another_models(predict, photo
     assert predict("a.jpg", "b.jpg", "test.size=32") == 0
     assert results("killed") == []
     assert predict("c.jpg", "test.size=96", output="killed") == 0
-    assert names(results("killed")) == ["c.jpg", "b.jpg"]
+    assert names(results("killed")) == ["c.jpg"] and earlier("killed") == [["b.jpg"]]
 
 
 @pytest.mark.parametrize("name", ["panoptic/a.png", "overlays/a.jpg", "panoptic.json"])

@@ -57,14 +57,14 @@ class Job:
                     self._video(item)
         except BaseException:
             with suppress(OSError):  # on a full disk this fails too, and the first error is the one to report
-                self._finish()
+                self._finish(complete=False)
             raise
-        self._finish()
+        self._finish(complete=True)
         return self._problems
 
-    def _finish(self) -> None:
+    def _finish(self, *, complete: bool) -> None:
         if self._listing.added:
-            self._listing.save()
+            self._listing.save(complete=complete)
 
     @contextmanager
     def _attempting(self, item: Input) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The `panoptic.json` of a folder of predictions, which lists every id map there with the weights that made it.
 
-Its `images` and `annotations` are those of one model and its settings. Other models' lie apart, under `earlier`.
+Its `images` and `annotations` are those of the latest command. Other results lie apart, under `earlier`.
 """
 
 import json
@@ -85,8 +85,9 @@ class Listing:
             group.entries.pop(name, None)
         self.added[name] = Entry(name, image, checksum, json.dumps([*map(segment_record, segments)]))
 
-    def save(self) -> None:
-        current = {entry.name: entry for entry in self.current}
+    def save(self, *, complete: bool = False) -> None:
+        """Write the list. Until the command is `complete`, this model's earlier results keep their place in it."""
+        current = self.added if complete else {entry.name: entry for entry in self.current}
         earlier = [
             replace(group, entries={name: entry for name, entry in group.entries.items() if name not in current})
             for group in self._groups
