@@ -31,7 +31,7 @@ def train(arguments: list[str], ranks: int, batch_size: int, steps: int) -> tupl
     """Images a second, and the model."""
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"output={folder}", f"train.batch_size={batch_size}", f"train.steps={steps}"]
-        settings += [f"train.log_every={max(1, steps // LINES)}", "train.final_eval=false"]
+        settings += [f"train.log_every={max(1, steps // LINES)}", "train.final_eval=false", "train.validate_every=null"]
         launcher = ["horovodrun", "-np", str(ranks)] if ranks > 1 else []
         command = [*launcher, sys.executable, "-m", "upsnet", "train", "--cfg", *arguments]
         done = subprocess.run(command + settings, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True)

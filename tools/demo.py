@@ -21,7 +21,7 @@ def run(*command: str | Path) -> None:
 def main() -> None:
     config = load_config("demo")
     scenes, pictures = config.data.root, config.output / "pictures"
-    assert scenes is not None
+    assert isinstance(scenes, Path)
     if not (scenes / "annotations/panoptic_val.json").exists():
         print(f"Generating scenes in {scenes}", flush=True)
         write_scenes(scenes, train=1000, val=40, size=256)

@@ -63,7 +63,8 @@ def find_build() -> Build:
     cuda = toolkit_home(nvcc) if nvcc else None
     has_mpi = shutil.which("mpicxx") and shutil.which("mpirun")
     mpi = output_of(["mpirun", "--version"]).splitlines()[0] if has_mpi else None
-    return Build(torch_folder, version["__version__"], bool(version["cuda"]), mpi, cuda, cuda and find_nccl(cuda))
+    nccl = find_nccl(cuda) if cuda else None
+    return Build(torch_folder, version["__version__"], bool(version["cuda"]), mpi, cuda, nccl)
 
 
 def package_folders(name: str) -> list[Path]:
@@ -74,12 +75,12 @@ def package_folders(name: str) -> list[Path]:
 def find_nccl(cuda: Path) -> Nccl | None:
     """The NCCL that pip installed with torch, so that both load the same one; or else a named, conda or system one."""
     wheels = [folder / "nccl" for folder in package_folders("nvidia")]
-    named = filter(None, map(os.environ.get, ("HOROVOD_NCCL_HOME", "NCCL_HOME", "NCCL_ROOT")))
-    for home in map(Path, [*wheels, *named, sys.prefix, sys.base_prefix, cuda, *SYSTEM_PREFIXES]):
-        folders = [home / "lib", home / "lib64", home / f"lib/{platform.machine()}-linux-gnu"]
+    named = [Path(home) for name in ("HOROVOD_NCCL_HOME", "NCCL_HOME", "NCCL_ROOT") if (home := os.environ.get(name))]
+    for prefix in [*wheels, *named, Path(sys.prefix), Path(sys.base_prefix), cuda, *map(Path, SYSTEM_PREFIXES)]:
+        folders = [prefix / "lib", prefix / "lib64", prefix / f"lib/{platform.machine()}-linux-gnu"]
         libraries = [folder / "libnccl.so.2" for folder in folders if (folder / "libnccl.so.2").exists()]
-        if libraries and (home / "include/nccl.h").exists():
-            return Nccl(home / "include", libraries[0])
+        if libraries and (prefix / "include/nccl.h").exists():
+            return Nccl(prefix / "include", libraries[0])
     return None
 
 
