@@ -98,8 +98,10 @@ def is_soft_mask(path: str | Path) -> bool:
     grey = pixels[..., 0]
     if pixels.shape[2] == 3 and max(cv2.absdiff(grey, pixels[..., i]).max() for i in (1, 2)) > 32:
         return False
-    white, middle = np.count_nonzero(grey >= 224), np.count_nonzero((grey >= 32) & (grey < 224))
-    return bool(middle <= white) and (is_jpeg or (white > 0 and not is_flat(grey)))
+    is_middle = ((grey >= 32) & (grey < 224)).astype(np.uint8)
+    white, middle = int(np.count_nonzero(grey >= 224)), int(np.count_nonzero(is_middle))
+    is_thin = 20 * int(np.count_nonzero(cv2.erode(is_middle, np.ones((5, 5), np.uint8)))) <= middle  # so no region
+    return middle <= 2 * white and is_thin and (is_jpeg or (white > 0 and not is_flat(grey)))
 
 
 def _from_channels(pixels: np.ndarray, path: str | Path) -> np.ndarray:

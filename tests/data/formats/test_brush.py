@@ -39,3 +39,8 @@ def test_round_trip(fraction):
 def test_damage_is_named(rle):
     with pytest.raises(BadShape, match="brush mask"):
         decode_brush(rle, 4, 4)
+
+
+@pytest.mark.parametrize("kind", [float, str])
+def test_numbers_that_a_script_has_rewritten(kind):
+    assert np.array_equal(decode_brush([kind(n) for n in encode_brush(np.eye(4))], 4, 4), np.eye(4))

@@ -124,9 +124,12 @@ def test_blurred_edges(tmp_path):
     save_image(tmp_path / "a.png", np.zeros((48, 64), np.uint8))
     save_image(tmp_path / "a_mask.png", smoothed((255, 255, 255)))
     assert picture(open_train(tmp_path))[1:] == [("object", pytest.approx(np.pi * 400, rel=0.02))]
-    save_image(tmp_path / "a_mask.png", smoothed((255, 0, 100)))
-    with pytest.raises(InputError, match="nearest neighbour"):
-        open_train(tmp_path)
+    two_classes = smoothed((255, 255, 255))
+    two_classes[:, :24] //= 2
+    for pixels in smoothed((255, 0, 100)), two_classes:
+        save_image(tmp_path / "a_mask.png", pixels)
+        with pytest.raises(InputError, match="nearest neighbour"):
+            open_train(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -148,6 +151,7 @@ def test_tiffs_that_are_no_labels(tmp_path, pixels, cause):
         ([[1, 1, 2], [2, 2, 1]], False),
         ([[1, 2], [1, 2], [2, 1]], False),
         ([[7], [12], [7, 12], [7]], False),
+        ([[9, 30], [9, 41], [9, 17], [52]], False),
     ],
 )
 def test_objects_are_told_from_classes(tmp_path, images, objects):

@@ -33,6 +33,12 @@ def test_samples_can_be_drawn(assets, folder, layout, images):
         assert len(target.classes) and target.ids.max() == len(target.classes) - 1
 
 
+@pytest.mark.parametrize("export", ["datumaro_instances", "datumaro_panoptic"])
+def test_exports_whose_only_usable_masks_are_in_val(assets, export):
+    config = DataConfig(root=assets / "data/exports" / export, train_split="val", sizes=64)
+    assert len(TrainingSamples(open_training(config)[0], config, 0).draw(0)[0].target.classes)
+
+
 def test_every_nucleus_is_read(assets):
     splits = open_training(DataConfig(root=assets / "data/nuclei"))
     assert sum(split.segment_table().is_object.sum() for split in splits) == 9543

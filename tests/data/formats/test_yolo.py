@@ -13,6 +13,7 @@ from tests.data.formats.samples import (
     notes,
     save_text,
     save_turned,
+    write_label_images,
     write_yolo,
     yolo_line,
 )
@@ -165,3 +166,10 @@ def test_empty_label_files_are_named(tmp_path):
     save_text(tmp_path / "labels/train/a.txt", "")
     with pytest.raises(InputError, match="has no usable masks"):
         open_train(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["0 0.5 0.5 0.2 1e-05", "1 721.5 0 609.5 0 721.5 172.8"], ids=["boxes", "a camera"])
+def test_other_numbers_do_not_hide_label_images(tmp_path, text):
+    write_label_images(tmp_path)
+    save_text(tmp_path / "labels/a.txt", text)
+    assert open_train(tmp_path).layout == "label-images"

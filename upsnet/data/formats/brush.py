@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from upsnet.data.fields import as_integer
 from upsnet.data.shapes import BadShape
 
 _LENGTH_BITS = (3, 4, 8, 16)  # the choices that Label Studio itself writes
@@ -62,7 +63,7 @@ def _bits(numbers: Any, count: int) -> np.ndarray:
 class _BitStream:
     def __init__(self, numbers: Any) -> None:
         try:
-            self._bytes = bytes(iter(numbers))
+            self._bytes = bytes(n if type(n) is int else as_integer(n) for n in numbers)  # type: ignore[misc]
         except (TypeError, ValueError) as error:
             raise BadShape("has a brush mask whose `rle` is not a list of numbers from 0 to 255") from error
         self._position = 0

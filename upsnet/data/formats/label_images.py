@@ -46,9 +46,9 @@ class _Labelled(NamedTuple):
 def detect(root: Path) -> list[Source]:
     """Where images have several kinds of label images, the others are splits with names like `train-semantic`."""
     kinds: defaultdict[str, defaultdict[str, list[Pairing]]] = defaultdict(lambda: defaultdict(list))
-    for images, (best, *others) in find_pairings(root).items():
+    for images, (best, *rest) in find_pairings(root).items():
         kinds[""][split_name(images, root)].append(best)
-        for pairing in others:
+        for pairing in rest:
             kinds["-".join(own_words(pairing)) or "plain"][split_name(images, root)].append(pairing)
     sources = []
     for kind, splits in kinds.items():
@@ -63,7 +63,7 @@ def detect(root: Path) -> list[Source]:
                     f"the labels are those called `{chosen}` (`data.train_split` and `data.val_split` take {choices})"
                 )
             details = _Details(root, tuple(pairings), judged, note)
-            labels, images = (common_folder(pairing[i] for pairing in pairings) for i in (1, 0))
+            labels, images = common_folder(p.labels for p in pairings), common_folder(p.images for p in pairings)
             sources.append(Source(f"{name}-{kind}" if kind else name, labels, (images,), tuple(details)))
     return sources
 
@@ -77,13 +77,13 @@ def read(source: Source, listing: Listing) -> None:
     labelled, unlabelled = [], []
     for pairing in pairings:
         moved = pairing._replace(images=top / pairing.images.relative_to(usual_top))
-        for image, labels in _pairs(listing, moved):
-            if image is None:
+        for path, labels in _pairs(listing, moved):
+            if path is None:
                 listing.skip_image(os.path.basename(labels[0]), f"{labels[0]}: has no image in {moved.images}.")
             elif labels:
-                labelled.append(_Labelled(image, labels))
+                labelled.append(_Labelled(path, labels))
             else:
-                unlabelled.append(name_below(image, top))
+                unlabelled.append(name_below(path, top))
     state_unlabelled(listing, unlabelled, "label image")
     sample = [labels for pairing in judged for image, labels in _pairs(listing, pairing) if image and labels]
     homes = [home for home in (source.labels, *source.labels.parents) if home.is_relative_to(root)]

@@ -1,5 +1,6 @@
 """Judging what the values of a data set's label images stand for: objects or classes."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -216,7 +217,8 @@ def _hold_objects(
         return False, "all images have the same values"
     if 10 * sum(image == set(range(1, len(image) + 1)) for image in filled) >= 9 * len(filled):
         return True, "they count up from 1, each in one place"
-    if 2 * len(set().union(*filled)) > sum(map(len, filled)) or sum(map(len, filled)) > 5 * len(filled):
+    commonest = max(Counter(value for image in filled for value in image).values())
+    if commonest <= max(len(filled) / 4, 1) or sum(map(len, filled)) > 5 * len(filled):
         return True, "there are many, each in one place"
     return False, "the same few recur from image to image"
 

@@ -220,7 +220,7 @@ def _find_images(listing: Listing, addresses: list[str]) -> list[str | Unreadabl
     paths = find_images(listing, addresses)
     if all(isinstance(path, str) for path in paths):
         return paths
-    by_name = defaultdict(list)
+    by_name: defaultdict[str, list[str]] = defaultdict(list)
     for folder in listing.source.image_folders:
         known = set(by_name)
         for _, path in files_under(listing, folder):

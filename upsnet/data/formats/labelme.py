@@ -243,6 +243,7 @@ def _count(points: Any) -> int:
 
 def _corners(points: Any) -> list[tuple[float, float]]:
     corners = []
+    point: Any
     for point in points if 2 <= _count(points) <= shapes.MAX_POINTS else [None]:
         x, y = map(as_number, point) if _count(point) == 2 else (None, None)
         if x is None or y is None or max(abs(x), abs(y)) > 1e6:

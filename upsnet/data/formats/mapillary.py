@@ -64,7 +64,7 @@ def read(source: Source, listing: Listing) -> None:
 
 def _labels(home: Path, split: Path) -> Path | None:
     files = sorted(home.glob("panoptic/panoptic_20[0-9][0-9].json"))
-    if files and next(files[-1].parent.glob("*.png"), None):
+    if files and any(files[-1].parent.glob("*.png")):
         return files[-1]
     config = _config(home, split)
     is_vistas = config and (home != split or b'"readable"' in config.read_bytes()) and (home / "instances").is_dir()

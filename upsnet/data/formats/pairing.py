@@ -12,7 +12,7 @@ from upsnet.data.filenames import walk
 from upsnet.data.formats.coco_layouts import source_of
 from upsnet.data.formats.folders import DEPTH, folded, with_suffix, words
 from upsnet.data.images import IMAGE_SUFFIXES, UnreadableImage
-from upsnet.data.label_values import is_flat, read_values
+from upsnet.data.label_values import is_flat, is_soft_mask, read_values
 from upsnet.data.records import spread
 
 LABEL_SUFFIXES = IMAGE_SUFFIXES | {".gif"}
@@ -194,7 +194,7 @@ def _holds_flat_images(folder: Path, names: list[str]) -> bool:
     votes = []
     for name in spread(names, 3):
         try:
-            votes.append(is_flat(read_values(folder / name)))
+            votes.append(is_soft_mask(folder / name) or is_flat(read_values(folder / name)))
         except UnreadableImage:  # not a label image, or a damaged one, which reading will name
             votes.append(False)
     return 2 * sum(votes) > len(votes)

@@ -27,13 +27,15 @@ from upsnet.data.formats.folders import (
     split_name,
     with_suffix,
 )
+from upsnet.data.formats.pairing import find_pairings
 from upsnet.data.listing import ImageLabels, Listing
 from upsnet.data.records import Source, spread
 from upsnet.errors import InputError
 
 _TEXT = (".txt",)
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
-_LINE = re.compile(rb"^[ \t]*\d+(?:\.0*)?(?:[ \t]+-?[\d.][\d.,e+-]*){4}", re.MULTILINE)
+_START = rb"(?m)^[ \t]*\d+(?:\.0*)?(?:[ \t]+-?(?:[01]?[.,]\d*|[01]|[\d.]+e-\d+)(?!\S)){%d}"  # a class, and fractions
+_LINE, _OUTLINE = re.compile(_START % 4), re.compile(_START % 6)
 _REACH = 0.5  # how far outside the image a point may lie, as a fraction of its side
 
 
@@ -49,6 +51,12 @@ class _Details(NamedTuple):
 def detect(root: Path) -> list[Source]:
     tree = {Path(folder): names for folder, names in walk(root, depth=DEPTH)}
     labelled = [folder for folder, names in tree.items() if _holds_labels(folder, names)]
+    if (
+        labelled
+        and not any(_holds_labels(folder, tree[folder], _OUTLINE) for folder in labelled)
+        and find_pairings(root)
+    ):
+        return []  # these are boxes, and the masks are in label images
     sources: dict[tuple[str, Path], Source] = {}
     configs = _configs(tree, root)
     for config in configs:
@@ -173,15 +181,15 @@ def _listed_images(listing: Listing, details: _Details) -> Iterator[tuple[str, s
                 listing.skip_image(name, path)
 
 
-def _holds_labels(folder: Path, names: list[str]) -> bool:
+def _holds_labels(folder: Path, names: list[str], line: re.Pattern[bytes] = _LINE) -> bool:
     """Empty files are images without objects, and there may be many, so they do not count among those tried."""
     files = (folder / name for name in with_suffix(names, _TEXT))
     filled = (file for file in files if file.is_file() and file.stat().st_size)
-    return any(_is_label_file(file) for _, file in zip(range(8), filled, strict=False))
+    return any(_is_label_file(file, line) for _, file in zip(range(8), filled, strict=False))
 
 
-def _is_label_file(file: Path) -> bool:
-    return file.name not in FILE_NAMES and file.is_file() and bool(_LINE.search(glimpse(file, 512)))
+def _is_label_file(file: Path, line: re.Pattern[bytes] = _LINE) -> bool:
+    return file.name not in FILE_NAMES and file.is_file() and bool(line.search(glimpse(file, 512)))
 
 
 def _configs(tree: dict[Path, list[str]], root: Path) -> list[Path]:
