@@ -16,7 +16,7 @@ from upsnet.data.images import MAX_PIXELS, UnreadableImage, open_image, read_ids
 from upsnet.data.shapes import BadShape
 
 _TIFF = (".tif", ".tiff")
-_FEW_VALUES = 16  # so few cannot be a photo's, nor a blurred edge's
+_FEW_VALUES = 6  # so few cannot be a photo's, nor a blurred edge's
 
 
 def read_values(path: str | Path) -> np.ndarray:

@@ -185,7 +185,7 @@ def write_rich(name, root):
         save_text(root / "labelmap.txt", "background:0,0,0::\ncar:128,128,128::\ndog:64,0,128::\n")
         save_text(root / "ImageSets/Segmentation/train.txt", "a\nb\n")
     elif name == "yolo":
-        save_text(root / "list.txt", "./images/train/a.jpg\n")
+        save_text(root / "list.txt", "./images/train/a.jpg\n./images/train/b.jpg\n")
         save_text(root / "data.yaml", "path: .\ntrain: [images/train]\nval: list.txt\nnames:\n  0: car\n  1: dog\n")
     elif name == "label-images":
         save_text(root / "_classes.csv", "Pixel Value, Class\n0, background\n1, a\n2, b\n3, c\n")
