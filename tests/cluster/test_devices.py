@@ -93,9 +93,9 @@ def test_ranks_compare_their_devices():
 
 
 def horovod(monkeypatch, cuda, nccl):
-    built = SimpleNamespace(cuda_built=lambda: cuda, nccl_built=lambda: nccl)
+    built = SimpleNamespace(cuda_built=lambda: cuda, nccl_built=lambda: nccl, is_initialized=lambda: False)
     monkeypatch.setattr(horovod_engine, "_import_horovod", lambda _: built)
-    return horovod_engine.HorovodEngine(Launcher("gloo", 2))
+    return horovod_engine.HorovodEngine(Launcher("gloo", 2), owns_process=True)
 
 
 @pytest.mark.parametrize(("cuda", "message"), [(False, "without a CUDA toolkit"), (True, "`libcuda.so`")])

@@ -24,6 +24,7 @@ from pathlib import Path
 import torch
 
 from upsnet.cluster import connected
+from upsnet.cluster.engine import Transfer
 from upsnet.cluster.failure import RankLost
 from upsnet.cluster.horovod_engine import HorovodEngine
 from upsnet.cluster.launcher import Launcher
@@ -103,6 +104,8 @@ def _act(fault, model=None, path=None):
             raise ZeroDivisionError("the injected error")
         case "engine_error":
             raise RankLost from RuntimeError("ncclSystemError")
+        case "endless_sums":
+            HorovodEngine.start_sum = TorchEngine.start_sum = lambda *_: Transfer(lambda: False, None)
         case "signal":
             os.kill(os.getpid(), signal.Signals[fault["name"]])
         case "signal_group":

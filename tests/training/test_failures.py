@@ -121,3 +121,10 @@ def test_a_shutdown_that_blocks_does_not_keep_the_job(ranks_place, blocks, also,
     result = ranks_place.train("train.steps=2", "train.timeout=null", ranks=2, faults=faults)
     assert set(result.codes) == codes and ranks_place.seconds_from_fault_to(result) < STOPS_WITHIN
     result.says("ZeroDivisionError: the injected error" if also else "The work is done")
+
+
+def test_a_dead_rank_is_noticed_during_a_sum_that_never_ends(ranks_place):
+    """As one over NCCL does not."""
+    faults = [{"do": "endless_sums", "samples": [2]}, signal_at(3, "SIGKILL")]
+    result = assert_ended_soon(ranks_place, ranks_place.train("train.timeout=null", ranks=2, faults=faults))
+    result.says("Another rank has ended")

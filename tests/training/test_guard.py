@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file
 
-from tests.training.jobs import ENGINES, assert_finite, assert_identical
+from tests.training.jobs import ENGINES, assert_finite, assert_identical, signal_at
 from upsnet.config import TrainConfig
 from upsnet.training.guard import FIRST_SCALE, MAX_SCALE, MIN_SCALE, SCALE_GROWS_AFTER, Guard, Health, Verdict
 
@@ -157,3 +157,14 @@ def test_which_histories_count_as_divergence(losses, diverges):
         guard.remember(guard.judge(loss, 1.0, 0), step, loss)
         states.append(replace(health))
     assert any(Guard(TrainConfig(), state).diverged for state in states) == diverges
+
+
+def test_going_back_to_step_0_keeps_the_only_weights_and_refunds_the_time(place):
+    settings = ["train.max_bad_steps=2", "train.minutes=100", "train.validate_every=null"]
+    place.train(*settings, faults=[signal_at(4, "SIGTERM")]).expect(143)
+    (checkpoint,) = place.checkpoints()
+    content = checkpoint.read_bytes()
+    faults = [KILL_WEIGHTS | {"samples": [6], "once": True}, signal_at(0, "SIGTERM", once=False)]
+    place.train(*settings, faults=faults).expect(143).says("Going back to step 0")
+    assert checkpoint.with_suffix(".abandoned").read_bytes() == content
+    assert place.lines()[0]["lr"] == pytest.approx(1e-4, rel=1e-12)  # as at the start of the schedule, and halved

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from tests.training.jobs import PATIENCE, ROOT, assert_identical, signal_at, wait_until
+from tests.training.jobs import PATIENCE, ROOT, TINY, assert_identical, signal_at, wait_until
 
 # SGD, because AdamW turns the rounding of a gradient near zero into a full step.
 RECIPE = ["train.optimizer=sgd", "train.lr=0.003", "train.steps=6"]
@@ -94,6 +94,14 @@ def test_torchrun_restarts_and_resumes(place, alone):
     result = place.launch(launcher, *RECIPE, "train.checkpoint_every=2", faults=[signal_at(7, "SIGKILL")]).wait()
     result.expect().says("Resuming after step 2")
     assert_same_training(place, alone)
+
+
+def test_a_script_trains_twice_under_mpi(place):
+    calls = [
+        f"upsnet.train({str(TINY)!r}, {[*place.arguments('train.steps=1')[3:], f'output={name}']})" for name in "ab"
+    ]
+    (place.folder / "twice.py").write_text("\n".join(["import upsnet", *calls]))
+    place.run_command([*needs(MPIRUN), sys.executable, "twice.py"]).wait().expect().says("on all 2 ranks", times=2)
 
 
 def test_devices_starts_ranks_and_passes_on_signals_and_exit_codes(place, alone):

@@ -63,6 +63,8 @@ def test_the_process_is_left_as_it_was_found(train, scenes, monkeypatch):
         train("output=failed", callbacks=[At(1, lambda: 1 / 0)])
     with pytest.raises(KeyboardInterrupt, match="after step 2, which is saved"):
         train("output=failed", callbacks=[At(1, lambda: signal.raise_signal(signal.SIGINT))])
+    with pytest.raises(KeyboardInterrupt, match="after the last step"):
+        train("output=failed", callbacks=[At(8, lambda: signal.raise_signal(signal.SIGINT))])
     assert process_state() == before
 
 

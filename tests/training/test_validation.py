@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.training.jobs import ROOT, TINY, assert_identical
-from tests.training.watching import RUN, Recorder, events, stop_at
+from tests.training.watching import RUN, At, Recorder, events, stop_at
 from upsnet.data.scenes import write_scenes
 from upsnet.training import validation
 from upsnet.weights.model_file import read_model
@@ -67,14 +67,12 @@ def test_patience_ends_a_run_well_and_outlasts_a_stop(train, scripted):
 
 
 def test_a_best_model_on_other_images_is_kept(train, scripted, tmp_path):
-    scripted(9, 1, 1)
+    scripted(9, 1, 1, 2)
     train("train.steps=4", "train.validate_every=2", callbacks=[stop_at(3)])
     write_scenes(tmp_path / "other", train=12, val=3, size=64, seed=1)
     train("train.steps=6", "train.validate_every=2", "data.root=other")
-    assert {path.name: read_model(path).step for path in RUN.glob("best*")} == {
-        "best.kept-1.safetensors": 2,
-        "best.safetensors": 4,
-    }
+    train("train.steps=8", "train.validate_every=2")
+    assert [read_model(path).step for path in sorted(RUN.glob("best*"))] == [2, 4, 8]
 
 
 def test_the_example_callback_ends_the_run_at_its_goal(train, scenes, scripted, monkeypatch):
@@ -83,3 +81,12 @@ def test_the_example_callback_ends_the_run_at_its_goal(train, scenes, scripted, 
     monkeypatch.setattr(sys, "argv", ["", str(TINY), *settings])
     names = runpy.run_path(str(ROOT / "examples/good_enough_callback.py"), run_name="__main__")
     assert names["callback"].curve == {2: 10, 4: 26} and read_model(names["result"].weights).step == 4
+
+
+def test_patience_does_not_count_a_step_twice_after_a_crash(train, scripted):
+    scripted(5, 4, 3, 6, 7, 8)
+    settings = ["train.steps=20", "train.patience=2"]
+    with pytest.raises(ZeroDivisionError):
+        train(*settings, callbacks=[At(9, lambda: 1 / 0)])
+    assert read_model(train(*settings).weights).step == 20
+    assert [event["step"] for event in events("validation")] == [4, 8, 8, 12, 16, 20]

@@ -20,7 +20,7 @@ from upsnet.cluster.failure import Failure, RankLost
 from upsnet.cluster.heartbeat import Heartbeat
 from upsnet.cluster.host import divide_cores
 from upsnet.cluster.ranks import Cluster
-from upsnet.cluster.watchdog import Watchdog
+from upsnet.cluster.watchdog import SLOW_WORK_SECONDS, Watchdog
 from upsnet.console import console
 from upsnet.errors import UpsnetError
 from upsnet.operators.layout import in_memory_order
@@ -31,6 +31,10 @@ T = TypeVar("T")
 FIRST_SUM_SECONDS = 110
 DELIVERY_SECONDS = 10  # for the news of a failure to reach the others
 EXIT_SECONDS = 10  # for the engine to disconnect
+_NETWORK_ADVICE = (
+    "Check that all have started, and that each host reaches the others. To name the network interface, use "
+    "`horovodrun --network-interface`, or GLOO_SOCKET_IFNAME under torchrun."
+)
 _NCCL_ADVICE = (
     "Run again with NCCL_DEBUG=INFO to see why. The usual remedies are NCCL_SOCKET_IFNAME (the interface that joins "
     "the hosts), NCCL_IB_DISABLE=1, NCCL_P2P_DISABLE=1 and a larger /dev/shm."
@@ -49,8 +53,13 @@ class ConnectedCluster(Cluster):
     def hosts_changed(self) -> bool:
         return self._engine.hosts_changed
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether some rank has announced that the job must end."""
+        return self._heartbeat.failure is not None
+
     def connect(self) -> None:
-        self.watchdog.note("joining the other ranks", slow=True)
+        self.watchdog.set_deadline(SLOW_WORK_SECONDS, f"It has not met the other ranks. {_NETWORK_ADVICE}")
         self._engine.connect()
         self.rank = self.watchdog.rank = self._engine.rank
         self.size = self._engine.size
@@ -100,6 +109,8 @@ class ConnectedCluster(Cluster):
     def finish_sums(self) -> None:
         while self._sums:
             self._wait(self._sums.pop(0))
+        if self.elastic and self.device.type == "cuda":
+            self.barrier()  # when a rank dies, Horovod aborts NCCL and may report a partial sum as done
 
     def finish(self) -> None:
         """Wait until every rank has finished, and disconnect."""
@@ -126,7 +137,7 @@ class ConnectedCluster(Cluster):
                 log.error("Rank %d: %s", self.rank, failure.message)
             self.abort(first.exit_code)
         self._leaving.set()
-        self._in_bounded_time(self._engine.disconnect)
+        self._in_bounded_time(self._engine.abandon)
         return first
 
     def abort(self, exit_code: int, *, together: bool = False) -> NoReturn:
@@ -158,7 +169,7 @@ class ConnectedCluster(Cluster):
 
     def _sum_one_value(self) -> None:
         """NCCL connects at the first sum, so this is where it fails or hangs."""
-        advice = _NCCL_ADVICE if self.device.type == "cuda" else "Check the network between their hosts."
+        advice = _NCCL_ADVICE if self.device.type == "cuda" else _NETWORK_ADVICE
         problem = f"The ranks have met, but cannot sum one value on their devices through {self.engine_name}"
         self.barrier()
         self.watchdog.set_deadline(FIRST_SUM_SECONDS, f"{problem}: no answer in {FIRST_SUM_SECONDS} s. {advice}")
@@ -204,6 +215,8 @@ class ConnectedCluster(Cluster):
         self.watchdog.note_waiting()
         if self._heartbeat.failure and not self._owns_process:
             raise RankLost
+        if self._heartbeat.loss:  # a sum over NCCL with a dead rank neither ends nor fails
+            raise RankLost from self._heartbeat.loss.__cause__
         seconds = time.monotonic() - max(since, self._heartbeat.someone_worked_at)
         if self.watchdog.patience and seconds > 2 * self.watchdog.patience + 10:
             raise UpsnetError(f"The other ranks have not answered for {seconds:.0f} s. Check their hosts and network.")

@@ -18,7 +18,10 @@ class Transfer(NamedTuple):
 
 
 class Engine(ABC):
-    """Every rank starts the same collectives in the same order on each channel. Tensors are contiguous."""
+    """Every rank starts the same collectives in the same order on each channel. Tensors are contiguous.
+
+    It is constructed from the `Launcher`, and from whether the process is ours or a user's script that goes on.
+    """
 
     name: str
     rank: int
@@ -50,6 +53,10 @@ class Engine(ABC):
     @abstractmethod
     def disconnect(self) -> None:
         """Close the connections, as all ranks are doing. It may block if one is gone."""
+
+    def abandon(self) -> None:
+        """Disconnect after a failure, with collectives that will never complete, in a process that lives on."""
+        self.disconnect()
 
     def abort(self, exit_code: int, together: bool) -> None:
         """Do what must come before a failed job's process exits. `together` says that all ranks know. It may block."""

@@ -30,6 +30,7 @@ class Heartbeat:
         self.waiting = False  # whether this rank is waiting for the others
         self.someone_worked_at = time.monotonic()
         self.failure: Failure | None = None  # the job's first, once it is known here
+        self.loss: RankLost | None = None  # why no more beats can be exchanged
         self.all_done = False
         self._outcome: State | None = None
         self._hurry = threading.Event()
@@ -49,7 +50,7 @@ class Heartbeat:
         return not self._thread.is_alive()
 
     def _beat(self) -> None:
-        with suppress(RankLost):  # the main thread meets the same at its next collective
+        try:
             while not self.all_done and not self.failure:
                 self._hurry.wait(INTERVAL_SECONDS)
                 self._hurry.clear()
@@ -59,6 +60,8 @@ class Heartbeat:
                     self.someone_worked_at = time.monotonic()
                 if failed := [(rank, state) for rank, state in enumerate(states) if isinstance(state, Failure)]:
                     self._fail(*failed[0])
+        except RankLost as loss:
+            self.loss = loss
 
     def _fail(self, rank: int, failure: Failure) -> None:
         self.failure = replace(failure, message=f"Rank {rank}: {failure.message}") if rank else failure

@@ -25,9 +25,11 @@ log = logging.getLogger(__name__)
 class HorovodEngine(Engine):
     name = "Horovod"
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, owns_process: bool) -> None:
         self._launcher, self._hvd = launcher, _import_horovod(launcher)
         self._links: GlooLinks | None = None
+        # A script may have started Horovod itself, or may train again, and MPI cannot start twice in a process.
+        self._stays_up = self._hvd.is_initialized() or (launcher.kind == "mpi" and not owns_process)
         if launcher.elastic:
             from horovod.common.elastic import notification_manager
 
@@ -82,7 +84,8 @@ class HorovodEngine(Engine):
         return self._start(self._hvd.allgather_async, tensor, channel)
 
     def disconnect(self) -> None:
-        self._hvd.shutdown()
+        if not self._stays_up:
+            self._hvd.shutdown()
         if self._links:
             self._links.close()
 

@@ -62,7 +62,7 @@ def _connect(
     launcher: Launcher, watchdog: Watchdog, device: str | None, memory_advice: str, owns_process: bool
 ) -> Iterator[Cluster]:
     module, name = ENGINES[launcher.kind]
-    engine: Engine = getattr(importlib.import_module(module), name)(launcher)
+    engine: Engine = getattr(importlib.import_module(module), name)(launcher, owns_process)
     cluster = ConnectedCluster(engine, watchdog, elastic=launcher.elastic, owns_process=owns_process)
     cluster.connect()
     try:
@@ -71,7 +71,8 @@ def _connect(
         cluster.finish()
     except BaseException as error:
         failure, rank_lost = Failure.of(error, memory_advice), isinstance(error, RankLost)
-        if cluster.elastic and owns_process and not isinstance(error, InputError | DivergedError | RankLost):
+        ends_job = cluster.has_failed or isinstance(error, InputError | DivergedError | RankLost)
+        if cluster.elastic and owns_process and not ends_job:
             log.error("Rank %d leaves the job: %s", cluster.rank, failure.message)
             cluster.abort(1)
         first = cluster.fail(failure, rank_lost=rank_lost)

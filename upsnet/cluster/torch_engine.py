@@ -27,7 +27,7 @@ class TorchEngine(Engine):
 
     name = "torch.distributed"
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, owns_process: bool) -> None:
         self._launcher = launcher
         self.rank, self.size = launcher.rank, launcher.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -71,6 +71,11 @@ class TorchEngine(Engine):
             dist.destroy_process_group(self._groups.popitem()[1])
         if self._owns_world and dist.is_initialized():
             dist.destroy_process_group()
+
+    def abandon(self) -> None:
+        if "gpu" in self._groups:
+            self._groups["gpu"].abort()  # or destroying it would wait for its kernels
+        self.disconnect()
 
     def abort(self, exit_code: int, together: bool) -> None:
         """Nothing is needed: the others' collectives fail when this process exits."""

@@ -78,7 +78,7 @@ class Checkpoints:
                 try:
                     return _read(path := self._path(step))
                 except (ChecksumError, SafetensorError) as error:
-                    aside = set_aside(path, "damaged")
+                    aside = _renamed(path, ".damaged")
                     log.warning("%s is damaged (%s), so it is now %s and not used.", path, error, aside.name)
         return None
 
@@ -92,9 +92,12 @@ class Checkpoints:
         return [path for path in map(self._path, self.steps()) if _is_foreign(path)]
 
     def discard_after(self, step: int) -> None:
-        for later in self.steps():
-            if later > step:
-                self._path(later).unlink()
+        """Remove the later checkpoints. Going back to step 0, keep the oldest: nothing has shown it to be bad."""
+        later = [self._path(each) for each in self.steps() if each > step]
+        if later and step == 0:
+            log.warning("The oldest checkpoint is kept as %s", _renamed(later.pop(), ".abandoned"))
+        for path in later:
+            path.unlink()
 
     def remove_partial_files(self) -> None:
         remove_partial_files(self.folder, _NAME.fullmatch)
@@ -108,6 +111,13 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}.safetensors"
+
+
+def _renamed(path: Path, suffix: str) -> Path:
+    """Give a checkpoint another suffix, so that it is no longer one, and return its new path."""
+    if (target := path.with_suffix(suffix)).exists():
+        set_aside(target)
+    return path.rename(target)
 
 
 def _is_foreign(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """The run's folder, which only the leader touches, and only one run at a time."""
 
 import logging
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +84,9 @@ class RunFolder:
         return [event for event in self.events.records if all(event.get(k) == v for k, v in wanted.items())]
 
     def validations(self, identity: str | None) -> list[dict[str, Any]]:
-        """The validation events on this data, oldest first. Those of version 1 do not say which they were on."""
-        return [event for event in self.events_of("validation") if event.get("data", identity) == identity]
+        """The validation events since the run last had other data than this, oldest first."""
+        newest_first = reversed(self.events_of("validation"))  # those of version 1 do not name their data
+        return [*takewhile(lambda event: event.get("data", identity) == identity, newest_first)][::-1]
 
     def save_checkpoint(self, state: TrainingState) -> bool:
         """Return whether it worked. If not, the earlier checkpoints stand and the run may go on."""

@@ -34,7 +34,8 @@ def _restore_healthy(run: Context) -> None:
     else:
         state.start_afresh()
     progress = state.progress
-    progress.seconds, progress.ended_early = failed.seconds, False  # a time budget is not refunded
+    # A time budget is refunded only for a fresh start, or what was left of it would go to an untrained model.
+    progress.seconds, progress.ended_early = failed.seconds if progress.step else 0.0, False
     progress.health.rollbacks, progress.health.scale = failed.health.rollbacks + 1, failed.health.scale
     progress.health.bad_steps, progress.health.healthy_step = 0, progress.step
     folder.rewind(progress.step)

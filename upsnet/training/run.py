@@ -93,7 +93,7 @@ class _Rank:
         self.state.broadcast(cluster)
         context = Context(self.state, cluster, self.train, self.val, self.requests, self.callbacks, self.folder)
         validation = Validation(context, self.val) if self.val is not None and self.val.labelled else None
-        hooks = [Reporting(context), Stopping(context), Saving(context), validation, Resizing(context)]
+        hooks = [Reporting(context), Saving(context), Stopping(context), validation, Resizing(context)]
         try:
             with closing(self._loader(self.state)) as loader, self.requests.listening(signal.SIGTERM, signal.SIGINT):
                 Loop(context, loader, [hook for hook in hooks if hook]).train()

@@ -51,10 +51,11 @@ def earlier_result(state: TrainingState, folder: RunFolder) -> TrainingResult | 
         return None
     if not (folder.path / "report.html").exists() or not folder.files.is_free("report.html"):
         return None
+    key = "steps" if state.config.train.minutes is None else "minutes"
     log.info(
         "The run in %s has already finished, after %d steps; nothing was changed. To train on, raise `train.%s`; "
         "to start anew, choose another `output`.",
-        *(folder.path, step, "steps" if state.config.train.minutes is None else "minutes"),
+        *(folder.path, step, "patience" if state.progress.ended_early and state.config.train.patience else key),
     )
     return TrainingResult(folder.path, folder.model, metrics or {})
 

@@ -27,6 +27,12 @@ class Stopping(Hook):
         if self.run.state.goes_on and any(asked.values()):
             self._stop(next(name for name, ranks in asked.items() if ranks))
 
+    def after_steps(self) -> None:
+        """Honour a signal that came during the last step, before the evaluation begins."""
+        received = self.run.cluster.allgather(self.run.requests.received)
+        if number := next((each for each in received if each in (Signals.SIGTERM, Signals.SIGINT)), None):
+            raise Interrupted(f"Stopped by {number.name} after the last step. Run the same command to finish.", number)
+
     def _stop(self, asked_by: str) -> NoReturn:
         run, step = self.run, self.run.state.progress.step
         saved = run.cluster.broadcast(run.save_checkpoint())

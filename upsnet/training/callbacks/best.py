@@ -1,6 +1,8 @@
 """Keeping the model with the highest PQ, and ending a run that no longer finds a better one."""
 
 import logging
+from itertools import takewhile
+from typing import Any
 
 from upsnet.storage.ownership import set_aside
 from upsnet.training.callbacks.events import Callback, Metrics
@@ -18,7 +20,8 @@ class BestModel(Callback):
 
     def on_validation(self, step: int, metrics: Metrics) -> None:
         folder, data, pq = self._folder, self._state.data.val, metrics["pq"]
-        rivals = [event for event in folder.validations(data) if event.get("images") in (None, metrics["images"])]
+        newest_first = reversed(folder.validations(data))
+        rivals = [*takewhile(lambda event: event.get("images") in (None, metrics["images"]), newest_first)]
         if not folder.best.exists() or all(pq > event["pq"] for event in rivals):
             if not rivals and folder.best.exists():
                 log.info("The best model on other images is kept as %s", set_aside(folder.best))
@@ -45,7 +48,10 @@ class Patience(Callback):
 
     def _has_run_out(self, step: int) -> bool:
         patience = self._state.config.train.patience
-        history = [event for event in self._folder.validations(self._state.data.val) if event["step"] <= step]
+        history: list[dict[str, Any]] = []
+        for event in self._folder.validations(self._state.data.val):
+            if event["step"] <= step:  # after a crash or a rollback, a step's new score replaces those from there on
+                history = [*(earlier for earlier in history if earlier["step"] < event["step"]), event]
         if not patience or not history or not self._state.goes_on:
             return False
         best = max(history, key=lambda event: event["pq"])
