@@ -4,6 +4,7 @@ import logging
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -168,13 +169,12 @@ class _Rank:
 @contextmanager
 def _deterministic() -> Iterator[None]:
     """Use torch's repeatable CPU kernels, so that a resume is exact. Others add up gradients in any order."""
-    memory = torch.utils.deterministic  # type: ignore[attr-defined]
-    enabled, fills = torch.are_deterministic_algorithms_enabled(), memory.fill_uninitialized_memory
-    warns = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    memory: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), memory.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("warn")
     memory.fill_uninitialized_memory = False
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warns)
+        torch.set_deterministic_debug_mode(mode)
         memory.fill_uninitialized_memory = fills
