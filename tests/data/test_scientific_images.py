@@ -14,7 +14,7 @@ from PIL import Image
 from tests.evaluation.helpers import category, segments, write_split
 from tests.model.examples import TINY
 from upsnet.config import load_config
-from upsnet.data.channels import for_model, to_rgb
+from upsnet.data.channels import for_model, is_out_of_range, to_rgb
 from upsnet.data.fitting import fit_to_data
 from upsnet.data.images import UnreadableImage, as_pixels, read_header, read_image, read_pixels
 from upsnet.data.opening import open_training
@@ -253,6 +253,12 @@ def test_gaps_and_hot_pixels_leave_the_input_bounded(tmp_path, caplog):
     assert "far from" not in caplog.text
     predictor([bands(1, np.float32) / 255, bands(1, np.float32) * 50])
     assert caplog.text.count("has values far from those that the model was trained on, 100 to 250") == 1
+
+
+def test_8_bits_are_out_of_range_for_a_model_of_16():
+    grey = as_pixels(bands(1, np.uint8))
+    assert is_out_of_range(grey, [(115, 2555)])
+    assert not is_out_of_range(grey, [(90, 255)]) and not is_out_of_range(bands(1), [(115, 2555)])
 
 
 @pytest.mark.parametrize("mixed", [False, True])

@@ -80,6 +80,9 @@ def range_in_use(values: np.ndarray) -> tuple[float, float]:
 def is_out_of_range(pixels: np.ndarray, ranges: Ranges) -> bool:
     """Whether an image is plainly on another scale than the ranges, such as 8 bits for a model of 16."""
     low, high = np.array(ranges).T
+    if pixels.dtype == np.uint8 and high.max() > 255:
+        return True
+    pixels = for_model(pixels, ranges)
     sample = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
     fractions = ((sample - low) / (high - low))[np.isfinite(sample)]
     return bool(fractions.size and (np.mean(np.abs(fractions - 0.5) > 1.5) > 0.5 or fractions.max() < 0.01))

@@ -83,8 +83,8 @@ def _pixel_ranges(split: Split) -> list[list[float]] | None:
     values = np.concatenate([sample for sample in samples if sample.shape[1] == channels], dtype=np.float32)
     ranges = []
     for channel in values.T:
-        low, high = map(np.float32, range_in_use(channel))
-        ranges.append([float(str(low)), float(str(high if low < high else low + max(1, abs(low))))])  # in few digits
+        low, high = (float(str(np.float32(end))) for end in range_in_use(channel))  # in as few digits as float32 needs
+        ranges.append([low, high if low < high else low + max(1, abs(low))])
     log.info("Fitted to images of %d channel(s): model.pixel_ranges=%s", channels, str(ranges).replace(" ", ""))
     return ranges
 

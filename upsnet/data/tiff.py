@@ -90,9 +90,9 @@ def _holds_plain_values(page: tifffile.TiffPage) -> bool:
 
 def _lacks_pages(tiff: tifffile.TiffFile) -> bool:
     """Whether the last page points on to another. tifffile only logs that, and gives the pages that it found."""
-    if not len(tiff.pages):
+    if not len(tiff.pages) or (pointer := tiff.pages.next_page_offset) is None:
         return True
-    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    tiff.filehandle.seek(pointer)
     return any(tiff.filehandle.read(tiff.tiff.offsetsize))
 
 

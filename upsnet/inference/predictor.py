@@ -102,7 +102,7 @@ class Predictor:
     def _input(self, pixels: np.ndarray, name: object = "the image") -> np.ndarray:
         """The pixels as the model takes them. The first image on another scale than in training gets a warning."""
         ranges = self.model.config.pixel_ranges
-        pixels = for_model(pixels, ranges, name)
+        taken = for_model(pixels, ranges, name)
         if ranges and not self._has_warned and is_out_of_range(pixels, ranges):
             self._has_warned = True
             log.warning(
@@ -110,7 +110,7 @@ class Predictor:
                 "Give images of the same depth and units.",
                 *(name, ", ".join(f"{low:g} to {high:g}" for low, high in ranges)),
             )
-        return pixels
+        return taken
 
     def _batches(self, arrays: list[np.ndarray]) -> Iterator[list[int]]:
         """Group the images that are padded to the same size.
