@@ -3,7 +3,7 @@ ENV := $(or $(VIRTUAL_ENV),$(filter-out $(CONDA_PREFIX_1) $(CONDA_EXE:/bin/conda
 PYTHON := $(ENV)/bin/python
 export PATH := $(ENV)/bin:$(PATH)
 
-.PHONY: all horovod demo test test-slow lint clean
+.PHONY: all horovod demo test-tools test test-slow lint clean
 
 all: $(PYTHON)  ## build the kernels and install the package
 	$(PYTHON) -m pip install --quiet --editable '.[dev]'
@@ -17,8 +17,11 @@ horovod: all  ## the same, plus Horovod
 demo: horovod  ## train on two ranks on generated scenes, score unseen ones and draw them
 	$(PYTHON) tools/demo.py
 
+test-tools: horovod
+	$(PYTHON) -m pip install --quiet --editable '.[dev,test]'
+
 # A worker that runs out of tests takes over some of another's, so every core is busy to the end.
-test: horovod  ## all but the slow tests
+test: test-tools  ## all but the slow tests
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
 test-slow: horovod  ## the soak and overfitting tests

@@ -1,6 +1,8 @@
 """The `upsnet` command: it picks one of `upsnet/commands/`, and turns failures into a message and an exit code."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -48,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from upsnet.console import configure_logging, show
 
     configure_logging()
+    atexit.register(gc.freeze)  # or Python spends over a second on collecting torch's objects as it exits
     try:
         code = args.run(args) or 0
         _flush_results()

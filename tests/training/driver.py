@@ -18,17 +18,24 @@ from upsnet.cli import main  # noqa: E402
 def serve():
     """Returns only in a forked process, with its arguments."""
     import contextlib
+    import gc
     import signal
 
     import torch._dynamo
     import torch._inductor.config  # noqa: F401
     from tensorboard.summary.writer import record_writer  # noqa: F401
 
+    import upsnet.inference.files
+    import upsnet.report.evaluate
     import upsnet.training.run  # noqa: F401
+    from upsnet.report import templates
 
     with contextlib.suppress(ImportError):
         import horovod.torch  # noqa: F401
 
+    for name in templates._environment().list_templates(["html", "css"]):
+        templates._environment().get_template(name)
+    gc.freeze()  # so that the forks' collectors leave the shared pages alone
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if os.fork() == 0:

@@ -148,7 +148,8 @@ def _nan_gradient(module, inputs, output):
 HOOKS = {
     "nan_output": ("backbone.stages.1", lambda module, inputs, output: output * NAN),
     "nan_gradient": ("backbone.stages.1", _nan_gradient),
-    "nan_proposals": ("rpn.deltas", lambda module, inputs, output: output * NAN),  # the RPN's losses stay finite
+    # Proposals are made without gradients, so the RPN's losses stay finite.
+    "nan_proposals": ("rpn.deltas", lambda module, inputs, output: output if output.requires_grad else output * NAN),
 }
 
 

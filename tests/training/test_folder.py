@@ -130,10 +130,12 @@ def test_damaged_lines_are_named_and_skipped(train, name):
     assert [line["step"] for line in read_json_lines(RUN / "metrics.jsonl")] == list(range(1, 9))
 
 
-def test_a_copy_without_its_hidden_files_resumes(train):
+@pytest.mark.parametrize("lost", [None, "config.yaml", "model.safetensors", "report.html"])
+def test_a_copy_resumes_without_its_ledger_or_with_a_damaged_one(train, lost):
     train(callbacks=[stop_at(3)])
     shutil.copytree(RUN, "copy", ignore=shutil.ignore_patterns(".*"))
-    assert not Path("copy", LEDGER).exists()
+    if lost:
+        Path("copy", LEDGER).write_text((RUN / LEDGER).read_text().replace(lost, "\0"))
     assert read_model(train("output=copy").weights).checksum == read_model(train().weights).checksum
 
 

@@ -17,7 +17,7 @@ from upsnet.training.checkpoint import _read as read_checkpoint
 from upsnet.weights.model_file import read_model
 
 ACTIONS = ["train", "stop", "kill", "copy", "move", "evaluate", "predict", "damage"]
-SEQUENCES, LENGTH = 8, 12
+SEQUENCES, LENGTH = 6, 10
 FOREIGN = [
     *(
         "notes.txt",

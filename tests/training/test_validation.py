@@ -67,7 +67,7 @@ def test_patience_ends_a_run_well_and_outlasts_a_stop(train, scripted):
 
 
 def test_a_best_model_on_other_images_is_kept(train, scripted, tmp_path):
-    scripted(9, 1, 1, 2)
+    scripted(9, 1, 1, 2, 3)
     train("train.steps=4", "train.validate_every=2", callbacks=[stop_at(3)])
     write_scenes(tmp_path / "other", train=12, val=3, size=64, seed=1)
     train("train.steps=6", "train.validate_every=2", "data.root=other")
@@ -84,7 +84,7 @@ def test_the_example_callback_ends_the_run_at_its_goal(train, scenes, scripted, 
 
 
 def test_patience_does_not_count_a_step_twice_after_a_crash(train, scripted):
-    scripted(5, 4, 3, 6, 7, 8)
+    scripted(0, 5, 4, 3, 6, 7, 8)  # the first is for the trial that is timed
     settings = ["train.steps=20", "train.patience=2"]
     with pytest.raises(ZeroDivisionError):
         train(*settings, callbacks=[At(9, lambda: 1 / 0)])

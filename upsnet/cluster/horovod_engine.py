@@ -28,6 +28,7 @@ class HorovodEngine(Engine):
     def __init__(self, launcher: Launcher, owns_process: bool) -> None:
         self._launcher, self._hvd = launcher, _import_horovod(launcher)
         self._links: GlooLinks | None = None
+        self._may_restart = launcher.elastic or not owns_process
         # A script may have started Horovod itself, or may train again, and MPI cannot start twice in a process.
         self._stays_up = self._hvd.is_initialized() or (launcher.kind == "mpi" and not owns_process)
         if launcher.elastic:
@@ -42,7 +43,7 @@ class HorovodEngine(Engine):
     def connect(self) -> None:
         hvd, launcher, before = self._hvd, self._launcher, open_descriptors()
         self.hosts_changed = False
-        with _environment(_settings(launcher)):
+        with _environment(_settings(launcher, self._may_restart)):
             hvd.init()
         if hvd.size() != launcher.size and not launcher.elastic:
             raise launcher.refusal(
@@ -114,7 +115,7 @@ class HorovodEngine(Engine):
             raise RankLost from error
 
 
-def _settings(launcher: Launcher) -> dict[str, str | None]:
+def _settings(launcher: Launcher, may_restart: bool) -> dict[str, str | None]:
     """The environment variables that Horovod is started with."""
     defaults = {
         "HOROVOD_STALL_CHECK_DISABLE": "1",  # it would cry wolf whenever rank 0 downloads or evaluates
@@ -126,7 +127,7 @@ def _settings(launcher: Launcher) -> dict[str, str | None]:
     settings: dict[str, str | None] = {name: os.environ.get(name, value) for name, value in defaults.items()}
     # Which tensors get fused depends on timing, and the rounding on that. Our buckets are large and fixed.
     settings["HOROVOD_FUSION_THRESHOLD"] = "0"
-    if launcher.elastic:  # with this and the fusion threshold both fixed, Horovod crashes when it starts a second time
+    if may_restart:  # with this and the fusion threshold both fixed, Horovod crashes when it starts a second time
         settings["HOROVOD_CYCLE_TIME"] = None
     return settings
 

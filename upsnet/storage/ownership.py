@@ -33,7 +33,7 @@ RUN_FILES = (
     *("model.safetensors", "best.safetensors", "report.html"),
 )
 _HANDED_OVER = -1  # a checksum that no file has
-_RUN_EVENT = re.compile(rb'\{"step": \d+, "kind": "(started|resumed)", "message": "Training from step')
+_RUN_EVENT = re.compile(rb'\{"step": \d+, "kind": "(started|resumed|stopped|validation|finished)", "message": "')
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -68,6 +68,15 @@ def _read_ledger(folder: Path) -> dict[str, int | None]:
     return {name: checksum for name, checksum in checksums.items() if _stays_inside(name)}
 
 
+def _is_damaged(ledger: Path) -> bool:
+    try:
+        for line in ledger.read_bytes().splitlines():
+            json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
 def _compact_ledger(folder: Path) -> None:
     """Write the ledger anew, with one line for each file that is still there."""
     present = {name: crc for name, crc in _read_ledger(folder).items() if os.path.lexists(folder / name)}
@@ -83,10 +92,12 @@ class OutputFolder:
 
     def __init__(self, root: Path, keep: Iterable[Path] = (), *, locked: bool = False) -> None:
         self.root, self._checksums, self._locked = root, _read_ledger(root), locked
-        self._unlisted: list[str] = []  # files of a run that has no ledger yet
-        if not self._checksums.keys() & set(RUN_FILES) and is_run_folder(root):
-            self._unlisted = [name for name in RUN_FILES if (root / name).exists()]
-            self._checksums |= dict.fromkeys(self._unlisted)
+        self._unlisted: list[str] = []  # files of a run whose ledger is missing or damaged
+        unlisted = [name for name in RUN_FILES if name not in self._checksums and os.path.exists(root / name)]
+        lists_the_run = self._checksums.keys() & set(RUN_FILES)
+        if unlisted and (not lists_the_run or _is_damaged(root / LEDGER)) and is_run_folder(root):
+            self._unlisted = unlisted
+            self._checksums |= dict.fromkeys(unlisted)
         self._keep = {os.path.realpath(path) for path in keep}
         self._claimed: set[str] = set()
 

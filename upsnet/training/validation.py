@@ -45,7 +45,8 @@ class Validation(Hook):
     def before_steps(self) -> None:
         """Make up for a validation that a stop or a crash came in the way of."""
         progress = self.run.state.progress
-        if self.run.state.goes_on and self._is_due(progress.seconds) and not self._was_scored():
+        due = self.run.state.goes_on and self._is_due(progress.seconds)
+        if due and all(event["step"] != progress.step for event in self._history()):
             self._validate()
 
     def after_step(self, outcome: Outcome, verdict: Verdict) -> None:
@@ -59,7 +60,7 @@ class Validation(Hook):
 
     def score_the_end(self, metrics: Mapping[str, Any]) -> None:
         """Add the finished model to the curve, if there is one. `metrics` are those of its evaluation, or empty."""
-        if (history := self._history()) and not self._was_scored():
+        if (history := self._history()) and history[-1]["step"] != self.run.state.progress.step:
             if metrics and history[-1].get("images", len(self._split)) == len(self._split):
                 self._report(metrics["pq"], metrics["pq_things"], metrics["pq_stuff"], len(self._split))
             else:
@@ -115,6 +116,3 @@ class Validation(Hook):
         return self.run.cluster.broadcast(
             self.run.folder.validations(self._split.identity) if self.run.cluster.is_leader else None
         )
-
-    def _was_scored(self) -> bool:
-        return any(event["step"] == self.run.state.progress.step for event in self._history()[-1:])
