@@ -211,6 +211,13 @@ def test_results_name_their_origin_and_those_of_other_settings_are_listed_apart(
     assert names(results()) == ["c.jpg"] and earlier() == [["b.jpg"], ["a.jpg"]]
 
 
+def test_replacing_the_result_of_another_input_is_pointed_out(predict, photo, capsys):
+    save(photo, "first/a.jpg", "second/a.jpg")
+    for folder, warned in (("first", False), ("first", False), ("second", True)):
+        assert predict(folder) == 0
+        assert ("first/a.jpg. To keep both" in capsys.readouterr().err) == warned
+
+
 def test_other_weights_at_the_same_path_are_another_model(predict, weights, photo, capsys):
     save(photo, "a.jpg", "b.jpg")
     shutil.copy(weights, "w")

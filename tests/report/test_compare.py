@@ -1,3 +1,4 @@
+import copy
 import shutil
 
 import pytest
@@ -38,6 +39,18 @@ def test_a_model_equals_itself_however_it_is_named(runs):
     comparison = compare([open_entrant(runs[1] / name) for name in ("", "model.safetensors", "eval")])
     assert comparison.scores[0].intervals == [None, (0, 0, 0), (0, 0, 0)]
     assert (comparison.differing, comparison.warnings) == ({}, [])
+
+
+def test_a_model_with_a_further_class_is_compared_by_name(runs):
+    first = open_entrant(runs[0])
+    second = copy.deepcopy(first)
+    second.analysis["classes"].insert(0, "new")
+    second.metrics["per_class"]["new"] = dict.fromkeys(first.metrics["per_class"]["sky"]) | {"isthing": False}
+    for image in second.analysis["images"]:
+        image["sums"] = [[index + 1, *rest] for index, *rest in image["sums"]]
+    comparison = compare([first, second])
+    assert not comparison.warnings
+    assert {row.intervals[1] for row in comparison.scores[:3] + comparison.classes} == {(0, 0, 0)}
 
 
 def test_other_data_is_flagged_and_gets_no_interval(runs, tmp_path):

@@ -235,3 +235,16 @@ print(main(["eval", "--weights", "model.safetensors", "test.sise=3"]), "torch" i
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.endswith("Did you mean `test.size`?\n2 False\n"), done.stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--format", "labelme,csv"]])
+def test_predictions_in_the_way_are_never_cleared(tmp_path, options):
+    weights, scenes = shutil.copy(RELEASE / "finished/model.safetensors", tmp_path), RELEASE / "scenes"
+    assert (
+        main(["predict", "--weights", weights, "--output", str(tmp_path / "eval"), str(scenes / "val"), *options]) == 0
+    )
+    before = {path: path.read_bytes() for path in (tmp_path / "eval").rglob("*.*")}
+    assert evaluate(weights, {"data.root": scenes})["images"] == 4
+    with pytest.raises(InputError, match="upsnet predict"):
+        evaluate(weights, {"data.root": scenes, "output": tmp_path})
+    assert {path: path.read_bytes() for path in (tmp_path / "eval").rglob("*.*")} == before

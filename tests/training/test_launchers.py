@@ -123,7 +123,7 @@ def test_the_manuals_launch_lines_fit_hosts_of_eight():
     launch = pytest.importorskip("horovod.runner.launch", reason="Horovod is not installed; run `make horovod`")
     from torch.distributed.run import parse_args
 
-    text = "".join((ROOT / page).read_text() for page in ("README.md", "docs/clusters.md")).replace("\\\n", "")
+    text = "".join((ROOT / page).read_text() for page in ("README.md", *ROOT.glob("docs/*.md"))).replace("\\\n", "")
     lines = [shlex.split(line) for line in re.findall(r"^(?:horovodrun|mpirun|torchrun|srun) .*", text, re.MULTILINE)]
     assert {words[0] for words in lines} == {"horovodrun", "mpirun", "torchrun", "srun"}
     for words in lines:

@@ -31,9 +31,10 @@ from upsnet.evaluation.records import (
     read_if_sound,
 )
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, json_list, panoptic_json
+from upsnet.inference.listing import OVERLAY_FOLDER
 from upsnet.inference.prediction import Segment
 from upsnet.storage.atomic import remove_partial_files
-from upsnet.storage.ownership import LEDGER, OutputFolder, open_output
+from upsnet.storage.ownership import LEDGER, PREDICTIONS_MARK, OutputFolder, open_output
 
 log = logging.getLogger(__name__)
 
@@ -117,14 +118,16 @@ def open_results(root: Path, split: Split, identity: Identity) -> Iterator[Resul
 
 
 def has_room(split: Split, root: Path) -> bool:
-    """Whether the results of a split can go to a folder without meeting a file that upsnet did not write."""
+    """Whether the results of a split can go to a folder without meeting a file of the user's, or predictions."""
     if os.path.lexists(root) and not root.is_dir():
         return False
     try:
         _check_room(OutputFolder(root), split)
     except InputError:
         if root.is_dir():
-            log.warning("%s holds files that upsnet has no record of, so the results go to a folder beside it.", root)
+            log.warning(
+                "%s holds files that are no results of an evaluation, so the results go to a folder beside it.", root
+            )
             return False
         raise
     return True
@@ -139,6 +142,8 @@ def stored_metrics(run: Path, weights_checksum: str) -> Record | None:
 
 
 def _check_room(folder: OutputFolder, split: Split) -> None:
+    if any(name.startswith(f"{OVERLAY_FOLDER}/") or name.endswith(PREDICTIONS_MARK) for name in folder.names):
+        raise InputError(f"{folder.root} holds the results of `upsnet predict`. Choose another `output`.")
     pngs = [f"{PANOPTIC_FOLDER}/{split.info(index).label_name}" for index in range(len(split))]
     others = [METRICS_JSON, PANOPTIC_JSON, INSTANCES_JSON]
     others += [ANALYSIS_JSON, *EXAMPLE_FILES, *crop_files(len(split.categories))] if split.labelled else [SUBMISSION]

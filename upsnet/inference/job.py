@@ -65,6 +65,12 @@ class Job:
     def _finish(self, *, complete: bool) -> None:
         if self._listing.added:
             self._listing.save(complete=complete)
+        if displaced := self._listing.displaced:
+            log.warning(
+                "The results of %d other input(s) had the same names, and were replaced, such as those of %s. "
+                "To keep both, give each batch its own `--output`.",
+                *(len(displaced), displaced[0]),
+            )
 
     @contextmanager
     def _attempting(self, item: Input) -> Iterator[None]:

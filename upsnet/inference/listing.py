@@ -62,6 +62,7 @@ class Listing:
         self._folder, self._origin, self._skipped = folder, origin, skipped
         self._header = {"info": info_record(origin.as_record()), "categories": category_records(categories)}
         self.added: dict[str, Entry] = {}
+        self.displaced: list[str] = []  # other inputs, whose results of the same name were replaced
         self._groups = self._read()
 
     @property
@@ -81,9 +82,10 @@ class Listing:
 
     def add(self, name: str, image: Record, checksum: int, segments: list[Segment]) -> None:
         """List a result, in place of any earlier one of that name."""
+        entry = self.added[name] = Entry(name, image, checksum, json.dumps([*map(segment_record, segments)]))
         for group in self._groups:
-            group.entries.pop(name, None)
-        self.added[name] = Entry(name, image, checksum, json.dumps([*map(segment_record, segments)]))
+            if (old := group.entries.pop(name, None)) and "path" in old.image and old.source != entry.source:
+                self.displaced.append(old.source[0])
 
     def save(self, *, complete: bool = False) -> None:
         """Write the list. Until the command is `complete`, this model's earlier results keep their place in it."""

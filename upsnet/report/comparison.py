@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from upsnet.config.changes import settings
 from upsnet.errors import InputError
 from upsnet.evaluation.bootstrap import Interval, image_sums, paired_intervals
@@ -155,7 +157,7 @@ def compare(entrants: list[Entrant]) -> Comparison:
 def _same_data(first: Entrant, second: Entrant) -> bool:
     """Whether labels and images agree, down to which images could be read."""
     facts = [
-        (each.metrics["data"]["fingerprint"], each.analysis["classes"], [row["id"] for row in each.analysis["images"]])
+        (each.metrics["data"]["fingerprint"], [row["id"] for row in each.analysis["images"]])
         for each in (first, second)
     ]
     return facts[0] == facts[1]
@@ -167,15 +169,21 @@ def _describe_data(entrant: Entrant) -> str:
 
 
 def _intervals(first: Entrant, second: Entrant) -> dict[tuple[str, str], Interval | None]:
-    names = first.analysis["classes"]
-    things = [n for n, name in enumerate(names) if first.metrics["per_class"][name]["isthing"]]
+    """Classes are matched by name, as one model may know some that the other does not."""
+    classes = second.metrics["per_class"] | first.metrics["per_class"]
+    names = list(dict.fromkeys([*first.analysis["classes"], *second.analysis["classes"]]))
+    things = [n for n, name in enumerate(names) if classes[name]["isthing"]]
     groups = {
         ("group", "pq"): list(range(len(names))),
         ("group", "pq_things"): things,
         ("group", "pq_stuff"): [n for n in range(len(names)) if n not in things],
         **{("class", name): [n] for n, name in enumerate(names)},
     }
-    sums = [image_sums(each.analysis["images"], len(names)) for each in (first, second)]
+    sums = np.zeros((2, len(first.analysis["images"]), 2, len(names)))
+    for aligned, analysis in zip(sums, (first.analysis, second.analysis), strict=True):
+        aligned[..., [*map(names.index, analysis["classes"])]] = image_sums(
+            analysis["images"], len(analysis["classes"])
+        )
     return dict(zip(groups, paired_intervals(sums[0], sums[1], list(groups.values())), strict=True))
 
 
