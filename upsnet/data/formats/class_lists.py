@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import yaml
 
 from upsnet.config.yaml_reader import MAX_BYTES, parse_yaml
+from upsnet.data.classes import BACKGROUND
 from upsnet.data.fields import as_color, as_integer, read_json
 from upsnet.data.listing import Listing
 from upsnet.errors import InputError
 
-BACKGROUND = "background"
 FILE_NAMES = (
     *("labelmap.txt", "dataset_meta.json", "class_names.txt", "classes.txt", "obj.names", "classes.names"),
     *("label_colors.txt", "_classes.csv", "class_dict.csv", "id2label.json", "labels.txt", "data.yaml", "dataset.yaml"),
@@ -76,7 +76,7 @@ def find_class_list(listing: Listing, folders: Iterable[Path]) -> tuple[list[Nam
 
 def read_class_list(file: Path) -> list[NamedValue]:
     if file.suffix.lower() in (".yaml", ".yml"):
-        return named_values(read_yaml(file).get("names"), file)
+        return named_values(read_yaml_as_text(file).get("names"), file)
     if file.suffix == ".json":
         return _from_json(read_json(file), file)
     lines = [" ".join(line.split()) for line in read_text(file).splitlines()]
@@ -107,7 +107,7 @@ def read_text(file: str | Path) -> str:
         return content.decode("cp1252", errors="replace")  # what Python writes by default on Windows
 
 
-def read_yaml(file: Path) -> dict[str, Any]:
+def read_yaml_as_text(file: Path) -> dict[str, Any]:
     """Every value stays text, so that a class called `no` or `007` keeps its name. A config's limits hold."""
     text = read_text(file).replace("\xa0", " ")
     if len(text) > MAX_BYTES:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from upsnet.data.formats.class_lists import BACKGROUND, NamedValue, find_class_list
+from upsnet.data.classes import BACKGROUND
+from upsnet.data.formats.class_lists import NamedValue, find_class_list
 from upsnet.data.formats.pairing import CLASS_WORDS, OBJECT_WORDS
 from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.label_images import number_components

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from upsnet.data.formats import cityscapes, coco, label_images, label_studio, labelme, mapillary, voc, yolo
+from upsnet.data.formats import cityscapes, coco, image_pairs, label_studio, labelme, mapillary, voc, yolo
 from upsnet.data.listing import Listing
 from upsnet.data.records import Source
 from upsnet.errors import InputError
@@ -27,7 +27,7 @@ BUILT_IN = (
     Format("label-studio", label_studio.detect, label_studio.read),
     Format("voc", voc.detect, voc.read),
     Format("yolo", yolo.detect, yolo.read),
-    Format("label-images", label_images.detect, label_images.read),  # last, as the others have such images too
+    Format("label-images", image_pairs.detect, image_pairs.read),  # last, as the others have such images too
 )
 _registered: dict[str, Format] = {}
 

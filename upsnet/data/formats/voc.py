@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from upsnet.data.classes import BACKGROUND
 from upsnet.data.filenames import role_of, walk
-from upsnet.data.formats.class_lists import BACKGROUND, NamedValue, find_class_list, numbered, read_text
+from upsnet.data.formats.class_lists import NamedValue, find_class_list, numbered, read_text
 from upsnet.data.formats.folders import FilesByStem, files_under, name_below, split_name, state_unlabelled, with_suffix
 from upsnet.data.images import UnreadableImage, read_ids, size_mismatch
 from upsnet.data.label_values import pixel_kind, read_values

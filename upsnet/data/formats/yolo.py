@@ -15,7 +15,7 @@ import numpy as np
 
 from upsnet.data.fields import glimpse
 from upsnet.data.filenames import role_of, walk
-from upsnet.data.formats.class_lists import FILE_NAMES, find_class_list, read_class_list, read_text, read_yaml
+from upsnet.data.formats.class_lists import FILE_NAMES, find_class_list, read_class_list, read_text, read_yaml_as_text
 from upsnet.data.formats.folders import (
     DEPTH,
     IMAGE_FOLDERS,
@@ -93,7 +93,7 @@ class _Reader:
         classes = []
         if details.config:
             listing.watch(details.config)
-            config = read_yaml(details.config)
+            config = read_yaml_as_text(details.config)
         if details.config and not listing.source.settings.class_names:
             classes = read_class_list(details.config)
         classes = classes or find_class_list(listing, details.homes)[0]
@@ -202,7 +202,7 @@ def _configs(tree: dict[Path, list[str]], root: Path) -> list[Path]:
 
 
 def _configured(file: Path, root: Path) -> Iterator[Source]:
-    config, seen = read_yaml(file), []
+    config, seen = read_yaml_as_text(file), []
     start = "".join(_texts(config.get("path"))[:1])
     for key in _SPLIT_KEYS:
         entries = _texts(config.get(key))
