@@ -136,7 +136,8 @@ def test_work_grows_linearly_with_images(tmp_path, name):
 @pytest.mark.usefixtures("no_threads")
 @pytest.mark.parametrize("images", ["images", "{}/images", "{}"])
 def test_work_grows_linearly_with_folders(tmp_path, monkeypatch, images):
-    monkeypatch.setattr("upsnet.data.formats.image_pairs.JUDGED_IMAGES", 1)
+    for module in "image_pairs", "label_meanings":
+        monkeypatch.setattr(f"upsnet.data.formats.{module}.JUDGED_IMAGES", 1)
 
     def write(root, count):
         for folder in (f"clip{n}" for n in range(count)):
@@ -224,3 +225,26 @@ def test_spoilt_files_give_a_sound_result_or_an_input_error(tmp_path, name, roun
             assert str(tmp_path) in str(error), f"seed {seed}"
         file.write_bytes(whole)
     assert sound > rounds / 2
+
+
+@pytest.mark.parametrize("name", ["yolo", "yolo-list", "voc", "label-images"])
+def test_an_exports_own_names_win_over_class_names(tmp_path, name):
+    classes = samples.painted([1, 1, 2])
+    if name.startswith("yolo"):
+        samples.write_yolo(tmp_path, config="train: images/train" if name == "yolo" else None)
+    elif name == "voc":
+        samples.write_voc(tmp_path, classes=classes)
+    else:
+        samples.write_label_images(tmp_path, values=classes)
+    if name != "yolo":
+        save_text(tmp_path / "classes.txt", "car\ndog")
+    train = open_train(tmp_path, class_names=["background", "dog", "car"], stuff=["background"])
+    assert picture(train) == samples.PICTURE and "not `data.class_names`" in samples.notes(train)
+
+
+@pytest.mark.parametrize("name", ["mapillary", "labelme", "label-studio", "voc", "yolo"])
+def test_a_dropped_class_is_unlabelled(tmp_path, name):
+    write, whole = FORMATS[name]
+    write(tmp_path)
+    found = picture(open_train(tmp_path, drop=["dog"], background=True))
+    assert dict(found)["background"] == dict(whole).get("background", 0) + 24 and "dog" not in dict(found)

@@ -229,3 +229,53 @@ def test_colours_in_tiffs(tmp_path):
         save_image(tmp_path / f"{name}.tif")
         tifffile.imwrite(tmp_path / f"{name}_label.tif", painted(colors))
     assert picture(open_train(tmp_path, label_values="classes"), 1) == [("background", 688), ("color_255_255_255", 80)]
+
+
+@pytest.fixture
+def judges_a_and_c(monkeypatch):
+    """Of the label images a to d."""
+    monkeypatch.setattr("upsnet.data.formats.label_meanings.JUDGED_IMAGES", 2)
+
+
+def blurred_mask():
+    return cv2.GaussianBlur(painted([255] * 3), (5, 5), 0.8)
+
+
+@pytest.mark.usefixtures("judges_a_and_c")
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        (painted([1] * 3), [1, 2, 255]),
+        (painted([255] * 3), [255, 128, 1]),
+        (painted([(200, 0, 0)] * 3), [(200, 0, 0), (0, 200, 0), (0, 0, 200)]),
+        (blurred_mask(), [255, 128, 1]),
+    ],
+)
+def test_further_values_in_binary_masks_are_ignored_and_reported(tmp_path, usual, odd):
+    write_label_images(tmp_path, "acd", usual)
+    write_label_images(tmp_path, "b", painted(odd))
+    train = open_train(tmp_path)
+    assert picture(train, 1) == [("background", 520), ("object", 80)] and train.repairs == {"unknown_category": 1}
+    assert ("object", 144) in picture(open_train(tmp_path, label_values="objects"), 1)
+
+
+@pytest.mark.usefixtures("judges_a_and_c")
+@pytest.mark.parametrize(
+    ("usual", "odd", "areas"),
+    [
+        (painted([255] * 3), blurred_mask(), [24, 80, 144]),
+        (painted([0]), painted([7] * 3), [24, 80, 144]),
+        (painted(), painted([1, 2, 255]), [80, 144]),
+    ],
+)
+def test_files_unlike_the_first_judged(tmp_path, usual, odd, areas):
+    write_label_images(tmp_path, "acd", usual)
+    write_label_images(tmp_path, "b", odd)
+    train = open_train(tmp_path, label_values="objects")
+    assert [area for _, area in picture(train, 1)[1:]] == pytest.approx(areas, abs=4) and not train.repairs
+
+
+def test_class_names_names_objects_beside_a_list_of_several(tmp_path):
+    write_label_images(tmp_path)
+    save_text(tmp_path / "classes.txt", "car\ndog")
+    assert picture(open_train(tmp_path, label_values="objects", class_names="cell"))[1] == ("cell", 24)

@@ -145,3 +145,47 @@ def test_images_may_be_elsewhere(tmp_path):
 def test_spaces_and_accents_in_names_are_made_plain(tmp_path):
     write_labelme(tmp_path, shapes=[shape("café table", 0, 0, 2, 2), shape(" cafe\u0301\xa0table", 4, 4, 6, 6)])
     assert picture(open_train(tmp_path))[1:] == [("café table", 4)] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_stuff"),
+    [([True, False, False], False), ([True, None, None], False), ([True, False], False), ([True, True, False], True)],
+)
+def test_the_majority_says_what_is_stuff(tmp_path, flags, is_stuff):
+    for n, flag in enumerate(flags):
+        fields = {"flags": {} if flag is None else {"stuff": flag}, "group_id": 1}
+        write_labelme(
+            tmp_path, [str(n)], [shape("a", x, 0, x + 2, 2, **fields) for x in range(0, 15 if flag else 3, 3)]
+        )
+    train = open_train(tmp_path)
+    assert {c.name: c.isthing for c in train.categories}["a"] != is_stuff
+    assert f"{flags.count(True)} of its {len(flags)} objects" in notes(train)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [shape("car", 20, 0, 22, 2, group_id=1), shape("car", 24, 0, 26, 2, group_id=1)],
+        [shape("_background_", 0, 0, 6, 6)],
+        [shape("_background_", 0, 0, 6, 6), shape("car", 2, 2, 9, 9)],
+    ],
+)
+def test_a_dropped_shape_is_as_if_never_drawn(tmp_path, others):
+    wall = [shape("wall", 0, 0, 16, 16, group_id=2), shape("wall", 0, 18, 9, 20, group_id=2)]
+    write_labelme(tmp_path / "with", shapes=[*wall, shape("sign", 4, 4, 12, 12), *others])
+    write_labelme(tmp_path / "without", shapes=[*wall, *others])
+    dropped = open_train(tmp_path / "with", drop=["sign"], stuff=["wall"])
+    assert np.array_equal(dropped.read(0).ids, open_train(tmp_path / "without", stuff=["wall"]).read(0).ids)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_groups_and_erasers_agree_with_painting_in_order(tmp_path, seed):
+    rng, canvas, shapes = np.random.default_rng(seed), np.full((HEIGHT, WIDTH), "background"), []
+    for label in rng.choice([*"abcde", "_background_"], 12).tolist():
+        x, y, width, height = rng.integers(1, 12, 4).tolist()
+        shapes.append(shape(label, x, y, x + width, y + height, group_id=1))
+        canvas[y : y + height, x : x + width] = label.strip("_")
+    write_labelme(tmp_path, shapes=shapes)
+    labelled = (train := open_train(tmp_path)).read(0)
+    names = np.array(["void", *(train.categories[class_].name for class_ in labelled.classes)])
+    assert np.array_equal(names[labelled.ids], canvas)

@@ -94,3 +94,10 @@ def test_another_size_is_named(tmp_path, folder):
     save_image(tmp_path / folder / "a.png", np.ones((5, 5), np.uint8))
     with pytest.raises(InputError, match="5x5"):
         open_train(tmp_path)
+
+
+@pytest.mark.parametrize(("drop", "background"), [([], 520), (["car"], 520 + 80)])
+def test_a_things_pixels_without_an_object_stay_ignored(tmp_path, drop, background):
+    write_voc(tmp_path, objects=painted([1, 0, 3]))
+    found = picture(open_train(tmp_path, drop=drop))
+    assert found[0] == ("background", background) and sum(area for _, area in found) == 768 - 144

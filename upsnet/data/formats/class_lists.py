@@ -63,15 +63,24 @@ def numbered(names: Iterable[str], first: int = 0) -> list[NamedValue]:
     return [NamedValue(value, name) for value, name in enumerate(names, first)]
 
 
-def find_class_list(listing: Listing, folders: Iterable[Path]) -> tuple[list[NamedValue], str]:
-    """The classes in `data.class_names`, or else in the first list in these folders, and where they came from."""
-    if names := listing.source.settings.class_names:
-        return numbered(names), "`data.class_names`"
-    for file in (folder / name for folder in dict.fromkeys(folders) for name in FILE_NAMES):
+def find_class_list(
+    listing: Listing, folders: Iterable[Path], first: Path | None = None
+) -> tuple[list[NamedValue], str]:
+    """The classes in the file `first`, or in the first list in these folders, or in `data.class_names`; and which.
+
+    An export's own list wins, as the key also reaches exports that were joined to the one it is meant for.
+    """
+    given = numbered(listing.source.settings.class_names or ())
+    usual = (folder / name for folder in dict.fromkeys(folders) for name in FILE_NAMES)
+    for file in filter(None, (first, *usual)):
         listing.watch(file)
         if file.is_file() and (classes := read_class_list(file)):
+            if given and [entry[:2] for entry in given] != [entry[:2] for entry in classes]:
+                listing.assume(
+                    f"{file} lists its export's classes, not `data.class_names` (`data.rename` renames them)"
+                )
             return classes, str(file)
-    return [], ""
+    return given, "`data.class_names`" if given else ""
 
 
 def read_class_list(file: Path) -> list[NamedValue]:
@@ -134,7 +143,8 @@ def _from_table(lines: list[str], file: Path) -> list[NamedValue]:
         delimiter = ";" if lines and ";" in lines[0] else ","
         header, *rows = [*csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True)] or [[]]
     except csv.Error as error:
-        raise InputError(f"{file}: not valid CSV ({error}). Mend it, or set `data.class_names`.") from error
+        remedy = "Mend it, or remove it and set `data.class_names`."
+        raise InputError(f"{file}: not valid CSV ({error}). {remedy}") from error
     keys = [columns.get(cell.strip().lower(), cell.strip().lower()) for cell in header]
     return _from_rows([dict(zip(keys, row, strict=False)) for row in rows if any(row)], file)
 
@@ -146,7 +156,7 @@ def _from_rows(rows: Sequence[dict[str, Any]], file: Path) -> list[NamedValue]:
         if value is None or value in classes or not name:
             raise InputError(
                 f"{file}: class {position + 1} in its list needs a name, and a number that no other has. "
-                "Mend it, or set `data.class_names`."
+                "Mend it, or remove it and set `data.class_names`."
             )
         classes[value] = NamedValue(value, name, as_color([row.get(channel) for channel in "rgb"]))
     return list(classes.values())

@@ -14,7 +14,7 @@ from upsnet.data.formats.folders import (
     state_unlabelled,
     with_suffix,
 )
-from upsnet.data.formats.label_meanings import judge, object_class
+from upsnet.data.formats.label_meanings import JUDGED_IMAGES, judge, object_class
 from upsnet.data.formats.pairing import (
     EACH_OBJECT,
     LABEL_SUFFIXES,
@@ -25,10 +25,9 @@ from upsnet.data.formats.pairing import (
     match,
     own_words,
 )
+from upsnet.data.images import UnreadableImage
 from upsnet.data.listing import Listing
-from upsnet.data.records import Source, spread
-
-JUDGED_IMAGES = 40  # label images, from all the splits, that show what the values stand for
+from upsnet.data.records import Source, read_each, spread
 
 
 class _Details(NamedTuple):
@@ -90,12 +89,15 @@ def read(source: Source, listing: Listing) -> None:
     if any(pairing.marker == EACH_OBJECT for pairing in judged) or any(len(labels) > 1 for labels in sample):
         _read_masks(listing, labelled, homes)
     elif labelled:
-        files = [labels[0] for labels in spread(sample, JUDGED_IMAGES)]
-        reading = judge(listing, files, own_words(pairings[0]), homes)
-        for path, labels in labelled:
+        reading_of = judge(listing, [labels[0] for labels in sample], own_words(pairings[0]), homes)
+        readings = read_each(reading_of, [labels[0] for _, labels in labelled])
+        for (path, labels), reading in zip(labelled, readings, strict=True):
             if image := listing.add_image(path, name=name_below(path, top)):
                 if len(labels) > 1:
                     image.discard(f"{path}: both {labels[0]} and {labels[1]} could be its label. Keep one.")
+                elif isinstance(reading, UnreadableImage):
+                    listing.watch(labels[0])
+                    image.discard(reading)
                 else:
                     image.add_label_image(
                         labels[0], reading.meaning, components=reading.parts, encoding=reading.encoding

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upsnet.data.classes import BACKGROUND
-from upsnet.data.formats.class_lists import NamedValue, find_class_list
+from upsnet.data.formats.class_lists import NamedValue, find_class_list, numbered
 from upsnet.data.formats.pairing import CLASS_WORDS, OBJECT_WORDS
 from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.label_images import number_components
@@ -20,19 +20,24 @@ from upsnet.data.regions import Regions
 from upsnet.errors import InputError
 
 OBJECT = "object"  # the class of objects that nothing names
+JUDGED_IMAGES = 40  # label images, from all the splits, that show what the values stand for
 
 _VOID_VALUES = (255, 65535, -1)
+_WHITE = frozenset({255, 0xFFFFFF})  # as a grey value and as a colour
 _MANY_CLASSES = 40  # more values than this in one image are objects
 _SCATTERED = 0.25  # if over this fraction of the values lie in several places, they are classes
 _SPECK = 0.1  # a part smaller than this fraction of its value's pixels is no second place
 
 
 class Reading(NamedTuple):
-    """How to read each label image of a data set."""
+    """How to read a label image."""
 
     meaning: Callable[[int], Meaning]
     parts: bool  # each connected part of a value is a segment
     encoding: Encoding
+
+
+Readings = Callable[[str], Reading]  # for each file of a data set; it may raise `UnreadableImage`
 
 
 class _Sample(NamedTuple):
@@ -47,18 +52,17 @@ class _Sample(NamedTuple):
     scattered: frozenset[int]  # the values that lie in several places
 
 
-def judge(listing: Listing, files: Sequence[str], name_words: list[str], homes: list[Path]) -> Reading:
+def judge(listing: Listing, files: Sequence[str], name_words: list[str], homes: list[Path]) -> Readings:
     """Declare the classes of a data set, judging by some of its label images and by the words in their names.
 
     A list of classes is looked for in `homes`.
     """
-    listing.watch(*files)
-    samples = [sample for sample in read_each(_sample, files) if not isinstance(sample, UnreadableImage)]
+    samples = _samples(listing, files)
     named, origin = find_class_list(listing, homes)
     asked = listing.source.settings.label_values
     if any(sample.is_soft for sample in samples) and all(s.is_soft or s.values <= {0, 255} for s in samples):
         listing.assume("the masks are black and white, with edges that compression or resizing has blurred")
-        return _binary(listing, named, "binary")
+        return _binary(listing, named, _WHITE, "binary")
     if 2 * len(blurred := [sample for sample in samples if not sample.is_flat]) > len(samples):
         raise InputError(
             f"{blurred[0].file}: its values change from pixel to pixel, as a photo's do, so they cannot be labels. "
@@ -69,7 +73,7 @@ def judge(listing: Listing, files: Sequence[str], name_words: list[str], homes: 
     values = set().union(*images) - {0}
     classes = [entry for entry in named if not entry.is_background and not entry.is_void]
     if len(values) <= 1 and len(classes) <= 1 and (asked != "classes" or values != {1}):
-        return _binary(listing, named, encoding)
+        return _binary(listing, named, frozenset(values or {1, *_WHITE}), encoding)
     others = values.difference(_VOID_VALUES)
     void = values.intersection(_VOID_VALUES) if encoding == "values" else set()
     holds_objects, reason = _hold_objects(samples, [image - void for image in images], len(classes), name_words)
@@ -81,9 +85,9 @@ def judge(listing: Listing, files: Sequence[str], name_words: list[str], homes: 
         )
     if asked == "objects" or (asked is None and holds_objects):
         # 255 is also an object's number, where there are that many or where they are spread over the grey levels.
-        is_void = 1 in others and max(others) < 200
+        has_void = encoding == "values" and 1 in others and max(others) < 200
         is_on_black = all(sample.colors.get(0, 0) == 0 or 0 in sample.colors.values() for sample in samples)
-        return _objects(listing, named, void if is_void else set(), encoding if is_on_black else "values")
+        return _objects(listing, named, has_void, encoding if is_on_black else "values")
     listing.assume(
         "all classes are stuff (`data.stuff=[a,b]` names the stuff, and each connected part of another class is then "
         "an object)"
@@ -99,16 +103,21 @@ def object_class(listing: Listing, homes: list[Path]) -> str:
 
 
 def _declare_object_class(listing: Listing, named: list[NamedValue], isthing: bool = True) -> str:
-    names = [entry.name for entry in named if not entry.is_background and not entry.is_void]
-    if len(names) != 1:
+    for entries in named, numbered(listing.source.settings.class_names or ()):  # a list of several is of other labels
+        names = [entry.name for entry in entries if not entry.is_background and not entry.is_void]
+        if len(names) == 1:
+            break
+    else:
         listing.assume(f"there is one class, called `{OBJECT}` (`data.class_names=NAME` names it)")
     name = names[0] if len(names) == 1 else OBJECT
     listing.add_category(name, 1, isthing)
     return name
 
 
-def _binary(listing: Listing, named: list[NamedValue], encoding: Encoding) -> Reading:
-    is_stuff = listing.source.settings.label_values == "classes"
+def _binary(listing: Listing, named: list[NamedValue], marks: frozenset[int], encoding: Encoding) -> Readings:
+    """Masks that mark their pixels with one of `marks`. Only some files were judged, so others may hold more."""
+    asked = listing.source.settings.label_values
+    is_stuff, is_blurred = asked == "classes", encoding == "binary"
     name = _declare_object_class(listing, named, isthing=not is_stuff)
     if is_stuff:
         listing.add_category(BACKGROUND, 0, isthing=False)
@@ -117,23 +126,56 @@ def _binary(listing: Listing, named: list[NamedValue], encoding: Encoding) -> Re
             "each connected part of a mask is one object, as the masks have one value besides 0 "
             "(`data.label_values=classes` makes them stuff)"
         )
-    return Reading(lambda value: name if value else BACKGROUND if is_stuff else None, True, encoding)
+    unmarked = BACKGROUND if is_stuff else None
+
+    def reading(file: str) -> Reading:
+        is_jpeg = Path(file).suffix.lower() in (".jpg", ".jpeg")
+        if (is_blurred and is_jpeg) or (marks & _WHITE and is_soft_mask(file)):
+            return Reading(lambda value: name if value else unmarked, True, "binary")
+        is_reported = False
+
+        def meaning(value: int) -> Meaning:
+            nonlocal is_reported
+            if not value:
+                return unmarked
+            if value in marks or (asked == "objects" and value > 0 and value not in _VOID_VALUES):
+                return name
+            if not is_reported:
+                is_reported = True
+                text = (
+                    f"holds the value {value}, but the masks were judged to have only 0 and {min(marks)}. Pixels of "
+                    "other values are ignored. If they are objects, set `data.label_values=objects`; if they are "
+                    "classes, list them in `data.class_names`."
+                )
+                listing.report("unknown_category", file, text, value)
+            return IGNORED
+
+        if is_blurred:
+            return Reading(meaning, True, "colors" if pixel_kind(file) == "palette" else "values")
+        return Reading(meaning, True, encoding)
+
+    return reading
 
 
-def _objects(listing: Listing, named: list[NamedValue], void: set[int], encoding: Encoding) -> Reading:
+def _objects(listing: Listing, named: list[NamedValue], has_void: bool, encoding: Encoding) -> Readings:
     name = _declare_object_class(listing, named)
-    if void:
-        listing.assume(f"the value {min(void)} marks pixels to ignore, and no object")
-    return Reading(lambda value: IGNORED if value in void or value < 0 else name if value else None, False, encoding)
+
+    def meaning(value: int) -> Meaning:
+        if has_void and value in _VOID_VALUES:
+            listing.assume(f"the value {value} marks pixels to ignore, and no object")
+            return IGNORED
+        return IGNORED if value < 0 else name if value else None
+
+    return lambda _: Reading(meaning, False, encoding)
 
 
-def _numbered_classes(listing: Listing, named: list[NamedValue], origin: str, largest: int) -> Reading:
+def _numbered_classes(listing: Listing, named: list[NamedValue], origin: str, largest: int) -> Readings:
     is_plain_list = [entry.value for entry in named] == list(range(len(named)))
     if named and is_plain_list and not any(entry.is_background or entry.is_void for entry in named):
         if largest == len(named):
             named = [entry._replace(value=entry.value + 1) for entry in named]
         first = f"{named[0].value} is `{named[0].name}`"
-        listing.assume(f"the value {first}, by {origin} (`data.class_names` lists the classes from 0)")
+        listing.assume(f"the value {first}, by {origin} (a list that begins with `background` counts from 0)")
     if not named:
         listing.assume("0 is background and the classes are called class_1 and so on (`data.class_names` names them)")
     table = {0: NamedValue(0, BACKGROUND)} | {entry.value: entry for entry in named}
@@ -147,10 +189,10 @@ def _numbered_classes(listing: Listing, named: list[NamedValue], origin: str, la
             listing.add_category(f"class_{value}", value, isthing=False)
         return value
 
-    return Reading(meaning, True, "values")
+    return lambda _: Reading(meaning, True, "values")
 
 
-def _colored_classes(listing: Listing, named: list[NamedValue], origin: str) -> Reading:
+def _colored_classes(listing: Listing, named: list[NamedValue], origin: str) -> Readings:
     table = {entry.packed_color: entry for entry in reversed(named) if entry.color}
     if named and not table:
         raise InputError(
@@ -177,7 +219,7 @@ def _colored_classes(listing: Listing, named: list[NamedValue], origin: str) -> 
         listing.add_category(name, isthing=False, color=(red, green, blue))
         return name
 
-    return Reading(meaning, True, "colors")
+    return lambda _: Reading(meaning, True, "colors")
 
 
 def _declare(listing: Listing, entry: NamedValue) -> None:
@@ -222,6 +264,19 @@ def _hold_objects(
     if commonest <= max(len(filled) / 4, 1) or sum(map(len, filled)) > 5 * len(filled):
         return True, "there are many, each in one place"
     return False, "the same few recur from image to image"
+
+
+def _samples(listing: Listing, files: Sequence[str]) -> list[_Sample]:
+    """An even spread of the files. Blank ones show nothing, so while all are blank the next spread is taken."""
+    samples: list[_Sample] = []
+    step = -(-len(files) // JUDGED_IMAGES)
+    for start in range(step):
+        chosen = files[start::step]
+        listing.watch(*chosen)
+        samples = [sample for sample in read_each(_sample, chosen) if not isinstance(sample, UnreadableImage)]
+        if any(sample.values != {0} for sample in samples):
+            break
+    return samples
 
 
 def _sample(file: str) -> _Sample:

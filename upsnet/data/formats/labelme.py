@@ -7,13 +7,14 @@ import base64
 import math
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+from pycocotools import mask as coco_mask
 
 from upsnet.data import shapes
 from upsnet.data.fields import as_flag, as_integer, as_key, as_number, glimpse, read_json
@@ -37,7 +38,6 @@ from upsnet.data.images import UnreadableImage, read_header
 from upsnet.data.label_values import read_embedded_mask
 from upsnet.data.listing import ImageLabels, Listing, Name
 from upsnet.data.records import IGNORED, Source, spread
-from upsnet.data.regions import Regions
 from upsnet.errors import InputError
 
 LINE_WIDTH = 10  # pixels, as in labelme's own converters
@@ -87,14 +87,14 @@ def read(source: Source, listing: Listing) -> None:
     unlabelled = [name_below(path, source.labels) for path in nearby if path not in reader.paths]
     state_unlabelled(listing, unlabelled, "JSON file")
     if reader.marks_stuff:
-        listing.categories[:] = [c._replace(isthing=c.name not in reader.stuff) for c in listing.categories]
+        listing.categories[:] = [c._replace(isthing=not reader.is_stuff(c.name)) for c in listing.categories]
 
 
 class _Reader:
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
         self.paths: set[str | UnreadableImage] = set()  # of the images so far
-        self.stuff: set[str] = set()
+        self.votes: Counter[tuple[str, bool]] = Counter()  # objects, by label and by whether they are flagged as stuff
         self.marks_stuff = False  # some shape has the flag `stuff`, set or not
 
     def document(self, file: str) -> Json | None:
@@ -135,7 +135,20 @@ class _Reader:
         image = self.listing.add_image(path, name=name, size=_size(document), label_file=file, content=content)
         drawn = [self._shape(image, number, shape) for number, shape in enumerate(document["shapes"], 1) if image]
         if image:
-            _add_shapes(image, [shape for shape in drawn if shape])
+            usable = [shape for shape in drawn if shape]
+            flagged = {shape.group for shape in usable if "stuff" in shape.flags}
+            self.votes.update((group[0], group in flagged) for group in {shape.group for shape in usable})
+            _add_shapes(image, usable)
+
+    def is_stuff(self, label: str) -> bool:
+        """By the majority, since a shape keeps its flags when it is given another label."""
+        stuff, things = self.votes[label, True], self.votes[label, False]
+        if stuff and things:
+            self.listing.assume(
+                f"`{label}` is {'stuff' if stuff > things else 'a thing'}, as {stuff} of its {stuff + things} objects "
+                "have the flag `stuff` (`data.stuff=[a,b]` overrules the flags)"
+            )
+        return stuff > things
 
     def _shape(self, image: ImageLabels, number: int, shape: Json) -> _Shape | None:
         kind = as_name(shape.get("shape_type")).lower() or "polygon"
@@ -153,8 +166,6 @@ class _Reader:
         written = shape["flags"] if isinstance(shape.get("flags"), dict) else {}
         flags = {flag.lower() for flag, value in written.items() if as_flag(value)}
         self.marks_stuff |= "stuff" in written
-        if "stuff" in flags:
-            self.stuff.add(label)
         return _Shape(number, label or _VOID, (label, as_key(shape.get("group_id")) or number), segmentation, flags)
 
     def _segmentation(self, kind: str, shape: Json, height: int, width: int) -> Any:
@@ -182,34 +193,44 @@ class _Reader:
 
 
 def _add_shapes(image: ImageLabels, drawn: list[_Shape]) -> None:
-    objects: defaultdict[Any, list[_Shape]] = defaultdict(list)
-    for shape in drawn:
-        objects[shape.group].append(shape)
-    if all(len(parts) == 1 and parts[0].label != _ERASER for parts in objects.values()):
+    """Add each object in the place of its last shape, and whole, so that it shows if `data.drop` takes one above it."""
+    if len({shape.group for shape in drawn}) == len(drawn) and all(shape.label != _ERASER for shape in drawn):
         for shape in drawn:
             _add_object(image, [shape], shape.segmentation)
         return
-    # One object's parts can lie both under and over another's, so only painting shows what is left of each.
-    painted, packed = [], []
+    layers: list[tuple[_Shape, shapes.Packed]] = []
+    objects: defaultdict[Any, list[int]] = defaultdict(list)  # the positions of each one's parts in `layers`
     for shape in drawn:
-        if usable := _packed(shape, image):
-            painted.append(shape)
-            packed.append(usable)
+        if (packed := _packed(shape, image)).shape:
+            objects[shape.group].append(len(layers))
+            layers.append((shape, packed))
         elif shape.label != _ERASER:
             _add_object(image, [shape], shape.segmentation)  # which reports its fault
-    numbers = {group: number for number, group in enumerate(objects, 1)}
-    owners = np.array([0, *(0 if s.label == _ERASER else numbers[s.group] for s in painted)], np.int32)
-    canvas = owners[shapes.paint(packed, None, image.height, image.width)]
-    regions = Regions(canvas)
-    boxes = dict(zip(regions.values.tolist(), regions.boxes.astype(int).tolist(), strict=True))
-    for group in dict.fromkeys(shape.group for shape in painted if shape.label != _ERASER):
-        if numbers[group] not in boxes:
-            text = "is wholly covered by other shapes. It is neither learnt nor scored."
-            image.report("hidden_object", objects[group][0].number, text)
+    boxes = np.reshape([packed.box for _, packed in layers], (-1, 4))
+    is_eraser, positions = np.array([shape.label == _ERASER for shape, _ in layers]), np.arange(len(layers))
+    for own in sorted(objects.values(), key=max):
+        if is_eraser[own[0]]:
             continue
-        x1, y1, x2, y2 = boxes[numbers[group]]
-        runs = shapes.mask_runs(canvas[y1:y2, x1:x2] == numbers[group], (x1, y1), image.height, image.width)
-        _add_object(image, objects[group], {"size": [image.height, image.width], "counts": runs})
+        # Order cannot show an eraser, nor a shape that lies between two parts, so those are cut out.
+        is_near = ((boxes[:, :2] <= boxes[own, 2:].max(0)) & (boxes[:, 2:] >= boxes[own, :2].min(0))).all(1)
+        involved = np.union1d(own, positions[is_near & (positions > own[0]) & (is_eraser | (positions < own[-1]))])
+        parts = [layers[i][0] for i in own]
+        if len(involved) == 1:
+            _add_object(image, parts, parts[0].segmentation)
+        elif rle := _visible([layers[i][1].shape for i in involved], np.isin(involved, own), image.height, image.width):
+            _add_object(image, parts, rle)
+        else:
+            text = "is wholly covered by other shapes. It is neither learnt nor scored."
+            image.report("hidden_object", parts[0].number, text)
+
+
+def _visible(packed: list[bytes], is_part: np.ndarray, height: int, width: int) -> Json | None:
+    """The RLE of what the parts show when all these shapes are painted in order, or None if others cover them."""
+    if is_part.all():
+        merged = coco_mask.merge([shapes.to_rle(shape, height, width) for shape in packed])
+        return {"size": [height, width], "counts": merged["counts"].decode()}
+    mask = np.append(False, is_part)[shapes.paint(packed, None, height, width)]
+    return {"size": [height, width], "counts": shapes.mask_runs(mask, (0, 0), height, width)} if mask.any() else None
 
 
 def _add_object(image: ImageLabels, parts: list[_Shape], segmentation: Any) -> None:
@@ -219,10 +240,10 @@ def _add_object(image: ImageLabels, parts: list[_Shape], segmentation: Any) -> N
     image.add_segmentation(category, segmentation, crowd=crowd, ignore="ignore" in flags, id=parts[0].number)
 
 
-def _packed(shape: _Shape, image: ImageLabels) -> bytes:
-    """Empty for a faulty shape."""
+def _packed(shape: _Shape, image: ImageLabels) -> shapes.Packed:
+    """Its `shape` is empty if it is faulty."""
     try:
-        return shapes.pack(shape.segmentation, None, image.height, image.width).shape
+        return shapes.pack(shape.segmentation, None, image.height, image.width)
     except shapes.ShapeTooLarge as error:
         raise InputError(f"{image.file}: shape {shape.number} {error}. Simplify it.") from error
 

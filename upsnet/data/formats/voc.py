@@ -122,16 +122,19 @@ class _Reader:
                 self.listing.report("unknown_category", class_file, text, shown)
         ids = [entry.value if entry and not entry.is_void and not entry.is_background else None for entry in entries]
         self.present.update(id_ for id_ in ids if id_ is not None)
+        covered: set[int] = set()  # the classes whose pixels all lie under this image's masks
         if object_file:
             positions = regions.relabel(np.array([0 if id_ is None else i for i, id_ in enumerate(ids, 1)]))
-            self._add_objects(image, object_file, positions, ids)
+            covered = self._add_objects(image, object_file, positions, ids)
         else:
             self.class_maps += 1
 
         def meaning(value: int) -> Meaning:  # asked once every image has been added
             entry = table.get(value)
+            if entry and entry.value in covered:
+                return None  # which shows where `data.drop` takes the objects away
             if entry is None or entry.is_void or (object_file and entry.value in self.things):
-                return IGNORED  # objects lie on top of their class's pixels, and what they leave is of no known object
+                return IGNORED  # a thing's pixels here are of no known object
             if entry.is_background:
                 return BACKGROUND if self.present - self.things else None
             return entry.value
@@ -166,8 +169,11 @@ class _Reader:
                 return "colors", colors
         return "values", read_values(file)
 
-    def _add_objects(self, image: ImageLabels, file: str, positions: np.ndarray, ids: list[int | None]) -> None:
-        """`positions` [H, W] holds `i + 1` on the pixels of the class `ids[i]`, and 0 on background and void."""
+    def _add_objects(self, image: ImageLabels, file: str, positions: np.ndarray, ids: list[int | None]) -> set[int]:
+        """Add the objects, ignore the other pixels of their classes, and return those classes.
+
+        `positions` [H, W] holds `i + 1` on the pixels of the class `ids[i]`, and 0 on background and void.
+        """
         numbers = read_values(file)
         if numbers.shape != positions.shape:
             raise size_mismatch(file, positions.shape, numbers.shape)
@@ -175,11 +181,16 @@ class _Reader:
         if pixel_kind(file) != "color":
             is_object &= numbers != VOID_VALUE
         pairs = np.where(is_object, numbers.astype(np.int64) << 32 | positions, 0)  # some tools number within a class
-        regions = Regions(pairs)
+        regions, found = Regions(pairs), set()
         for pair, (x1, y1, x2, y2) in zip(regions.values.tolist(), regions.boxes.astype(int).tolist(), strict=True):
             if pair and (id_ := ids[(pair & 0xFFFFFFFF) - 1]) is not None:
-                self.things.add(id_)
+                found.add(id_)
                 image.add_mask(id_, pairs[y1:y2, x1:x2] == pair, origin=(x1, y1), id=pair >> 32)
+        left = np.array([False, *(id_ in found for id_ in ids)])[positions] & ~is_object
+        if left.any():
+            image.add_mask(IGNORED, left)
+        self.things |= found
+        return found
 
 
 def _with_background_first(named: list[NamedValue], listing: Listing) -> list[NamedValue]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from upsnet.data.fields import glimpse
 from upsnet.data.filenames import role_of, walk
-from upsnet.data.formats.class_lists import FILE_NAMES, find_class_list, read_class_list, read_text, read_yaml_as_text
+from upsnet.data.formats.class_lists import FILE_NAMES, find_class_list, read_text, read_yaml_as_text
 from upsnet.data.formats.folders import (
     DEPTH,
     IMAGE_FOLDERS,
@@ -90,13 +90,10 @@ def read(source: Source, listing: Listing) -> None:
 class _Reader:
     def __init__(self, listing: Listing, details: _Details) -> None:
         self.listing, config = listing, {}
-        classes = []
         if details.config:
             listing.watch(details.config)
             config = read_yaml_as_text(details.config)
-        if details.config and not listing.source.settings.class_names:
-            classes = read_class_list(details.config)
-        classes = classes or find_class_list(listing, details.homes)[0]
+        classes = find_class_list(listing, details.homes, first=details.config)[0]
         self.is_named, self.has_keypoints = bool(classes), "kpt_shape" in config
         stuff = _texts(config.get("stuff"))
         if unknown := set(stuff) - {named.name for named in classes}:
