@@ -23,7 +23,10 @@ CALLS = {
     "pyramid_roi_align": lambda n: pyramid_roi_align([FEATURES] * 4, BOXES, IMAGE, n(3)),
     "pyramid_proposal": lambda n: pyramid_proposal(
         *([FEATURES[:, :1]], [FEATURES], torch.full((1, 1, 2), 8.0), np.array([n(4)]), SIZES),
-        pre_nms=n(9), post_nms=n(5), iou_threshold=n(1), min_size=n(0),
+        pre_nms=n(9),
+        post_nms=n(5),
+        iou_threshold=n(1),
+        min_size=n(0),
     ),
 }
 
