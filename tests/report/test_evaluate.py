@@ -15,13 +15,16 @@ import numpy as np
 import pytest
 import torch
 
+from tests.data.test_joining import export
 from tests.evaluation.helpers import RELEASE, TINY, read_json, save_untrained_model, validation
 from upsnet.cli import main
+from upsnet.config import DataConfig
+from upsnet.data.opening import open_training
 from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
 from upsnet.evaluation.results import STAGING, stored_metrics
 from upsnet.report import write_report
-from upsnet.report.evaluate import evaluate
+from upsnet.report.evaluate import Evaluation, Request, evaluate
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.storage.ownership import LEDGER, OutputFolder
 from upsnet.weights.model_file import read_model, save_model
@@ -248,3 +251,24 @@ def test_predictions_in_the_way_are_never_cleared(tmp_path, options):
     with pytest.raises(InputError, match="upsnet predict"):
         evaluate(weights, {"data.root": scenes, "output": tmp_path})
     assert {path: path.read_bytes() for path in (tmp_path / "eval").rglob("*.*")} == before
+
+
+@pytest.mark.parametrize("name", ["val", "valid"])
+def test_a_lone_validation_split_is_scored_whole_unless_the_model_was_trained_on_it(tmp_path, caplog, name):
+    own, other = export(tmp_path / "own", range(8), name), export(tmp_path / "other", range(8, 11), name)
+    learnt, held_out = open_training(DataConfig(root=own))
+    weights = save_untrained_model(tmp_path / "run/model.safetensors", learnt.categories, f"data.root={own}")
+
+    def scored(**data):
+        return Evaluation.open(Request.checked(weights, {f"data.{key}": value for key, value in data.items()})).split
+
+    copy = shutil.copytree(own, tmp_path / "copy")
+    assert scored().identity == scored(root=copy).identity == held_out.identity
+    assert (len(scored(root=other)), len(scored(val_split=name))) == (3, 8)
+    assert len(scored(root=[other, own])) == 3 + len(held_out) < 11
+    with pytest.raises(InputError, match="there is no validation split"):
+        scored(holdout=0)
+    assert "cannot be opened" not in caplog.text
+    shutil.rmtree(own)
+    assert len(scored(root=copy)) == 8 and "`data.val_split=holdout`" in caplog.text
+    assert scored(root=copy, val_split="holdout").identity == held_out.identity

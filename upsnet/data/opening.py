@@ -56,9 +56,12 @@ def open_training_as(config: DataConfig, categories: Categories) -> Split:
     return opener.with_notes(opener.join(opener.catalogue.training(), categories))
 
 
-def open_validation(config: DataConfig, categories: Categories | None) -> Split:
-    """The split to evaluate on, under a model's classes or else its own."""
-    val = Opener(config).validation(categories)
+def open_validation(config: DataConfig, categories: Categories | None, trained: DataConfig | None = None) -> Split:
+    """The split to evaluate on, under a model's classes or else its own.
+
+    `trained` is the model's own data. Of a validation split that it was trained on, only the held-out images are given.
+    """
+    val = Opener(config).validation(categories, trained)
     checks.log_repairs(val)
     return val
 
@@ -91,7 +94,7 @@ class Opener:
             self.notes.add(
                 f"Predictions are labels only when `data.root` lists their folder. These are not used: {unused}"
             )
-        if val_sources and (val_sources != sources or config.val_split or config.val_labels):
+        if val_sources and not self._trains_on_validation():
             scored = self._with_instances(self.join(val_sources, train.categories))
             train = self._without_repeats(train, scored.parts)
             val: Split | None = scored
@@ -101,9 +104,9 @@ class Opener:
             checks.note_shared_images(train, val, self.notes)
         return self.with_notes(train), val and self.with_notes(val)
 
-    def validation(self, categories: Categories | None) -> Split:
+    def validation(self, categories: Categories | None, trained: DataConfig | None = None) -> Split:
         if sources := self.catalogue.validation():
-            val: Split | None = self._with_instances(self.join(sources, categories))
+            val = self._unseen(self.join(sources, categories), trained)
         else:
             sources = self.catalogue.training()
             val = self._hold_out(self.join(sources, categories))[1]
@@ -140,6 +143,42 @@ class Opener:
 
     def with_notes(self, split: Split) -> Split:
         return replace(split, notes=tuple(self.notes))
+
+    def _trains_on_validation(self) -> bool:
+        """Whether training takes the validation split, as it does an export's only one, and holds images out of it."""
+        if self.config.val_split or self.config.val_labels:
+            return False
+        try:
+            return self.catalogue.validation() == self.catalogue.training()
+        except InputError as error:  # training gives this error itself, and scoring needs no training split
+            log.debug("No training split can be chosen: %s", error)
+            return False
+
+    def _unseen(self, whole: Split, trained: DataConfig | None) -> Split | None:
+        """A validation split without the images that a model of `trained` has learnt, or None if none are left."""
+        learnt = self._learnt_labels(trained) if trained and self._trains_on_validation() else set()
+        own = tuple(part for part in whole.parts if part.index.identity in learnt)
+        if not own:
+            return self._with_instances(whole)
+        held_out = self._hold_out(replace(whole, parts=own))[1]
+        if len(own) == len(whole.parts):
+            return held_out
+        parts = [*(held_out.parts if held_out else ()), *(part for part in whole.parts if part not in own)]
+        return self._with_instances(replace(whole, parts=tuple(sorted(parts, key=lambda part: part.source.export))))
+
+    def _learnt_labels(self, trained: DataConfig) -> set[str]:
+        """The identities of the validation splits that training took, by which a copy of one is known too."""
+        try:
+            opener = self if trained == self.config else Opener(trained, cache=self._cache)
+            sources = opener.catalogue.training() if opener._trains_on_validation() else []
+            return {opener.index(source).identity for source in sources}
+        except InputError as error:
+            log.debug("The model's own data cannot be opened: %s", error)
+            self.notes.add(
+                "The model's training data cannot be opened, so all these images are taken as new to it. If it was "
+                "trained on this export, `data.val_split=holdout` scores only those that were held out."
+            )
+            return set()
 
     def _check_usable(self, sources: list[Source], val_sources: list[Source]) -> None:
         """Refuse a lone training split of which nothing can be used, naming the way on if another split has masks."""

@@ -88,7 +88,7 @@ class Evaluation:
 
         stored = read_model(request.weights)
         config = configure(stored, request.experiment or stored.config, request.overrides)
-        return cls(request, stored, config, open_validation(config.data, stored.categories))
+        return cls(request, stored, config, open_validation(config.data, stored.categories, stored.config.data))
 
     def place(self) -> tuple[Identity, Path]:
         """The identity of the results, and the folder for them."""
