@@ -265,3 +265,28 @@ def test_deep_images_keep_their_depth_in_a_data_set_and_browsers_get_a_view(pred
         assert np.array_equal(read_pixels(copy), read_pixels(source))
         assert np.array_equal(read_pixels(f"out/label-studio/images/{source.stem}.png"), read_image(source))
     assert np.array_equal(tifffile.imread("out/coco/images/b.tif"), values[::-1, ::-1, 0])
+
+
+@pytest.mark.parametrize("name", ["labelme", "coco", "yolo"])
+def test_copies_that_were_encoded_anew_are_known_as_their_originals(predict, name):
+    exif = Image.Exif()
+    exif[274] = 6
+    Path("p").mkdir()
+    for n, suffix in enumerate([".jpg", ".jpg", ".png", ".ppm"]):
+        image = Path(f"p/{n}{suffix}")
+        Image.fromarray(np.random.default_rng(n).integers(0, 256, (75, 75, 3), np.uint8)).save(image, exif=exif)
+        shape = {"label": "car", "points": [[2, 2], [30, 2], [30, 30]], "shape_type": "polygon"}
+        image.with_suffix(".json").write_text(json.dumps({"shapes": [shape], "imagePath": image.name}))
+
+    def used(*roots):
+        splits = open_training(DataConfig(root=["p", *roots]))
+        return sorted(split.info(i).path.parent.name for split in splits for i in range(len(split)))
+
+    assert predict("p", "--format", name) == 0
+    assert used(f"out/{name}") == ["p"] * 4
+    save(np.zeros((75, 75, 3), np.uint8), "new.png")
+    assert predict("new.png", "--format", name) == 0  # which keeps the earlier copies
+    assert len(used(f"out/{name}")) == 5
+    Path("out").rename("first")
+    assert predict(f"first/{name}" + "/images" * (name != "labelme"), "--format", name) == 0  # copies of copies
+    assert len(used(f"out/{name}")) == len(used(f"first/{name}", f"out/{name}")) == 5

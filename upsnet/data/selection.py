@@ -1,6 +1,5 @@
 """Choosing the images of a split: those to hold out, those with no labels, and those that several exports share."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 
 from upsnet.data.classes import is_background
 from upsnet.data.index import Index
+from upsnet.data.originals import Content, Originals
 from upsnet.data.records import Role
 from upsnet.data.split import Part
 
@@ -44,23 +44,28 @@ def is_empty(index: Index) -> np.ndarray:
 def without_repeats(parts: Parts, taken: Sequence[Part] = ()) -> Parts:
     """The parts, without the images that another export has better labels for, or has in `taken`.
 
-    Labels beat none, the user's own beat predictions, and after that the export that is listed first wins.
+    Labels beat none, the user's own beat predictions, and after that the export that is listed first wins. Images
+    are the same if their bytes are, or those of the files that `predict` made them from.
     """
     everything = [*taken, *parts]
     if len({part.source.export for part in everything}) < 2:
         return parts
+    originals = Originals()
     claims = defaultdict(list)  # by the file's size, so that only files that may be equal are read
     for number, part in enumerate(everything):
         for row, empty in zip(part.rows.tolist(), is_empty(part.index)[part.rows].tolist(), strict=True):
             rank = number >= len(taken), empty, part.source.predicted
             path = Path(part.index.entry(row, with_annotations=False).path)
             if path.is_file():  # one that has gone is named when it is read
-                claims[path.stat().st_size].append(_Claim(rank, part.source.export, number, row, path))
+                claim = _Claim(rank, part.source.export, number, row, path, "")
+                claims[path.stat().st_size].append(claim)
+                if original := originals.of(path):
+                    claims[original.size].append(claim._replace(original=original.sha256))
     beaten = defaultdict(list)
     for alike in claims.values():
-        winners: dict[bytes, int] = {}  # the export of each content
+        winners: dict[str, int] = {}  # the export of each content
         for claim in sorted(alike) if len({claim.export for claim in alike}) > 1 else ():
-            if winners.setdefault(hashlib.sha256(claim.path.read_bytes()).digest(), claim.export) != claim.export:
+            if winners.setdefault(claim.original or Content.of(claim.path).sha256, claim.export) != claim.export:
                 beaten[claim.part].append(claim.row)
     return tuple(
         replace(part, rows=part.rows[~np.isin(part.rows, beaten[n])]) for n, part in enumerate(parts, len(taken))
@@ -73,3 +78,4 @@ class _Claim(NamedTuple):
     part: int
     row: int
     path: Path
+    original: str  # the hash of the file that it was made from, in a claim to that and not to its own bytes

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from upsnet.data.originals import ORIGINALS_KEY, Content, Originals
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import Record, info_record
 from upsnet.inference.listing import Entry, Listing
@@ -26,6 +27,8 @@ class FormatFolder:
         self._written: set[str] = set()
         self._copier = ImageCopier()
         self._earlier_copies: dict[tuple[str, str], str] = {}
+        self._originals: dict[str, Record] = {}  # of the copies with other bytes, so that training can pair them
+        self._originals_of_inputs = Originals()
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -44,8 +47,11 @@ class FormatFolder:
             self._written.add(Path(subfolder, name).as_posix())
             return name
         suffix, write = self._copier.prepare(result.source, result.frame, for_browser)
-        with self.writing(Path(subfolder, result.name + suffix).as_posix()) as partial:
+        with self.writing(copy := Path(subfolder, result.name + suffix).as_posix()) as partial:
             write(partial)
+        self._originals.pop(copy, None)
+        if result.frame is None and (original := self._original(result.source, for_browser)):
+            self._originals[copy] = original._asdict()
         return result.name + suffix
 
     def check(self, sources: Iterable[str]) -> None:
@@ -87,11 +93,18 @@ class FormatFolder:
                 for path in map(Path, self._files())
                 if path.suffix in ImageCopier.SUFFIXES and path.stem in unchanged
             }
+            self._originals = mark.get(ORIGINALS_KEY, {})
         self._write_mark(images, complete=False)
         with self._copier:
             yield entries
         self._remove_unwritten()
         self._write_mark(images, complete=True)
+
+    def _original(self, image: Path, for_browser: bool) -> Content | None:
+        """The file that a copy goes back to, unless it has the same bytes. The input may be such a copy itself."""
+        if earlier := self._originals_of_inputs.of(image.absolute()):
+            return earlier
+        return None if self._copier.keeps_bytes(image, for_browser) else Content.of(image)
 
     def _refuse_to_lose(self, sources: set[str]) -> None:
         if sources:
@@ -115,6 +128,8 @@ class FormatFolder:
 
     def _write_mark(self, images: dict[str, Record], *, complete: bool) -> None:
         mark = info_record(self._origin.as_record()) | {"complete": complete, "images": images}
+        if originals := {name: each for name, each in self._originals.items() if name in self._written or not complete}:
+            mark[ORIGINALS_KEY] = originals
         self.write_text(PREDICTIONS_MARK, json.dumps(mark, indent=1) + "\n")
 
 

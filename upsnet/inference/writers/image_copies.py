@@ -39,12 +39,17 @@ class ImageCopier:
     def __exit__(self, *failure: object) -> None:
         self._open.close()
 
+    def keeps_bytes(self, image: Path, for_browser: bool) -> bool:
+        """Whether an image file is copied as it is."""
+        suffixes = _BROWSER_SUFFIXES if for_browser else self.SUFFIXES
+        return image.suffix.lower() in suffixes and read_header(image).orientation == 1
+
     def prepare(self, source: Path, frame: int | None, for_browser: bool) -> tuple[str, Callable[[Path], object]]:
         """The suffix of the copy, and a function that writes it to a path."""
         if frame is not None:
             return _encoded(self._frame(source, frame), ".jpg")
         suffix = source.suffix.lower()
-        if suffix in (_BROWSER_SUFFIXES if for_browser else self.SUFFIXES) and read_header(source).orientation == 1:
+        if self.keeps_bytes(source, for_browser):
             return suffix, partial(shutil.copyfile, source)
         pixels = read_pixels(source)
         if for_browser or is_ordinary(pixels):
