@@ -7,8 +7,9 @@ import pytest
 from tests.data.exports import HEIGHT, instances, names, panoptic, rle, save_image, save_json, write
 from upsnet.config import Config, DataConfig
 from upsnet.config.root import FITTED_KEYS
+from upsnet.data.channels import UnreadableImage
 from upsnet.data.fitting import fit_to_data
-from upsnet.data.images import UnreadableImage, read_header, read_ids, read_image
+from upsnet.data.images import read_header, read_ids, read_image
 from upsnet.data.opening import open_training
 from upsnet.data.samples import TrainingSamples
 from upsnet.errors import InputError

@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 
 from tests.data.exports import HEIGHT, WIDTH, id_map, instances, names, open_train, panoptic, save_image, write
 from upsnet.config import DataConfig
-from upsnet.data.images import MAX_SIDE, UnreadableImage, encode_ids, read_header, read_ids, read_image
+from upsnet.data.channels import UnreadableImage
+from upsnet.data.images import MAX_SIDE, encode_ids, read_header, read_ids, read_image
 from upsnet.data.samples import TrainingSamples
 from upsnet.errors import InputError
 

@@ -1,6 +1,7 @@
 """Images of any depth and number of channels, from the file to the model."""
 
 import io
+import json
 import random
 import warnings
 
@@ -13,14 +14,17 @@ from PIL import Image
 
 from tests.evaluation.helpers import category, segments, write_split
 from tests.model.examples import TINY
+from upsnet.commands.check_data import check_data
 from upsnet.config import load_config
-from upsnet.data.channels import for_model, is_out_of_range, to_rgb
+from upsnet.data import fitting
+from upsnet.data.channels import UnreadableImage, for_model, for_training, is_out_of_range, to_rgb
 from upsnet.data.fitting import fit_to_data
-from upsnet.data.images import UnreadableImage, as_pixels, read_header, read_image, read_pixels
+from upsnet.data.images import as_pixels, read_header, read_image, read_pixels
 from upsnet.data.opening import open_training
 from upsnet.data.samples import TrainingSamples
 from upsnet.data.transforms import resize_image
 from upsnet.errors import InputError, with_remedy
+from upsnet.evaluation.ranks import Alone, Skipped, map_images
 from upsnet.inference.predictor import Predictor
 from upsnet.model import UPSNet
 from upsnet.structures import Batch
@@ -284,3 +288,41 @@ def test_a_model_without_ranges_stretches_each_image_as_the_first_release_did():
     assert np.array_equal(for_model(pixels, None), np.rint((pixels.clip(low, high) - low) / (high - low) * 255))
     with pytest.raises(InputError, match="has 5 channel"):
         for_model(bands(5), None)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "reason"),
+    [
+        (bands(1) * 100, bands(1, np.uint8), "has 8 bits"),
+        (bands(1) + 200, bands(1, np.uint8), "has 8 bits"),
+        (bands(3, np.float32) / 3000, bands(3, np.uint8), "has 8 bits"),
+        (bands(5), bands(5, np.uint8), "has 8 bits"),
+        (bands(5), bands(6), "has 6 channel(s)"),
+        (bands(3, np.uint8), bands(6), "has 6 channel(s)"),
+    ],
+)
+def test_training_scoring_and_the_check_name_the_same_unfit_images(tmp_path, monkeypatch, capsys, usual, odd, reason):
+    monkeypatch.setattr(fitting, "spread", lambda images, _: images[:2])  # so that the odd ones are not measured
+    config, split = fitted(root := tmp_path / "data", [usual, usual, odd, odd], "test.size=24", "test.max_size=40")
+    samples = TrainingSamples(split, config.data, 0, config.model)
+    in_training = {problem for number in range(4) for problem in samples.draw(number)[1]}
+
+    predictor = Predictor(UPSNet(config.model, split.categories).eval(), config.test)
+    outcomes = map_images(lambda _, truth: predictor.segment(truth.image), split, range(4), Alone())
+    in_scoring = [outcome.reason for outcome in outcomes if isinstance(outcome, Skipped)]
+
+    assert check_data([root], ["data.holdout=0"], True, tmp_path / "sheet.png") == 1
+    problems = json.loads(capsys.readouterr().out)["problems"]
+    in_check = [problem["message"] for problem in problems if problem["kind"] == "unreadable_image"]
+    for messages in (in_training, in_scoring, in_check):
+        for message, name in zip(sorted(messages), ("2.tif", "3.tif"), strict=True):
+            assert message.startswith(str(root / "train" / name)) and reason in message
+
+
+def test_8_bit_images_fit_the_ranges_that_were_measured_on_them(tmp_path):
+    pixels = bands(5, np.uint8)
+    pixels[..., 4] = 255
+    ranges = fitted(tmp_path, [pixels])[0].model.pixel_ranges
+    for image in (pixels, pixels * 0):
+        assert np.array_equal(for_training(image, ranges), image)
+    assert for_training(bands(3, np.uint8), [(0, 256)] * 3).shape == (*SIZE, 3)

@@ -111,3 +111,20 @@ def test_boxes_are_classified_in_the_original_pixels(predictor, photo, categorie
     right, wrong = ((predictor.classify(doubled, factor * boxes)[0] - probabilities).abs().max() for factor in (2, 1))
     assert right < wrong / 3
     assert predictor.classify(photo, boxes[:0])[0].shape == (0, 3)
+
+
+@pytest.mark.parametrize("dtype", [int, np.int8, np.int16, np.int32, np.uint32])
+def test_whole_numbers_of_8_bits_are_not_stretched(predictor, photo, dtype):
+    dull = 60 + photo // 5
+    for pixels in (dull, dull[..., 0]):
+        assert np.array_equal(predictor(pixels.astype(dtype)).image, predictor(pixels).image)
+
+
+def test_an_8_bit_model_refuses_float_arrays_but_stretches_float_files(predictor, photo, tmp_path):
+    dull = 60 + photo[..., 0] // 5
+    for array in (dull.astype(np.float32), dull / 255, [photo, photo / 255]):
+        with pytest.raises(InputError, match=r"float\d+ of shape.*uint8 array"):
+            predictor(array)
+    Image.fromarray(dull.astype(np.float32)).save(tmp_path / "a.tif")
+    for deep in (tmp_path / "a.tif", dull.astype(np.uint16)):
+        assert np.ptp(predictor(deep).image) == 255

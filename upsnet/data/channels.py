@@ -68,6 +68,21 @@ def for_model(pixels: np.ndarray, ranges: Ranges | None, name: object = "the ima
     )
 
 
+def for_training(pixels: np.ndarray, ranges: Ranges | None, name: object = "the image") -> np.ndarray:
+    """`for_model`, for an image to learn or to score. It refuses 8 bits that the ranges would make black or white."""
+    taken = for_model(pixels, ranges, name)
+    if ranges is None or pixels.dtype != np.uint8:
+        return taken
+    low, high = np.array(ranges).T
+    is_deeper = low.max() > 255 or high.max() > 2 * 255  # the range of a constant channel ends at twice its value
+    if is_deeper or (is_ordinary(pixels) and _is_mostly_cut_off(_fractions(pixels, ranges))):
+        raise UnreadableImage(
+            f"{name} has 8 bits, and the model takes values from {low.min():g} to {high.max():g} "
+            "(`model.pixel_ranges`). Store all images at the same depth, or train with `model.pixel_ranges=null`."
+        )
+    return taken
+
+
 def range_in_use(values: np.ndarray) -> tuple[float, float]:
     """The low and the high end of the finite values, but for outliers. They are equal only if all values are."""
     finite = values[np.isfinite(values)]
@@ -79,13 +94,21 @@ def range_in_use(values: np.ndarray) -> tuple[float, float]:
 
 def is_out_of_range(pixels: np.ndarray, ranges: Ranges) -> bool:
     """Whether an image is plainly on another scale than the ranges, such as 8 bits for a model of 16."""
-    low, high = np.array(ranges).T
-    if pixels.dtype == np.uint8 and high.max() > 255:
+    if pixels.dtype == np.uint8 and np.max(ranges) > 255:
         return True
-    pixels = for_model(pixels, ranges)
+    fractions = _fractions(pixels, ranges)
+    return bool(fractions.size and (_is_mostly_cut_off(fractions) or fractions.max() < 0.01))
+
+
+def _fractions(pixels: np.ndarray, ranges: Ranges) -> np.ndarray:
+    """A spread of the finite values, where 0 and 1 are the ends of their channel's range."""
+    (low, high), pixels = np.array(ranges).T, for_model(pixels, ranges)
     sample = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
-    fractions = ((sample - low) / (high - low))[np.isfinite(sample)]
-    return bool(fractions.size and (np.mean(np.abs(fractions - 0.5) > 1.5) > 0.5 or fractions.max() < 0.01))
+    return ((sample - low) / (high - low))[np.isfinite(sample)]
+
+
+def _is_mostly_cut_off(fractions: np.ndarray) -> bool:
+    return bool(np.mean(np.abs(fractions - 0.5) > 1.5) > 0.5)
 
 
 def _stretched(pixels: np.ndarray) -> np.ndarray:

@@ -12,7 +12,8 @@ from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from upsnet.data.images import IMAGE_SUFFIXES, UnreadableImage
+from upsnet.data.channels import UnreadableImage
+from upsnet.data.images import IMAGE_SUFFIXES
 from upsnet.data.records import spread
 from upsnet.storage.ownership import LEDGER, PREDICTIONS_MARK, written_files
 

@@ -57,8 +57,24 @@ def _learns_unlabelled(split: Split) -> bool:
     return learns
 
 
-def _pixel_ranges(split: Split) -> list[list[float]] | None:
-    """The range in use of each channel, over a spread of the images. None if there are ordinary ones among them."""
+def _pixel_ranges(split: Split) -> list[tuple[float, float]] | None:
+    ranges, is_mixed = measure_pixel_ranges(split)
+    if is_mixed:
+        log.warning(
+            "Some training images are 8-bit grey or RGB and some are not, so each deeper one is stretched to 8-bit RGB "
+            "on its own. To keep their depth and channels, store all images alike."
+        )
+    if ranges:
+        setting = ",".join(f"[{low},{high}]" for low, high in ranges)
+        log.info("Fitted to images of %d channel(s): model.pixel_ranges=[%s]", len(ranges), setting)
+    return ranges
+
+
+def measure_pixel_ranges(split: Split) -> tuple[list[tuple[float, float]] | None, bool]:
+    """The range in use of each channel in a spread of the images, and whether ordinary and deeper ones are mixed there.
+
+    There are no ranges if any of them is ordinary.
+    """
     samples, ordinary = [], 0
     for index in spread(range(len(split)), _MEASURED_IMAGES):
         try:
@@ -72,21 +88,15 @@ def _pixel_ranges(split: Split) -> list[list[float]] | None:
             samples.append(rows[np.random.default_rng(index).integers(len(rows), size=_MEASURED_PIXELS)])
         if ordinary == 4:  # enough to tell, so that common data sets start at once
             break
-    if ordinary and samples:
-        log.warning(
-            "Some training images are 8-bit grey or RGB and some are not, so each deeper one is stretched to 8-bit RGB "
-            "on its own. To keep their depth and channels, store all images alike."
-        )
     if ordinary or not samples:
-        return None
+        return None, bool(samples)
     ((channels, _),) = Counter(sample.shape[1] for sample in samples).most_common(1)
     values = np.concatenate([sample for sample in samples if sample.shape[1] == channels], dtype=np.float32)
     ranges = []
     for channel in values.T:
         low, high = (float(str(np.float32(end))) for end in range_in_use(channel))  # in as few digits as float32 needs
-        ranges.append([low, high if low < high else low + max(1, abs(low))])
-    log.info("Fitted to images of %d channel(s): model.pixel_ranges=%s", channels, str(ranges).replace(" ", ""))
-    return ranges
+        ranges.append((low, high if low < high else low + max(1, abs(low))))
+    return ranges, False
 
 
 def _fit_to_objects(config: Config, train: Split) -> Config:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from upsnet.data import shapes
-from upsnet.data.images import Header, UnreadableImage, size_mismatch
+from upsnet.data.channels import UnreadableImage
+from upsnet.data.images import Header, size_mismatch
 from upsnet.data.label_values import read_mask
 from upsnet.data.records import (
     IGNORED,

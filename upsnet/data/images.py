@@ -90,8 +90,12 @@ def read_image(path: str | Path, size: tuple[int, int] | None = None, as_stored:
     return to_rgb(read_pixels(path, size, as_stored))
 
 
-def as_pixels(source: ImageSource) -> np.ndarray:
-    """What `read_pixels` gives, for a path, a file's bytes, a Pillow image or an array. It shares no memory with it."""
+def as_pixels(source: ImageSource, float_arrays: bool = True) -> np.ndarray:
+    """What `read_pixels` gives, for a path, a file's bytes, a Pillow image or an array. It shares no memory with it.
+
+    An array's type says little about its scale. So whole numbers within 0-255 are 8-bit, unless they are uint16, and
+    a model that has no ranges to read floats by refuses them with `float_arrays=False`.
+    """
     if isinstance(source, str | os.PathLike):
         return read_pixels(Path(source))
     if isinstance(source, bytes | bytearray | memoryview):
@@ -107,6 +111,14 @@ def as_pixels(source: ImageSource) -> np.ndarray:
             f"The image is {array.dtype} of shape {list(array.shape)}. Give a path, or numbers of shape [height, "
             f"width, channels] with up to {MAX_CHANNELS} channels, such as a uint8 array in RGB order."
         )
+    if array.dtype.kind == "f":
+        if not float_arrays:
+            raise InputError(
+                f"The image is {array.dtype} of shape {list(array.shape)}, and the model takes 8 bits. Give a path, or "
+                "a uint8 array in RGB order: `array.round().astype('uint8')`, after `array * 255` if it spans 0 to 1."
+            )
+    elif array.dtype.name != "uint16" and array.min() >= 0 and array.max() <= 255:
+        array = array.astype(np.uint8, copy=False)
     return in_standard_form(array)
 
 

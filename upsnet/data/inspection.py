@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from upsnet.config import DataConfig
-from upsnet.data.images import UnreadableImage
+from upsnet.data.channels import Ranges, UnreadableImage, for_training
+from upsnet.data.fitting import measure_pixel_ranges
 from upsnet.data.index import Index
 from upsnet.data.label_images import compare_with_pixels
 from upsnet.data.labels import DROPPED, Interpretation
@@ -66,14 +68,19 @@ class Inspection:
     def trainable(self) -> bool:
         return not self.problems.counts[FATAL]
 
-    def run(self, advance: Callable[[int], None]) -> None:
-        """Decode everything, telling `advance` how many more images are done."""
+    def run(self, advance: Callable[[int], None], ranges: Ranges | Literal["auto"] | None = "auto") -> None:
+        """Decode everything, telling `advance` how many more images are done. `ranges` is `model.pixel_ranges`."""
+        if isinstance(ranges, str):
+            ranges = measure_pixel_ranges(self.train)[0] if self.train else None
+        # With no training split, nothing tells which images a model would take.
+        check_pixels = partial(for_training, ranges=ranges) if self.train else None
         for name, index in self.indexes.items():
             counts = self.counts[name] = SplitCounts(index.layout, empty_images=int(is_empty(index).sum()))
             reading, names = self._reading(index)
+            inspect = partial(_inspect, index, reading, check_pixels)
             for start in range(0, len(index), _BATCH):
                 entries = [index.entry(row) for row in range(start, min(start + _BATCH, len(index)))]
-                for entry, result in zip(entries, read_each(partial(_inspect, index, reading), entries), strict=True):
+                for entry, result in zip(entries, read_each(inspect, entries), strict=True):
                     if isinstance(result, UnreadableImage):
                         self.problems.add(UNREADABLE, entry.file_name, entry.id, str(result))
                     else:
@@ -145,13 +152,17 @@ class Inspection:
         trained_on = self.train is not None and any(part.index.path == index.path for part in self.train.parts)
         bearable = min(math.ceil(self.config.max_unreadable * len(index)), len(index) - 1)
         if trained_on and undecodable > bearable:
-            text = f"{undecodable} images cannot be decoded. Replace them, or raise `data.max_unreadable`."
+            text = f"{undecodable} images are damaged or unlike the rest. Replace them, or raise `data.max_unreadable`."
             self.problems.add(FATAL, index.labels, None, text)
 
 
-def _inspect(index: Index, reading: Interpretation, entry: Entry) -> tuple[list[Annotation], list[Problem]]:
+def _inspect(
+    index: Index, reading: Interpretation, check_pixels: Callable[..., object] | None, entry: Entry
+) -> tuple[list[Annotation], list[Problem]]:
     """The annotations that have pixels after painting, and the problems that indexing has not listed."""
-    read_entry(entry)
+    pixels = read_entry(entry)
+    if check_pixels:
+        check_pixels(pixels, name=entry.path)
     problems = Problems()
     if entry.label_path and not entry.compared:
         entry.annotations, problems.listed = compare_with_pixels(entry)

@@ -3,7 +3,8 @@
 import cv2
 import numpy as np
 
-from upsnet.data.images import UnreadableImage, read_ids
+from upsnet.data.channels import UnreadableImage
+from upsnet.data.images import read_ids
 from upsnet.data.label_values import read_binary, read_values
 from upsnet.data.records import NO_BOX, Annotation, Entry, Problem, Problems
 from upsnet.data.regions import Regions

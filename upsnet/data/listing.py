@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from upsnet.data import shapes
+from upsnet.data.channels import UnreadableImage
 from upsnet.data.filenames import Finder, best_finder, stamp, walk
 from upsnet.data.image_labels import Id, ImageLabels, Meaning, Name
-from upsnet.data.images import IMAGE_SUFFIXES, Header, UnreadableImage, read_header
+from upsnet.data.images import IMAGE_SUFFIXES, Header, read_header
 from upsnet.data.label_images import decode_label, number_components
 from upsnet.data.records import (
     UNREADABLE,

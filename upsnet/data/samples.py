@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from upsnet.config import DataConfig, ModelConfig
-from upsnet.data.channels import for_model
-from upsnet.data.images import UnreadableImage
+from upsnet.data.channels import UnreadableImage, for_training
 from upsnet.data.labels import Labelled, arrange
 from upsnet.data.regions import Regions
 from upsnet.data.repeat_factors import repeat_factors, repeated
@@ -59,7 +58,7 @@ class TrainingSamples:
         while True:
             try:
                 labelled = self.split.read(image, mark_ignored=True)
-                pixels = for_model(labelled.image, self.model.pixel_ranges, self.split.info(image).path)
+                pixels = for_training(labelled.image, self.model.pixel_ranges, self.split.info(image).path)
                 return image, augment(labelled._replace(image=pixels), self.config, rng)
             except UnreadableImage as error:
                 problems.append(str(error))

@@ -10,8 +10,9 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from upsnet.data import shapes
+from upsnet.data.channels import UnreadableImage
 from upsnet.data.fields import as_key
-from upsnet.data.images import UnreadableImage, read_pixels
+from upsnet.data.images import read_pixels
 from upsnet.data.index import Index
 from upsnet.data.labels import Interpretation, Labelled, may_be_an_object
 from upsnet.data.records import Entry, Role, Source, read_each, spread

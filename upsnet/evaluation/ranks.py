@@ -55,7 +55,7 @@ def map_images(
     work: Callable[[int, Labelled], T], split: Split, indices: Sequence[int], cluster: Ranks
 ) -> Iterator[T | Skipped]:
     """Yield `work(index, labelled image)` for each index, in order and on every rank, having run it on one."""
-    from upsnet.data.images import UnreadableImage  # imports torch
+    from upsnet.data.channels import UnreadableImage  # imports torch
 
     per_round = IMAGES_PER_ROUND * cluster.size
     with ThreadPoolExecutor(1) as reader:  # decodes the next image while the model runs
@@ -67,6 +67,7 @@ def map_images(
                 try:
                     mine.append(work(index, reading.result()))
                 except UnreadableImage as error:
-                    mine.append(Skipped(str(error)))
+                    name = "" if reading.exception() else f"{split.info(index).path}: "  # `work` sees only pixels
+                    mine.append(Skipped(f"{name}{error}"))
             parts = cluster.allgather(mine)
             yield from (parts[n % cluster.size][n // cluster.size] for n in range(len(batch)))

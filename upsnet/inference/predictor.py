@@ -16,7 +16,7 @@ from torch import Tensor
 from upsnet.config import Config, Overrides, TestConfig, override
 from upsnet.config.changes import check_changes, settings
 from upsnet.config.loading import updated
-from upsnet.data.channels import for_model, is_out_of_range, to_rgb
+from upsnet.data.channels import for_model, for_training, is_out_of_range, to_rgb
 from upsnet.data.images import ImageSource, as_pixels
 from upsnet.data.transforms import resize_image, resized_shape
 from upsnet.errors import InputError
@@ -50,7 +50,7 @@ class Predictor:
         """A prediction for an image, or a list of them for a list, which runs in batches."""
         if not isinstance(image, list | tuple):
             return self([image])[0]  # type: ignore[list-item]
-        arrays = [as_pixels(each) for each in image]
+        arrays = [as_pixels(each, float_arrays=self.model.config.pixel_ranges is not None) for each in image]
         names = [each if isinstance(each, str | os.PathLike) else "the image" for each in image]
         predictions = {}
         for batch in self._batches(arrays):
@@ -67,7 +67,9 @@ class Predictor:
     def raw(self, pixels: np.ndarray, min_score: float | None = None, for_ap: bool = False) -> Raw:
         """The heads' outputs for one image. With `min_score`, they can be fused at any score threshold down to that."""
         threshold = self.test.score_threshold if min_score is None else min(min_score, self.test.score_threshold)
-        return self._raw([self._input(pixels)], self.test.model_copy(update={"score_threshold": threshold}), for_ap)
+        return self._raw(
+            [self._scored_input(pixels)], self.test.model_copy(update={"score_threshold": threshold}), for_ap
+        )
 
     def fuse(self, raw: Raw, size: tuple[int, int], test: TestConfig | None = None) -> Segmentation:
         """The segmentation of one image at (height, width), under the predictor's settings or under `test`."""
@@ -79,7 +81,7 @@ class Predictor:
 
         Returns probabilities [N, 1 + things], background first, and logits [classes, h, w] that span the whole image.
         """
-        images = Images.stack([self._resized(self._input(pixels), self.test.size)])
+        images = Images.stack([self._resized(self._scored_input(pixels), self.test.size)])
         pyramid, (height, width), categories = (
             self.model.features(*images),
             images.pixels.shape[1:3],
@@ -111,6 +113,11 @@ class Predictor:
                 *(name, ", ".join(f"{low:g} to {high:g}" for low, high in ranges)),
             )
         return taken
+
+    def _scored_input(self, pixels: np.ndarray) -> np.ndarray:
+        """As `_input`, but an image that training would refuse is refused, so that it cannot lower a score."""
+        for_training(pixels, self.model.config.pixel_ranges)
+        return self._input(pixels)
 
     def _batches(self, arrays: list[np.ndarray]) -> Iterator[list[int]]:
         """Group the images that are padded to the same size.
