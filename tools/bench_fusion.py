@@ -67,7 +67,8 @@ def main() -> None:
     args = parser.parse_args()
     stored = read_model(args.weights)
     config, categories = configure(stored, stored.config, args.settings), stored.categories
-    predictor, split = build_predictor(stored, config, None), open_validation(config.data, categories)
+    predictor = build_predictor(stored, config, None)
+    split = open_validation(config.data, categories, stored.config.data)
 
     totals: dict[tuple[float, str], Tally] = defaultdict(lambda: Tally.empty(len(categories)))
     for truth in map(split.read, range(len(split))):

@@ -326,3 +326,9 @@ def test_8_bit_images_fit_the_ranges_that_were_measured_on_them(tmp_path):
     for image in (pixels, pixels * 0):
         assert np.array_equal(for_training(image, ranges), image)
     assert for_training(bands(3, np.uint8), [(0, 256)] * 3).shape == (*SIZE, 3)
+
+
+def test_the_check_follows_the_ranges_that_are_set(tmp_path):
+    fitted(root := tmp_path / "data", [bands(5)] * 3)
+    for ranges, code in {"auto": 0, "null": 1, "[[0,9],[0,9]]": 1}.items():
+        assert check_data([root], [f"model.pixel_ranges={ranges}"], True, tmp_path / "sheet.png") == code

@@ -64,10 +64,12 @@ def check_data(
 
     model = read_model(weights.expanduser()) if weights else None
     config = _config(roots, settings, model.config if model else None)
+    ranges = (model.config if model else config).model.pixel_ranges
+    is_measured = model is None and "model.pixel_ranges" in config.auto
     with writable_cache() as cache:
         inspection = Inspection(config.data, cache, model.categories if model else None)
         with progress(sum(len(index) for index in inspection.indexes.values()), "Checking") as bar:
-            inspection.run(bar.advance)
+            inspection.run(bar.advance, "auto" if is_measured else ranges)
         findings = collect_findings(inspection, config)
         if inspection.train and (sheet := write_sheet(inspection.train, roots, output)):
             findings["sheet"] = str(sheet)

@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 
 from upsnet.data.cache import cache_folder
-from upsnet.data.images import UnreadableImage, to_rgb
+from upsnet.data.channels import to_rgb
+from upsnet.data.images import UnreadableImage
 from upsnet.data.split import Split
 from upsnet.data.transforms import resize_image
 from upsnet.errors import InputError

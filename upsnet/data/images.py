@@ -15,8 +15,7 @@ from PIL import ExifTags, Image, ImageFile
 from upsnet.config.model import MAX_CHANNELS
 from upsnet.data import tiff
 from upsnet.data.channels import UnreadableImage as UnreadableImage
-from upsnet.data.channels import in_standard_form
-from upsnet.data.channels import to_rgb as to_rgb
+from upsnet.data.channels import in_standard_form, to_rgb
 from upsnet.data.fields import LFS_POINTER
 from upsnet.errors import InputError, is_out_of_memory
 

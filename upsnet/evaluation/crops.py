@@ -9,7 +9,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from upsnet.data.images import UnreadableImage, read_ids, to_rgb
+from upsnet.data.channels import to_rgb
+from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.split import Split
 from upsnet.evaluation.examples import save_picture
 from upsnet.evaluation.records import Record

@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from upsnet.data.images import UnreadableImage, read_ids, to_rgb
+from upsnet.data.channels import to_rgb
+from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.split import Split
 from upsnet.evaluation.identity import Identity
 from upsnet.evaluation.records import EXAMPLES_JSON, as_stored, as_text

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from upsnet.config import Config
-from upsnet.data.images import to_rgb
+from upsnet.data.channels import to_rgb
 from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_training_as
 from upsnet.data.split import Split
