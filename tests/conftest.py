@@ -19,7 +19,10 @@ def fail_if_provided(report):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return fail_if_provided((yield))
+    report = yield
+    # Tests of odd names log lone surrogates, which a worker could not send to the main process.
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return fail_if_provided(report)
 
 
 @pytest.hookimpl(wrapper=True)
