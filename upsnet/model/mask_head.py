@@ -52,7 +52,7 @@ class OwnClassLogits(nn.Conv2d):
     def forward(self, hidden: Tensor, things: Tensor) -> Tensor:  # type: ignore[override]
         """`Upsample`'s output -> float32 [R, 28, 28]. Putting the pixels in place last moves one channel, not C."""
         assert self.bias is not None
-        hidden = hidden.view(len(things), MASK_SIZE**2, self.in_channels)
+        hidden = hidden.view(things.shape[0], MASK_SIZE**2, self.in_channels)
         own = self.weight.flatten(1).index_select(0, things)
         logits = (own[:, None, :] @ hidden.mT).float() + self.bias.index_select(0, things)[:, None, None]
         return logits.view(-1, ROI_SIZE, ROI_SIZE, 2, 2).transpose(2, 3).reshape(-1, MASK_SIZE, MASK_SIZE)
@@ -73,7 +73,8 @@ class MaskHead(nn.Module):
         features = pyramid.crop(boxes, image, ROI_SIZE)
         for conv in self.convs:
             features = conv(features).relu_()
-        return self.logits(self.upsample(features).relu_(), things).split([len(group.boxes) for group in groups])
+        logits = self.logits(self.upsample(features).relu_(), things)
+        return logits.split([group.boxes.shape[0] for group in groups])
 
     def outputs(self) -> list[nn.Module]:
         return [self.logits]
@@ -82,7 +83,7 @@ class MaskHead(nn.Module):
         """[B, D, 28, 28] logits for slots of [B, D, 4] boxes. Beyond the first `counts` [B] they mean nothing."""
         slots = boxes.shape[1]
         groups = [MaskRois(i, boxes[i, :n], things[i, :n]) for i, n in enumerate(slots_to_compute(counts, slots))]
-        return torch.stack([F.pad(masks, (0, 0, 0, 0, 0, slots - len(masks))) for masks in self(pyramid, groups)])
+        return torch.stack([F.pad(masks, (0, 0, 0, 0, 0, slots - masks.shape[0])) for masks in self(pyramid, groups)])
 
 
 def mask_losses(masks: Sequence[Tensor], rois: Rois, targets: Sequence[Target]) -> Losses:
