@@ -1,8 +1,9 @@
 """Generated landscapes with exact panoptic labels, for the demo and for tests."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -51,6 +52,30 @@ _PARTS: dict[int, list[tuple[list[tuple[float, float]], tuple[int, int, int]]]] 
 _HEIGHTS = {BALLOON: (0.14, 0.45), HOUSE: (0.42, 0.62), BOAT: (0.68, 0.86)}  # of their centres, from the top
 
 
+class Scene(NamedTuple):
+    image: np.ndarray  # uint8 RGB [H, W, 3]
+    ids: np.ndarray  # int32 [H, W]
+    kinds: list[tuple[int, bool]]  # the category and the crowd flag of the ids 1, 2 and so on
+
+    def jpeg(self) -> bytes:
+        return cv2.imencode(".jpg", self.image[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 95])[1].tobytes()
+
+    def segments(self) -> list[dict[str, Any]]:
+        regions = Regions(self.ids)
+        return [
+            {
+                "id": id_,
+                "category_id": self.kinds[id_ - 1][0],
+                "iscrowd": int(self.kinds[id_ - 1][1]),
+                "area": area,
+                "bbox": [x1, y1, x2 - x1, y2 - y1],
+            }
+            for id_, area, (x1, y1, x2, y2) in zip(
+                regions.values.tolist(), regions.areas.tolist(), regions.boxes.astype(int).tolist(), strict=True
+            )
+        ]
+
+
 def write_scenes(
     root: Path,
     train: int,
@@ -67,6 +92,20 @@ def write_scenes(
     Images are `size` pixels square. Each has between `objects[0]` and `objects[1]` things, which may overlap, or else
     exactly `small_objects` small ones. The fraction `crowds` of the images also has a crowd.
     """
+    write_splits(
+        root, train, val, seed, _CATEGORIES, lambda rng: _Landscape(size, rng).painted(objects, crowds, small_objects)
+    )
+
+
+def write_splits(
+    root: Path,
+    train: int,
+    val: int,
+    seed: int,
+    categories: list[dict[str, Any]],
+    generate: Callable[[np.random.Generator], Scene],
+) -> None:
+    """Write this many generated scenes as the splits `train` and `val`, in COCO's panoptic format."""
     for part, (split, count) in enumerate({"train": train, "val": val}.items()):
         if not count:
             continue
@@ -75,21 +114,20 @@ def write_scenes(
         labels.mkdir(parents=True, exist_ok=True)
         images, annotations = [], []
         for number in range(count):
-            scene = _Scene(size, np.random.default_rng([seed, part, number]))
-            scene.populate(objects, crowds, small_objects)
-            name, image_id = f"{split}_{number:05}", part * train + number + 1
+            scene = generate(np.random.default_rng([seed, part, number]))
+            name, image_id, (height, width) = f"{split}_{number:05}", part * train + number + 1, scene.ids.shape
             (folder / f"{name}.jpg").write_bytes(scene.jpeg())
             (labels / f"{name}.png").write_bytes(encode_ids(scene.ids))
-            images.append({"id": image_id, "file_name": f"{name}.jpg", "height": size, "width": size})
+            images.append({"id": image_id, "file_name": f"{name}.jpg", "height": height, "width": width})
             annotations.append({"image_id": image_id, "file_name": f"{name}.png", "segments_info": scene.segments()})
-        content = {"images": images, "annotations": annotations, "categories": _CATEGORIES}
+        content = {"images": images, "annotations": annotations, "categories": categories}
         write_text(labels.with_suffix(".json"), json.dumps(content))
 
 
-class _Scene:
+class _Landscape:
     def __init__(self, size: int, rng: np.random.Generator) -> None:
         self.size, self.rng = size, rng
-        self.kinds = [(SKY, False), (MEADOW, False), (WATER, False)]  # category and crowd flag of ids 1, 2, ...
+        self.kinds = [(SKY, False), (MEADOW, False), (WATER, False)]
         y = np.linspace(0, 1, size)[:, None]
         self.ids = (SKY + (y > self._ridge(0.42, 0.07)).astype(np.int32) + (y > self._ridge(0.7, 0.03))).astype(
             np.int32
@@ -99,7 +137,11 @@ class _Scene:
         rows = (tops + y[:, :, None] * (bottoms - tops)).clip(0, 255).astype(np.uint8)  # [H, stuff class, RGB]
         self.image = rows[np.arange(size)[:, None], self.ids - SKY]
 
-    def populate(self, objects: tuple[int, int], crowds: float, small_objects: int) -> None:
+    def painted(self, objects: tuple[int, int], crowds: float, small_objects: int) -> Scene:
+        self._populate(objects, crowds, small_objects)
+        return Scene(cv2.GaussianBlur(self.image, (3, 3), 0.5), self.ids, self.kinds)
+
+    def _populate(self, objects: tuple[int, int], crowds: float, small_objects: int) -> None:
         rng = self.rng
         if rng.random() < crowds:
             self.kinds.append((BALLOON, True))
@@ -114,25 +156,6 @@ class _Scene:
         things = rng.choice(_THINGS, rng.integers(objects[0], objects[1] + 1)).tolist()
         for y, category in sorted((rng.uniform(*_HEIGHTS[category]), category) for category in things):
             self._add(category, rng.uniform(0.1, 0.9), y, rng.uniform(0.18, 0.34))
-
-    def jpeg(self) -> bytes:
-        soft = cv2.GaussianBlur(self.image, (3, 3), 0.5)
-        return cv2.imencode(".jpg", soft[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 95])[1].tobytes()
-
-    def segments(self) -> list[dict[str, Any]]:
-        regions = Regions(self.ids)
-        return [
-            {
-                "id": id_,
-                "category_id": self.kinds[id_ - 1][0],
-                "iscrowd": int(self.kinds[id_ - 1][1]),
-                "area": area,
-                "bbox": [x1, y1, x2 - x1, y2 - y1],
-            }
-            for id_, area, (x1, y1, x2, y2) in zip(
-                regions.values.tolist(), regions.areas.tolist(), regions.boxes.astype(int).tolist(), strict=True
-            )
-        ]
 
     def _ridge(self, height: float, swing: float) -> np.ndarray:
         """[W]: a gently waving line, in fractions of the image's height."""
