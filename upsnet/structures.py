@@ -4,52 +4,18 @@ Shapes: B images, H x W pixels with C channels, N objects, K crowds, S segments.
 pixels: a box over pixels 3..5 has `x1=3, x2=6`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-VOID = -1  # the class of pixels that have none
+from upsnet.categories import VOID as VOID
+from upsnet.categories import Categories as Categories
+from upsnet.categories import Category as Category
+
 ANCHOR_STRIDES = (4, 8, 16, 32, 64)  # of the pyramid's levels P2 to P6, which anchors are fitted to and laid on
-
-
-@dataclass(frozen=True)
-class Category:
-    id: int  # as in the user's files; results carry it
-    name: str
-    isthing: bool
-    color: tuple[int, int, int] | None = None
-
-
-@dataclass(frozen=True)
-class Categories:
-    """The classes of a data set, stuff first and then things. A class is an index into this sequence."""
-
-    members: tuple[Category, ...]
-
-    def __post_init__(self) -> None:
-        if any(category.isthing for category in self.members[: self.num_stuff]):
-            raise ValueError("stuff categories must come before things")
-
-    @cached_property
-    def num_stuff(self) -> int:
-        return sum(not category.isthing for category in self.members)
-
-    @property
-    def num_things(self) -> int:
-        return len(self) - self.num_stuff
-
-    def __len__(self) -> int:
-        return len(self.members)
-
-    def __iter__(self) -> Iterator[Category]:
-        return iter(self.members)
-
-    def __getitem__(self, index: int) -> Category:
-        return self.members[index]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from upsnet.categories import VOID, Categories
 from upsnet.config import DataConfig
 from upsnet.data.classes import (
     background_class,
@@ -14,7 +15,6 @@ from upsnet.data.index import Index
 from upsnet.data.records import UNREADABLE
 from upsnet.data.split import Part, Split
 from upsnet.errors import InputError
-from upsnet.structures import VOID, Categories
 
 log = logging.getLogger(__name__)
 

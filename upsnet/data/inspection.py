@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from upsnet.categories import VOID, Categories
 from upsnet.config import DataConfig
 from upsnet.data.channels import Ranges, UnreadableImage, for_training
 from upsnet.data.fitting import measure_pixel_ranges
@@ -22,7 +23,6 @@ from upsnet.data.records import UNREADABLE, Annotation, Entry, Problem, Problems
 from upsnet.data.selection import is_empty
 from upsnet.data.split import Split, read_entry
 from upsnet.errors import InputError
-from upsnet.structures import VOID, Categories
 
 FATAL = "cannot_train"
 _BATCH = 128  # images between two updates of the progress bar

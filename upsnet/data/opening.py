@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from upsnet.categories import VOID, Categories
 from upsnet.config import DataConfig
 from upsnet.data import checks
 from upsnet.data.cache import open_index
@@ -25,7 +26,6 @@ from upsnet.data.records import Source
 from upsnet.data.selection import Parts, hold_out, is_empty, without_repeats
 from upsnet.data.split import Part, Split
 from upsnet.errors import InputError
-from upsnet.structures import VOID, Categories
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import torch
 
+from upsnet.categories import VOID
 from upsnet.config import DataConfig, ModelConfig
 from upsnet.data.channels import UnreadableImage, for_training
 from upsnet.data.labels import Labelled, arrange
@@ -15,7 +16,7 @@ from upsnet.data.repeat_factors import repeat_factors, repeated
 from upsnet.data.split import Split
 from upsnet.data.transforms import augment
 from upsnet.errors import InputError
-from upsnet.structures import VOID, Sample, Target
+from upsnet.structures import Sample, Target
 
 MAX_REPLACEMENTS = 20  # unreadable images in a row, after which the disk is taken to be gone
 _ORDER, _AUGMENTATION = 0, 1  # independent random streams
