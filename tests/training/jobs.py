@@ -23,10 +23,10 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PATH": f"{Path(sys.executable).parent}{o
 PATIENCE = 300  # seconds; only a test that fails waits so long
 
 
-def wait_until(condition, what):
+def wait_until(condition, what, evidence=str):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        assert time.monotonic() < deadline, f"gave up waiting for {what}\n{evidence()}"
         time.sleep(0.02)
     return result
 
@@ -80,7 +80,9 @@ class Job:
         if self.launcher:
             codes = [self.launcher.wait(PATIENCE)]
         else:
-            codes = [wait_until(lambda n=n: _number_in(self.folder / f"{n}.code"), "an exit")[0] for n in self.names]
+            files = [self.folder / f"{name}.code" for name in self.names]
+            wait_until(lambda: all(map(_number_in, files)), "an exit", lambda: self.output)
+            codes = [_number_in(file)[0] for file in files]
         ended = time.time()
         wait_until(lambda: not self.processes(), "the job's workers and watchdogs to end")
         self._release()

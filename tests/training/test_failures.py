@@ -46,6 +46,33 @@ def test_a_hard_crash_names_the_rank_and_its_images(ranks_place, fault):
     result.says("crashed or was killed while training on", ".jpg#3 in step 2", "error: Rank 1 (process")
 
 
+BUSY_SURVIVOR = """
+import itertools, os, time, torch
+from pathlib import Path
+from upsnet.cluster.failure import RankLost
+from upsnet.cluster.horovod_engine import HorovodEngine
+from upsnet.cluster.launcher import Launcher
+
+engine = HorovodEngine(Launcher.detect(), owns_process=True)
+engine.connect()
+while engine.rank == 1 and not Path("under way").exists():
+    time.sleep(0.01)
+try:
+    for number in itertools.count() if engine.rank == 0 else ():
+        engine.COLLECTIVE(torch.ones(1), str(number))
+        Path("under way" if number > 500 else "starting").touch()
+except RankLost:
+    print("noticed", flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("collective", ["start_sum", "start_broadcast", "start_gather"])
+def test_a_rank_that_starts_collectives_while_another_dies_does_not_deadlock(place, collective):
+    (place.folder / "script.py").write_text(BUSY_SURVIVOR.replace("COLLECTIVE", collective))
+    place.train(ranks=2, arguments=["--script", "script.py"]).expect(0).says("noticed")
+
+
 def test_a_lone_crash_is_in_the_log_file(place):
     assert_ended_soon(place, place.train(faults=[{"do": "bad_free", "samples": [3]}]))
     assert ".jpg#3 in step 2" in (place.run / "train.log").read_text()

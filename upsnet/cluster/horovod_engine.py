@@ -28,6 +28,7 @@ class HorovodEngine(Engine):
     def __init__(self, launcher: Launcher, owns_process: bool) -> None:
         self._launcher, self._hvd = launcher, _import_horovod(launcher)
         self._links: GlooLinks | None = None
+        self._lent: dict[object, list[Tensor]] = {}  # for each transfer that has not succeeded
         self._may_restart = launcher.elastic or not owns_process
         # A script may have started Horovod itself, or may train again, and MPI cannot start twice in a process.
         self._stays_up = self._hvd.is_initialized() or (launcher.kind == "mpi" and not owns_process)
@@ -76,17 +77,20 @@ class HorovodEngine(Engine):
             )
 
     def start_sum(self, tensor: Tensor, name: str) -> Transfer:
-        return self._start(self._hvd.allreduce_async_, tensor, name=name, op=self._hvd.Sum)
+        return self._start(partial(self._hvd.allreduce_async_, name=name, op=self._hvd.Sum), tensor)
 
     def start_broadcast(self, tensor: Tensor, name: str) -> Transfer:
-        return self._start(self._hvd.broadcast_async_, tensor, 0, name)
+        return self._start(partial(self._hvd.broadcast_async_, root_rank=0, name=name), tensor)
 
     def start_gather(self, tensor: Tensor, channel: Channel) -> Transfer:
-        return self._start(self._hvd.allgather_async, tensor, channel)
+        # The public `allgather_async` makes its own output, which `_start` could not hold.
+        gather = partial(self._hvd.mpi_ops._allgather_async, name=channel, process_set=self._hvd.global_process_set)
+        return self._start(gather, tensor, tensor.new_empty(0))
 
     def disconnect(self) -> None:
         if not self._stays_up:
             self._hvd.shutdown()
+            self._lent.clear()
         if self._links:
             self._links.close()
 
@@ -104,13 +108,27 @@ class HorovodEngine(Engine):
 
             MPI.COMM_WORLD.Abort(exit_code)
 
-    def _start(self, collective: Callable[..., int], *arguments: Any, **options: Any) -> Transfer:
-        handle = self._call(collective, *arguments, **options)
-        return Transfer(partial(self._hvd.poll, handle), partial(self._call, self._hvd.synchronize, handle))
+    def _start(self, collective: Callable[..., int], *tensors: Tensor) -> Transfer:
+        """Start a collective, and hold a view of each tensor until it has succeeded.
 
-    def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        When a rank dies, Horovod's thread drops its tensors under a lock, and dropping the last reference outside
+        Python takes the interpreter's lock. A thread that starts a collective takes the two in the other order, so both
+        would wait for ever. A view is a further such reference.
+        """
+        lent, key = [tensor.detach() for tensor in tensors], object()
+        self._lent[key] = [tensor.view_as(tensor) for tensor in lent]
+        handle = self._call(collective, *lent)
+
+        def result() -> Tensor:
+            output = self._call(self._hvd.synchronize, handle)
+            self._lent.pop(key, None)
+            return output
+
+        return Transfer(partial(self._hvd.poll, handle), result)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return function(*arguments, **options)
+            return function(*arguments)
         except self._hvd.HorovodInternalError as error:
             raise RankLost from error
 
