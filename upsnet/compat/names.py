@@ -62,7 +62,7 @@ def listing(names: Sequence[str]) -> str:
 
 def translate(state: Mapping[str, Tensor], wanted: Shapes, rules: Rules, problem: str, remedy: str) -> State:
     """The tensors of `state` under our names. `rules` turn each wanted name into the other project's, in order."""
-    ours = {_foreign(name, rules): name for name in wanted}
+    ours = {renamed(name, rules): name for name in wanted}
     shapes = {}
     for theirs, name in ours.items():
         rows, *rest = wanted[name]
@@ -71,7 +71,7 @@ def translate(state: Mapping[str, Tensor], wanted: Shapes, rules: Rules, problem
     return {name: state[theirs][_background_rows(name) :].float() for theirs, name in ours.items()}
 
 
-def _foreign(name: str, rules: Rules) -> str:
+def renamed(name: str, rules: Rules) -> str:
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name

@@ -47,8 +47,9 @@ def convert_resnet(state: Mapping[str, Tensor], backbone: Shapes, source: str) -
     """The tensors for our backbone, for RGB images. It has no classifier, and a ResNet has no deformable offsets."""
     width, _, *kernel = backbone["stem.weight"]
     backbone = backbone | {"stem.weight": (width, 3, *kernel)}
+    unbuilt = [f"layer{index + 1}." for index in range(4) if f"stages.{index}.0.convs.0.weight" not in backbone]
     return translate(
-        {name: tensor for name, tensor in state.items() if not name.startswith("fc.")},
+        {name: tensor for name, tensor in state.items() if not name.startswith(("fc.", *unbuilt))},
         {name: shape for name, shape in backbone.items() if ".offset." not in name},
         RULES,
         f"{source}: its tensors do not fit the backbone",

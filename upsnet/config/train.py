@@ -31,6 +31,12 @@ class TrainConfig(Section):
     """Peak learning rate."""
     backbone_lr_factor: Positive = 1.0
     """The backbone's learning rate, as a multiple of `train.lr`."""
+    backbone_layer_decay: Annotated[Fraction, Field(gt=0)] = 1.0
+    """Layer-wise learning rates: each layer of the backbone has this multiple of the rate of the layer after it. A
+    layer is a block of a transformer, or a stage of any other backbone."""
+    backbone_delay: Annotated[Fraction, Field(le=0.5)] = 0.0
+    """Fraction of the run in which the backbone's pretrained weights stay as they are, while the heads warm up. Their
+    learning rate then rises linearly from zero, over as long again."""
     bias_lr_factor: Positive = 2.0
     """The biases' learning rate, as a multiple of their layer's."""
     momentum: Annotated[Fraction, Field(lt=1)] = 0.9

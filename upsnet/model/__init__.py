@@ -1,6 +1,7 @@
 """The network. It knows nothing of files, ranks or logging."""
 
 from upsnet.model.backbone import Backbone, ParameterGroup, register_backbone
+from upsnet.model.dinov2 import Dinov2, Dinov2Hybrid
 from upsnet.model.merging import merge
 from upsnet.model.outputs import Detections, Raw, Segmentation
 from upsnet.model.resnet import ResNet
@@ -9,6 +10,8 @@ from upsnet.model.upsnet import UPSNet
 __all__ = [
     "Backbone",
     "Detections",
+    "Dinov2",
+    "Dinov2Hybrid",
     "ParameterGroup",
     "Raw",
     "ResNet",

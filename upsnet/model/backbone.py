@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from upsnet.config.model import BackboneConfig
+from upsnet.config.section import Section
 from upsnet.errors import InputError
 from upsnet.plugins import ADVICE, load_plugins
 
@@ -14,10 +16,11 @@ class ParameterGroup(NamedTuple):
     """How the optimiser is to treat a parameter."""
 
     pretrained: bool = False  # its rate is multiplied by `train.backbone_lr_factor`
-    lr_scale: float = 1.0  # and by this, for layer-wise rates
+    lr_scale: float = 1.0  # and by this
     bias: bool = False  # and by `train.bias_lr_factor`
     decays: bool = True  # weight decay applies
     hidden_matrix: bool = False  # Muon may orthogonalise its updates
+    layers_above: int = 0  # in the backbone; its rate is multiplied by `train.backbone_layer_decay` for each
 
 
 def default_group(name: str, parameter: Tensor) -> ParameterGroup:
@@ -38,6 +41,7 @@ class Backbone(nn.Module):
     pixel_mean: Sequence[float] = (123.675, 116.28, 103.53)  # of red, green and blue in 0-255; these are ImageNet's
     pixel_std: Sequence[float] = (58.395, 57.12, 57.375)
     stem_weight: str | None = None  # names the first convolution's weight, which then adapts to other than 3 channels
+    default_weights: str | None = None  # what `model.backbone.weights=auto` stands for
 
     def __init__(self, config: BackboneConfig, image_channels: int) -> None:
         """Build the layers with fresh weights, for images of `image_channels`. Nothing is downloaded here."""
@@ -47,6 +51,10 @@ class Backbone(nn.Module):
         """[B, image_channels, H, W] -> a map [B, channels, H / stride, W / stride] for each of `strides`."""
         raise NotImplementedError
 
+    def pretrained_parts(self) -> Sequence["Backbone"]:
+        """The modules that each load a file of `model.backbone.weights`, which names several with commas."""
+        return [self]
+
     def pretrained_tensors(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Rename the tensors of the file `model.backbone.weights` to this module's names, and drop those it lacks."""
         return state
@@ -54,6 +62,27 @@ class Backbone(nn.Module):
     def parameter_group(self, name: str, parameter: Tensor) -> ParameterGroup:
         """How to train a parameter. None goes to Muon by default: a backbone's matrices are too large to repay it."""
         return default_group(name, parameter)._replace(pretrained=True)
+
+
+def frozen_layers(config: BackboneConfig, layers: int) -> int:
+    """How many layers `frozen_stages` covers, of a stem and these `layers`: the stem, and then a quarter a stage."""
+    return config.frozen_stages and 1 + layers * (config.frozen_stages - 1) // 4
+
+
+Options = TypeVar("Options", bound=Section)
+
+
+def parse_options(kind: type[Options], config: BackboneConfig) -> Options:
+    """Check `model.backbone.options`, and fill in the defaults."""
+    try:
+        return kind.model_validate(config.options)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place, reason = "".join(f"`{key}`: " for key in fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")
+        raise InputError(
+            f"`model.backbone.options` does not suit the backbone `{config.name}`. {place}{reason}. "
+            f"Its options are: {', '.join(kind.model_fields)}."
+        ) from error
 
 
 BackboneClass = TypeVar("BackboneClass", bound=type[Backbone])

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import BackboneConfig
-from upsnet.model.backbone import Backbone, register_backbone
+from upsnet.model.backbone import Backbone, ParameterGroup, register_backbone
 from upsnet.model.layers import Conv
 
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
@@ -45,13 +45,15 @@ class Block(nn.Module):
 class ResNet(Backbone):
     stem_weight = "stem.weight"
 
-    def __init__(self, config: BackboneConfig, image_channels: int = 3) -> None:
+    def __init__(self, config: BackboneConfig, image_channels: int = 3, stages: int = 4) -> None:
+        """Build the stem and the first `stages` of res2 to res5."""
         super().__init__(config, image_channels)
+        self.strides, self.default_weights = self.strides[:stages], f"timm/resnet{config.depth}.a1_in1k"
         self.stem = Conv(image_channels, config.width, 7, 2, norm=config.norm)
         self.stages = nn.ModuleList()
         self.channels: list[int] = []
         inputs = config.width
-        for index, count in enumerate(BLOCKS[config.depth]):
+        for index, count in enumerate(BLOCKS[config.depth][:stages]):
             deformable = config.deformable_from is not None and index + 2 >= config.deformable_from
             blocks = []
             for stride in [2 if index else 1] + [1] * (count - 1):
@@ -67,3 +69,7 @@ class ResNet(Backbone):
         # ReLU commutes with the maximum, and has a quarter of the pixels after it.
         features = F.max_pool2d(self.stem(images), 3, stride=2, padding=1).relu_()
         return [features := stage(features) for stage in self.stages]
+
+    def parameter_group(self, name: str, parameter: Tensor) -> ParameterGroup:
+        stage = int(name.split(".")[1]) + 1 if name.startswith("stages.") else 0
+        return super().parameter_group(name, parameter)._replace(layers_above=len(self.stages) - stage)

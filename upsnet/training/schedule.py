@@ -28,3 +28,8 @@ def learning_rate(config: TrainConfig, step: int, seconds: float) -> float:
         "cosine": (1 + math.cos(math.pi * done)) / 2,
     }[config.schedule]
     return config.lr * min(1, 0.1 + 0.9 * warm) * decay
+
+
+def backbone_warmth(config: TrainConfig, done: float) -> float:
+    """The fraction of their rate that the pretrained weights have, once the fraction `done` of the run is over."""
+    return min(1, max(0, done / config.backbone_delay - 1)) if config.backbone_delay else 1

@@ -5,7 +5,7 @@ All state exists from the start as named tensors, so that saving, restoring and 
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,28 +21,43 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+class _Treatment(NamedTuple):
+    """What the parameters that are updated in one call have in common."""
+
+    rule: str
+    lr_factor: float
+    weight_decay: float
+    pretrained: bool
+
+
 class Solver:
     def __init__(
         self, parameters: Mapping[str, Tensor], groups: Mapping[str, ParameterGroup], config: TrainConfig
     ) -> None:
         self._parameters, self._config = parameters, config
-        self._groups: dict[tuple[str, float, float], list[str]] = defaultdict(list)  # by rule, rate factor and decay
+        self._groups: dict[_Treatment, list[str]] = defaultdict(list)
         self.tensors: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             group = groups[name]
             rule = "adamw" if config.optimizer == "muon" and not group.hidden_matrix else config.optimizer
             factor = group.lr_scale * (config.backbone_lr_factor if group.pretrained else 1)
             factor *= config.bias_lr_factor if group.bias else 1
-            self._groups[rule, factor, config.weight_decay if group.decays else 0].append(name)
+            factor *= config.backbone_layer_decay**group.layers_above
+            weight_decay = config.weight_decay if group.decays else 0
+            self._groups[_Treatment(rule, factor, weight_decay, group.pretrained)].append(name)
             self.tensors[f"momentum.{name}"] = torch.zeros_like(parameter)
             if rule == "adamw":
                 self.tensors[f"variance.{name}"] = torch.zeros_like(parameter)
                 self.tensors[f"updates.{name}"] = parameter.new_zeros(())
 
     @torch.no_grad()
-    def update(self, gradients: Mapping[str, Tensor], lr: float) -> None:
-        """Take one step at this rate. `gradients` are laid out like their parameters."""
-        for (rule, factor, weight_decay), names in self._groups.items():
+    def update(self, gradients: Mapping[str, Tensor], lr: float, backbone_warmth: float = 1) -> None:
+        """Take one step at this rate, of which pretrained weights get the fraction `backbone_warmth`.
+
+        `gradients` are laid out like their parameters.
+        """
+        for (rule, factor, weight_decay, pretrained), names in self._groups.items():
+            factor *= backbone_warmth if pretrained else 1
             step = {"sgd": self._sgd, "adamw": self._adamw, "muon": self._muon}[rule]
             weights = [in_memory_order(self._parameters[name]) for name in names]
             flat_gradients = [in_memory_order(gradients[name]) for name in names]

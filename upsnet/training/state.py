@@ -14,7 +14,7 @@ from upsnet.model import UPSNet
 from upsnet.structures import Categories
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
-from upsnet.training.schedule import fraction_done, learning_rate
+from upsnet.training.schedule import backbone_warmth, fraction_done, learning_rate
 from upsnet.training.solver import Solver, trainable
 from upsnet.weights.initial import initialise
 
@@ -86,7 +86,7 @@ class TrainingState:
         factor = (limit / gradient_norm if limit and gradient_norm > limit else 1) / self.guard.loss_scale
         if factor != 1:
             self.gradients.flat.mul_(factor)
-        self.solver.update(self.gradients.views, self.lr)
+        self.solver.update(self.gradients.views, self.lr, backbone_warmth(self.config.train, self.fraction_done))
         self.progress.updates += 1
 
     def tensors(self) -> dict[str, Tensor]:

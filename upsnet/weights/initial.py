@@ -1,22 +1,25 @@
 """The weights that a run starts from: those of `train.init_from`, or else pretrained weights for the backbone."""
 
 import logging
+from itertools import zip_longest
 from pathlib import Path
 
 from upsnet.compat.checkpoints import is_published
+from upsnet.compat.dinov2 import convert_dinov2
 from upsnet.compat.mask_rcnn import convert_mask_rcnn, is_mask_rcnn
 from upsnet.compat.names import State, check_tensors, listing, shapes_of
 from upsnet.compat.resnet import convert_resnet, depth_of, is_resnet, pixel_format_of
-from upsnet.config import Config
+from upsnet.config import Config, ModelConfig
 from upsnet.config.loading import updated
 from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
-from upsnet.model import ResNet, UPSNet
+from upsnet.model import Backbone, Dinov2, Dinov2Hybrid, ResNet, UPSNet
 from upsnet.model.backbone import backbone_class
+from upsnet.model.vit import ViT
 from upsnet.weights.hub import locate
 from upsnet.weights.model_file import StoredModel, model_from
 from upsnet.weights.rescaling import rescale_convolutions
-from upsnet.weights.stem import with_adapted_stem
+from upsnet.weights.stem import with_adapted_stems
 from upsnet.weights.tensor_file import read_tensors
 from upsnet.weights.warm_start import as_overrides, check_backbone, differences, warm_start
 
@@ -26,7 +29,15 @@ log = logging.getLogger(__name__)
 def check_start(config: Config) -> None:
     """Refuse a backbone that is unknown, could not learn, or could not take its weights."""
     backbone = config.model.backbone
-    if not issubclass(backbone_class(backbone.name), ResNet) or config.train.init_from is not None:
+    kind = backbone_class(backbone.name)
+    if config.train.init_from is not None:
+        return
+    if issubclass(kind, Dinov2) and backbone.weights is None and backbone.frozen_stages:
+        raise InputError(
+            "`model.backbone.weights` is null, and a random backbone cannot learn with frozen stages. "
+            "Set `model.backbone.weights=auto`, or `model.backbone.frozen_stages=0`."
+        )
+    if not issubclass(kind, ResNet | Dinov2Hybrid):
         return
     if backbone.weights is None and (backbone.norm == "frozen" or backbone.frozen_stages):
         raise InputError(
@@ -56,11 +67,12 @@ def initialise(model: UPSNet, config: Config) -> None:
     if config.train.init_from is not None:
         warm_start(model, config, _read_source(config.train.init_from))
     elif (weights := config.model.backbone.weights) is not None:
-        state, metadata = read_tensors(locate(weights))
-        if is_published(state):  # a published experiment may name a whole checkpoint as `pretrained`
-            warm_start(model, config, model_from(state, metadata, weights))
-        else:
-            _load_backbone(model, state, weights)
+        for part, source in _sources(model.backbone, weights):
+            state, metadata = read_tensors(locate(source))
+            if is_published(state):  # a published experiment may name a whole checkpoint as `pretrained`
+                warm_start(model, config, model_from(state, metadata, source))
+            else:
+                _load_backbone(part, config.model, state, source)
     if config.train.optimizer == "sgd":  # the others' steps do not depend on the gradient's size
         rescale_convolutions(model.backbone)
 
@@ -72,13 +84,30 @@ def _read_source(path: Path) -> StoredModel:
     return model_from(state, metadata, str(path))
 
 
-def _load_backbone(model: UPSNet, state: State, source: str) -> None:
-    backbone, fresh = model.backbone, model.backbone.state_dict()
-    tensors = (
-        _resnet_tensors(model, state, source) if isinstance(backbone, ResNet) else backbone.pretrained_tensors(state)
-    )
-    tensors = with_adapted_stem(tensors, fresh, backbone.stem_weight)
-    problem = f"{source}: its tensors do not fit the backbone `{model.config.backbone.name}`"
+def _sources(backbone: Backbone, weights: str) -> list[tuple[Backbone, str]]:
+    """Each pretrained part with its file or hub name. A part that `weights` does not name takes its default."""
+    parts, sources = backbone.pretrained_parts(), []
+    for part, given in zip_longest(parts, weights.split(",", len(parts) - 1), fillvalue="auto"):
+        source = part.default_weights if given.strip() == "auto" else given.strip()
+        if source is None:
+            raise InputError(
+                "`model.backbone.weights` is auto, but no pretrained weights are known for this backbone. "
+                "Set it to a file or a Hugging Face model name, or to null."
+            )
+        sources.append((part, source))
+    return sources
+
+
+def _load_backbone(backbone: Backbone, config: ModelConfig, state: State, source: str) -> None:
+    fresh = backbone.state_dict()
+    if isinstance(backbone, ResNet):
+        tensors = _resnet_tensors(backbone, config, state, source)
+    elif isinstance(backbone, ViT):
+        tensors = convert_dinov2(state, backbone, source)
+    else:
+        tensors = dict(backbone.pretrained_tensors(state))
+    tensors = with_adapted_stems(tensors, backbone)
+    problem = f"{source}: its tensors do not fit the backbone `{config.backbone.name}`"
     remedy = "Set `model.backbone.weights` to weights for it, or to null"
     check_tensors(fresh | tensors, shapes_of(fresh), problem, remedy)
     backbone.load_state_dict(fresh | tensors)
@@ -87,19 +116,19 @@ def _load_backbone(model: UPSNet, state: State, source: str) -> None:
         log.warning("%s lacks these weights of the backbone, which start afresh too: %s", source, listing(lacking))
 
 
-def _resnet_tensors(model: UPSNet, state: State, source: str) -> State:
+def _resnet_tensors(resnet: ResNet, config: ModelConfig, state: State, source: str) -> State:
     if not is_resnet(state):
         raise InputError(
             f"{source}: not a ResNet with torchvision's tensor names, which `model.backbone.weights` takes. "
             "To start from a whole model, use `train.init_from`."
         )
-    if (depth := depth_of(state)) != (wanted := model.config.backbone.depth):
+    if (depth := depth_of(state)) != (wanted := config.backbone.depth):
         raise InputError(
             f"{source}: a ResNet-{depth}, and `model.backbone.depth` is {wanted}. "
             f"Set `model.backbone.weights=timm/resnet{wanted}.a1_in1k`, or `model.backbone.depth={depth}`."
         )
-    tensors = convert_resnet(state, shapes_of(model.backbone.state_dict()), source)
-    if (pixels := pixel_format_of(state)) not in (None, model.config.pixel_format):
+    tensors = convert_resnet(state, shapes_of(resnet.state_dict()), source)
+    if (pixels := pixel_format_of(state)) not in (None, config.pixel_format):
         settings = as_overrides({"model.pixel_format": pixels, "model.backbone.stride_in_1x1": pixels == "caffe"})
         log.warning("%s: its first norm expects input on another scale. You probably need `%s`", source, settings)
     return tensors

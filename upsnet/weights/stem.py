@@ -3,16 +3,20 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from upsnet.model import Backbone
 
 
-def with_adapted_stem(
-    tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor], name: str | None
-) -> dict[str, Tensor]:
-    """`tensors`, with the convolution weight `name` taking as many channels as that in `wanted`."""
-    if name is None or name not in tensors or tensors[name].ndim != 4:
-        return dict(tensors)
-    return {**tensors, name: adapted(tensors[name], wanted[name].shape[1])}
+def with_adapted_stems(tensors: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+    """`tensors`, named as in `module`, with each first convolution taking as many channels as it does there."""
+    result = dict(tensors)
+    for path, part in module.named_modules():
+        if isinstance(part, Backbone) and part.stem_weight:
+            name = f"{path}.{part.stem_weight}".lstrip(".")
+            if name in tensors and tensors[name].ndim == 4:
+                result[name] = adapted(tensors[name], module.get_parameter(name).shape[1])
+    return result
 
 
 def adapted(weight: Tensor, channels: int) -> Tensor:

@@ -17,7 +17,7 @@ from upsnet.errors import InputError
 from upsnet.model import UPSNet
 from upsnet.structures import Categories
 from upsnet.weights.model_file import StoredModel
-from upsnet.weights.stem import with_adapted_stem
+from upsnet.weights.stem import with_adapted_stems
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,7 @@ def warm_start(model: UPSNet, config: Config, source: StoredModel) -> None:
     if conventions := differences(source.config, config, CONVENTIONS):
         raise InputError(f"{source.source}: it was trained with other conventions. Set `{as_overrides(conventions)}`.")
     state = model.state_dict()
-    stem = model.backbone.stem_weight and f"backbone.{model.backbone.stem_weight}"
-    source = replace(source, state=with_adapted_stem(source.state, state, stem))
+    source = replace(source, state=with_adapted_stems(source.state, model))
     loaded = _fitting(source.state, state)
     for name in loaded:
         if (layer := layer_of(name)) in _CLASS_LAYERS:
