@@ -109,7 +109,39 @@ def test_overrides_keep_text_as_text():
 def test_a_value_replaces_auto_and_auto_a_value():
     assert "test.max_instances" in load_config("small_r18").auto
     assert "test.max_instances" not in load_config("small_r18", ["test.max_instances=7"]).auto
-    assert load_config("r50_coco", ["test.max_instances=auto"]).auto == ("model.pixel_ranges", "test.max_instances")
+    assert load_config("r50_coco", ["test.max_instances=auto"]).auto == tuple(
+        sorted([*Config().auto, "test.max_instances"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "word"),
+    [
+        ("test.scale", 0.5, "test.size=512"),
+        ("test.scale", "auto", "test.size=512"),
+        ("test.class_thresholds", {"car": 0.2}, "test.score_threshold=0.6"),
+        ("tune.score_threshold", True, "test.score_threshold=0.7"),
+        ("tune.stuff_area_limit", True, "test.stuff_area_limit=9"),
+    ],
+)
+def test_what_the_user_sets_is_not_hidden_by_another_key(key, value, word):
+    stored = override(Config(), {key: value})
+    assert override(stored, [word]) == override(Config(), [word])
+    assert override(stored, [word, f"{key}={value}"]) != override(Config(), [word])
+    assert override(stored, ["test.size=auto", "test.flip=true"]).test == stored.test.model_copy(update={"flip": True})
+
+
+def test_the_trained_scale_is_used_or_asked_for():
+    assert override(Config(), ["test.scale=trained", "test.trained_scale=0.75"]).test.resize_factor == 0.75
+    with pytest.raises(InputError, match=r"`test\.scale=0\.8`"):
+        _ = override(Config(), ["test.scale=trained"]).test.resize_factor
+
+
+def test_thresholds_go_by_the_names_of_things():
+    test = override(Config(), ["test.class_thresholds={car: 0.2, 7: 0.9}"]).test
+    assert (test.thresholds(["7", "bus", "car"]), test.lowest_threshold) == ([0.9, 0.6, 0.2], 0.2)
+    with pytest.raises(InputError, match=r"no thing class 'car'\. Did you mean 'cars'"):
+        test.thresholds(["7", "cars"])
 
 
 def test_the_recipe_scales_with_its_batch_and_says_so(caplog):

@@ -1,30 +1,79 @@
 """Settings of inference and evaluation."""
 
-from typing import Annotated
+import difflib
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
-from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Section
+from pydantic import Field
+
+from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Positive, Section
+from upsnet.errors import InputError
 
 
 class TestConfig(Section):
     __test__ = False  # for pytest
 
     size: Count = 800
-    """Shorter side that images are resized to, in pixels. Accepts `auto`: the middle of `data.sizes`."""
+    """Shorter side that images are resized to, in pixels, unless `test.scale` is set. Accepts `auto`: the middle of
+    `data.sizes`."""
     max_size: Count = 1333
-    """Cap on the longer side, in pixels. Setting `test.size` alone scales it along."""
+    """Cap on the longer side under `test.size`, in pixels. Setting `test.size` alone scales it along."""
+    scale: Annotated[Positive, Field(le=32)] | Literal["trained"] | None = None
+    """Resize every image by this factor in place of `test.size`, and work through large ones in tiles. `trained` is the
+    factor in `test.trained_scale`. Setting `test.size` alone unsets it. Accepts `auto`."""
+    trained_scale: Positive | None = None
+    """The factor by which a typical training image was resized. It is `auto` unless set, so training records it."""
+    tile: Annotated[Count, Field(ge=32)] | None = None
+    """Side of the square tiles in which a larger image is worked through, in pixels after resizing. Unless set, only
+    `test.scale` leads to tiles, whose side then follows `test.size`. Accepts `auto`."""
+    tile_overlap: Annotated[Fraction, Field(ge=0.05, le=0.5)] = 0.25
+    """Fraction of a tile's side that it shares with the next tile, at least."""
+    smooth_outlines: bool = False
+    """Run the panoptic head at the original image size, in place of resizing its id map. It is `auto` unless set: true
+    for a newly trained model, and false for imported checkpoints and models of release 0.1. Tiles always have it."""
     score_threshold: Fraction = 0.6
-    """Instances that score above this enter the panoptic head."""
+    """Instances that score above this enter the panoptic head. Setting it alone empties `test.class_thresholds`."""
+    class_thresholds: dict[str, Fraction] = Field(default={})
+    """Score thresholds of single thing classes, as `{name: threshold}`. The others keep `test.score_threshold`."""
     max_instances: Count = 100
-    """Most instances in one image. Accepts `auto`."""
+    """Most instances in one image, or in one tile. Accepts `auto`."""
     nms_threshold: Fraction = 0.5
     """IoU above which the weaker of two detections is dropped."""
     overlap_limit: Fraction = 0.3
     """An instance is dropped when better masks of its class cover more than this fraction of its own."""
     stuff_area_limit: Natural = 4096
-    """A stuff class with fewer pixels than this, at the original image size, becomes void."""
+    """A stuff class with fewer pixels than this, at the original image size, becomes void. In tiles, it needs that many
+    within the area of one tile."""
     ap_score_threshold: Fraction = 0.05
     """Detections that score above this count for box and mask AP."""
     extra_sizes: Annotated[tuple[Count, ...], OneOrMany] = ()
-    """Test-time augmentation: more shorter sides to average the semantic logits over."""
+    """Test-time augmentation: more shorter sides to average the semantic logits over. Under `test.scale` and in tiles,
+    each stands for its ratio to `test.size`."""
     flip: bool = False
     """Test-time augmentation: average the semantic logits over mirrored images too."""
+
+    @property
+    def resize_factor(self) -> float | None:
+        """`scale` as a number, or None where images are resized to `size`."""
+        if self.scale != "trained":
+            return self.scale
+        if self.trained_scale is None:
+            raise InputError(
+                "`test.scale` is `trained`, but this model does not record the scale of its training images. Give the "
+                f"factor: {self.size} (`test.size`) divided by the shorter side of a typical training image. For "
+                f"images of 1000 pixels that is `test.scale={self.size / 1000:g}`."
+            )
+        return self.trained_scale
+
+    @property
+    def lowest_threshold(self) -> float:
+        """No instance that scores up to this enters the panoptic head, whatever its class."""
+        return min([self.score_threshold, *self.class_thresholds.values()])
+
+    def thresholds(self, things: Sequence[str]) -> list[float]:
+        """The score threshold of each thing class, given the names of all of them."""
+        for name in sorted(self.class_thresholds.keys() - set(things)):
+            nearest = difflib.get_close_matches(name, things, n=1, cutoff=0)
+            remedy = f"Did you mean {nearest[0]!r}?" if nearest else "Leave it out."
+            raise InputError(f"`test.class_thresholds`: the model has no thing class {name!r}. {remedy}")
+        return [self.class_thresholds.get(name, self.score_threshold) for name in things]

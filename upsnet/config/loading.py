@@ -29,7 +29,12 @@ log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the experiments inside the package; a checkout has them beside it.
 EXPERIMENTS = next((p for p in [_PACKAGE / "experiments"] if p.is_dir()), _PACKAGE.parent / "experiments")
-
+# A layer that sets one of these keys unsets those that would hide it, unless it sets them too.
+_HIDDEN_BY: dict[str, dict[str, Any]] = {
+    "test.size": {"test.scale": None},
+    "test.score_threshold": {"test.class_thresholds": {}, "tune.score_threshold": False},
+    "test.stuff_area_limit": {"tune.stuff_area_limit": False},
+}
 
 Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` words, or values by their dotted keys
 
@@ -191,7 +196,13 @@ def _layer(tree: Mapping[str, Any], source: str) -> Layer:
 
 
 def _apply(below: Config, layer: Layer, given_below: set[str]) -> Config:
-    config = updated(below, layer.values, layer.source)
+    unset = {
+        other: value
+        for key, others in _HIDDEN_BY.items()
+        if layer.values.get(key, "auto") != "auto"
+        for other, value in others.items()
+    }
+    config = updated(below, {**unset, **layer.values}, layer.source)
     for cause, implied in dependent_changes(below, config).items():
         changes = {key: value for key, value in implied.items() if key not in layer.values}
         if cause in given_below and changes:

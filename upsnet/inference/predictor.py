@@ -16,6 +16,7 @@ from torch import Tensor
 from upsnet.config import Config, Overrides, TestConfig, override
 from upsnet.config.changes import check_changes, settings
 from upsnet.config.loading import updated
+from upsnet.config.tuning import TUNABLE
 from upsnet.data.channels import for_model, for_training, is_out_of_range, to_rgb
 from upsnet.data.images import ImageSource, as_pixels
 from upsnet.data.transforms import resize_image, resized_shape
@@ -60,13 +61,22 @@ class Predictor:
                 predictions[index] = as_prediction(arrays[index], segmentation, self.model.categories)
         return [predictions[index] for index in range(len(arrays))]
 
+    def predict(self, pixels: np.ndarray, name: object = "the image") -> Prediction:
+        """The prediction for decoded [H, W, C] pixels, which are not copied. `name` stands for them in messages."""
+        found = self.fuse(self._raw([self._input(pixels, name)], self.test, for_ap=False), _size(pixels))
+        return as_prediction(pixels, found, self.model.categories)
+
+    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The (height, width) at which the network sees an image of `size`."""
+        return resized_shape(*size, self.test.size, self.test.max_size)
+
     def segment(self, pixels: np.ndarray, detections: bool = False) -> Segmentation:
         """The model's own output for [H, W, C] pixels, on its device. `detections` adds those that AP is scored on."""
         return self.fuse(self.raw(pixels, for_ap=detections), _size(pixels))
 
     def raw(self, pixels: np.ndarray, min_score: float | None = None, for_ap: bool = False) -> Raw:
         """The heads' outputs for one image. With `min_score`, they can be fused at any score threshold down to that."""
-        threshold = self.test.score_threshold if min_score is None else min(min_score, self.test.score_threshold)
+        threshold = self.test.lowest_threshold if min_score is None else min(min_score, self.test.lowest_threshold)
         return self._raw(
             [self._scored_input(pixels)], self.test.model_copy(update={"score_threshold": threshold}), for_ap
         )
@@ -152,9 +162,12 @@ def load(path: str | os.PathLike[str], device: Device = None, overrides: Overrid
 
 
 def configure(stored: StoredModel, config: Config, overrides: Overrides) -> Config:
-    """`config` with the stored model's network and fitted values, under `overrides`."""
-    config = override(config.model_copy(update={"model": stored.config.model}), overrides)
+    """`config` with the stored model's network and its fitted and tuned values, under `overrides`."""
     trained = settings(stored.config)
+    tuned = [f"test.{name}" for name in TUNABLE if getattr(config.tune, name) and getattr(stored.config.tune, name)]
+    tuned += ["test.class_thresholds"] * ("test.score_threshold" in tuned)
+    config = updated(config.model_copy(update={"model": stored.config.model}), {key: trained[key] for key in tuned})
+    config = override(config, overrides)
     config = updated(config, {key: trained[key] for key in config.auto})
     check_changes(stored.config, config, stored.source)
     return config

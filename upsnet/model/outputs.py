@@ -18,6 +18,12 @@ class Detections:
     classes: Tensor  # int64 [N]
     mask_logits: Tensor  # float32 [N, 28, 28], each spanning its box
 
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return type(self)(self.boxes[rows], self.scores[rows], self.classes[rows], self.mask_logits[rows])
+
 
 class Slots(NamedTuple):
     """The detections of a batch, in a fixed number D of slots an image: best first, then empty ones, which score 0."""

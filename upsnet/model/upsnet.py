@@ -69,7 +69,7 @@ class UPSNet(nn.Module):
         semantic = self.semantic_head(pyramid)
         proposals = self.rpn.propose(pyramid, sizes, self.config.rpn.test_proposals)
         candidates = self.box_head.candidates(pyramid, proposals, sizes)
-        instances = self._detect(pyramid, candidates, test, test.score_threshold, per_class=False)
+        instances = self._detect(pyramid, candidates, test, test.lowest_threshold, per_class=False)
         longer = self._detect(pyramid, candidates, test, test.ap_score_threshold, per_class=True) if for_ap else None
         return Raw(semantic, sizes, instances, longer)
 
@@ -80,11 +80,12 @@ class UPSNet(nn.Module):
     def fuse(self, raw: Raw, test: TestConfig, output_sizes: Sequence[tuple[int, int]]) -> list[Segmentation]:
         """Apply the panoptic head to each image, and resize the result to its (height, width) of `output_sizes`.
 
-        Instances up to `test.score_threshold` are left out here too, so one `Raw` serves every higher threshold.
+        The thresholds of single classes apply here, after NMS, so one `Raw` serves all that are as high or higher.
         """
-        results = []
+        results, thresholds = [], raw.instances.scores.new_tensor(self.score_thresholds(test))
         for image, ((height, width), output) in enumerate(zip(raw.sizes.tolist(), output_sizes, strict=True)):
-            found = raw.instances.detections(image, test.score_threshold)
+            found = raw.instances.detections(image)
+            found = found[found.scores > thresholds[found.classes]]
             result = panoptic_head.fuse(
                 raw.semantic[image], found, (height, width), output, self.categories, test, self.geometry
             )
@@ -94,6 +95,11 @@ class UPSNet(nn.Module):
                 result = replace(result, detections=replace(found, boxes=found.boxes * scale))
             results.append(result)
         return results
+
+    def score_thresholds(self, test: TestConfig) -> list[float]:
+        """The score that an instance of each class must exceed; 1 for stuff."""
+        things = [category.name for category in self.categories if category.isthing]
+        return [1.0] * self.categories.num_stuff + test.thresholds(things)
 
     def losses(self, batch: Batch) -> Losses:
         """The losses and statistics of one training pass, under the names and in the order of `metric_names`."""
