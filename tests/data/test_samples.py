@@ -10,7 +10,9 @@ from torchvision.ops import box_iou, masks_to_boxes
 
 from tests.data.exports import id_map, instances, names, open_train, panoptic, save_image, write
 from upsnet.config import DataConfig, load_config
-from upsnet.data.fitting import anchor_overlaps, fit_to_data, training_boxes
+from upsnet.data.anchor_fitting import anchor_overlaps
+from upsnet.data.fitting import fit_to_data
+from upsnet.data.object_layout import ObjectLayout
 from upsnet.data.samples import TrainingSamples
 from upsnet.data.scenes import write_scenes
 from upsnet.data.transforms import resize_image, resized_shape
@@ -136,7 +138,7 @@ def test_fitting_to_400_small_objects(tmp_path):
     fitted, rpn = fit_to_data(config, split), config.model.rpn
     assert len(TrainingSamples(split, config.data, 0).draw(0)[0].target.boxes) == 400
     assert not fitted.auto and fitted.test.max_instances > 400 and fitted.model.rpn.test_proposals >= 1200
-    boxes = training_boxes(split, split.segment_table(), config.data)
+    boxes = ObjectLayout(split).training_boxes(config.data)
     before, after = (anchor_overlaps(boxes, r.anchor_sizes, r.anchor_ratios).max(1) for r in (rpn, fitted.model.rpn))
     assert (before > 0.5).mean() < 0.05 and (after > 0.5).mean() > 0.95
 

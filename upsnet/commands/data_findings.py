@@ -8,8 +8,11 @@ from rich.table import Column, Table
 
 from upsnet.config import Config
 from upsnet.console import console
-from upsnet.data.fitting import anchor_overlaps, fit_to_data, training_boxes
+from upsnet.data.anchor_fitting import anchor_overlaps
+from upsnet.data.fitting import fit_to_data
+from upsnet.data.framing import MOSTLY_EMPTY
 from upsnet.data.inspection import FATAL, Inspection
+from upsnet.data.object_layout import ObjectLayout, box_sides
 from upsnet.data.split import Split
 
 FORMAT_VERSION = 1
@@ -48,18 +51,26 @@ def collect_findings(inspection: Inspection, config: Config) -> dict[str, Any]:
 
 
 def _objects(config: Config, train: Split) -> dict[str, Any] | None:
-    """How a spread of the objects, at the training size, meets the anchors."""
-    boxes, rpn = training_boxes(train, train.segment_table(), config.data), config.model.rpn
+    """How a spread of the objects, at the training size, meets the anchors and the crops."""
+    objects, data, rpn = ObjectLayout(train), config.data, config.model.rpn
+    boxes = objects.training_boxes(data)
     if not len(boxes):
         return None
     overlaps = anchor_overlaps(boxes, rpn.anchor_sizes, rpn.anchor_ratios)
-    sizes = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+    sizes, own = box_sides(boxes), np.median(objects.shapes.min(axis=1))
     return {
-        "training_size": float(np.median(config.data.sizes)),
+        "training_size": float(round(data.scale * own) if data.scale else np.median(data.sizes)),
+        "scale": data.scale,
         "size_percentiles": {str(p): round(float(np.percentile(sizes, p)), 1) for p in (5, 50, 95)},
         "anchor_sizes": rpn.anchor_sizes,
         "share_by_anchor": (np.bincount(overlaps.argmax(axis=1), minlength=5) / len(boxes)).round(3).tolist(),
         "share_poorly_covered": round(float((overlaps.max(axis=1) < 0.3).mean()), 3),
+        "crop": data.crop,
+        "empty_crops": round(objects.empty_fraction(data, data.crop), 3),
+        "object_crops": data.object_crops,
+        "tile": config.test.tile,
+        "vertical_flip": data.vertical_flip,
+        "quarter_turns": data.quarter_turns,
     }
 
 
@@ -111,14 +122,31 @@ def _object_lines(objects: dict[str, Any] | None) -> list[str]:
     small, middle, large = objects["size_percentiles"].values()
     fractions = zip(objects["anchor_sizes"], objects["share_by_anchor"], strict=True)
     poor = objects["share_poorly_covered"]
+    size, scale = f"the shorter side at {objects['training_size']:g} px", objects["scale"]
     return [
-        f"With the shorter side at {objects['training_size']:g} px, 90% of the objects are {small:g} to {large:g} px "
-        f"across; the median is {middle:g}.",
+        f"With {f'images at {scale:g} times their size' if scale else size}, 90% of the objects are {small:g} to "
+        f"{large:g} px across; the median is {middle:g}.",
         "Objects by best anchor: " + ", ".join(f"{size:g} px {part:.0%}" for size, part in fractions) + ".",
         f"{poor:.0%} overlap no anchor by IoU 0.3."
-        + " Larger `data.sizes` would help with small ones." * (poor > 0.15),
+        + f" {'A larger `data.scale`' if scale else 'Larger `data.sizes`'} would help with small ones." * (poor > 0.15),
+        *_crop_lines(objects),
         "",
     ]
+
+
+def _crop_lines(objects: dict[str, Any]) -> list[str]:
+    crop, empty, placed = objects["crop"], objects["empty_crops"], objects["object_crops"]
+    views = f"random crops of {crop[1]}x{crop[0]} px" if crop else "the images"
+    lines = [f"{empty:.0%} of {views} hold no object."]
+    if placed:
+        lines[0] += f" Training places {placed:.0%} of its crops on objects (`data.object_crops`)."
+    elif empty >= MOSTLY_EMPTY:
+        lines[0] += " `data.object_crops=auto` would place more of training's crops on objects."
+    if objects["tile"]:
+        lines.append(f"Larger images are predicted in tiles of {objects['tile']} px, after resizing (`test.tile`).")
+    if keys := [f"`data.{key}`" for key in ("vertical_flip", "quarter_turns") if objects[key]]:
+        lines.append(f"Training turns images upside down too. If they have a top, set {' and '.join(keys)} to false.")
+    return lines
 
 
 def _problem_lines(findings: dict[str, Any]) -> list[str]:

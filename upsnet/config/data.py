@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Section
+from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Positive, Section, Weight
 
 Names = Annotated[tuple[str, ...], OneOrMany]
 
@@ -18,6 +18,15 @@ def _as_folders(value: Any) -> Any:
         raise ValueError("Input should be a folder, or a list of folders")
     folders = tuple(dict.fromkeys(Path(str(item)) for item in value))
     return folders if len(folders) > 1 else folders[0]
+
+
+def _ordered(factors: tuple[float, float]) -> tuple[float, float]:
+    if not 0.01 <= factors[0] <= factors[1] <= 100:
+        raise ValueError("Input should be the lowest and then the highest factor, both from 0.01 to 100")
+    return factors
+
+
+Factors = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
 
 
 class DataConfig(Section):
@@ -71,15 +80,60 @@ class DataConfig(Section):
     max_unreadable: Fraction = 0.05
     """Fraction of a split's images (rounded up) that may be left out as unreadable: at the start, and again mid-run."""
     sizes: Annotated[tuple[Count, ...], OneOrMany, Field(min_length=1)] = (800,)
-    """Shorter sides to train at, in pixels; each image draws one. Accepts `auto`, which goes by the objects' size."""
+    """Shorter sides to train at, in pixels, unless `data.scale` is set; each image draws one. Accepts `auto`, which
+    goes by the objects' size."""
     max_size: Count = 1333
-    """Cap on the longer side in training, in pixels."""
+    """Cap on the longer side under `data.sizes`, in pixels. Accepts `auto`, which leaves room for long images."""
+    scale: Annotated[Positive, Field(le=32)] | None = None
+    """Resize every training image by this factor in place of `data.sizes`; 1 keeps its own scale. Accepts `auto`
+    together with `data.sizes=auto`, and then sets a factor where objects keep their size in pixels whatever the image's
+    size, as in aerial photos and micrographs."""
+    scale_jitter: Annotated[Positive, Field(ge=1, le=8)] = 1
+    """Enlarge or shrink each training image further, by a random factor of up to this. With 1, none is."""
+    object_size: Annotated[Positive, Field(le=1024)] = 24
+    """The side in pixels that `data.sizes=auto` and `data.scale=auto` aim at for the median object."""
     crop: tuple[Count, Count] | None = None
-    """Height and width of a random crop after resizing."""
+    """Height and width of the random crop that is trained on, in pixels after resizing. Accepts `auto`: a square of
+    `data.max_crop`, or down to half of that side where objects are tiny and far apart."""
+    max_crop: Annotated[Count, Field(ge=64, le=8192)] = 320
+    """The largest side that `data.crop=auto` chooses, in pixels. `data.sizes=auto` chooses 1 to 3.2 times this."""
+    object_crops: Fraction = 0
+    """Fraction of the crops that are placed to hold a chosen object, of a rare class more often than of a common one.
+    The others lie anywhere. Accepts `auto`, which goes by how many crops would be empty."""
+    min_visible: Fraction = 0
+    """Training ignores an object of which a crop leaves less than this fraction. With 0, every sliver is learnt."""
+    crops_per_image: Annotated[Count, Field(le=1024)] = 1
+    """Samples to take from an image each time it is decoded, mixed with those of up to seven other images. Accepts
+    `auto`, which takes more from large images, so that decoding does not hold training up."""
     flip: bool = True
-    """Mirror half of the training images."""
+    """Mirror half of the training images left to right."""
+    vertical_flip: bool = False
+    """Mirror half of the training images top to bottom. Accepts `auto`, which does so if `data.flip` is on and the
+    images have no top and bottom, like micrographs and aerial photos."""
+    quarter_turns: bool = False
+    """Turn each training image by 0, 90, 180 or 270 degrees at random. Accepts `auto`, which does so if the images have
+    no top and bottom, like micrographs and aerial photos."""
+    rotation: Annotated[Weight, Field(le=180)] = 0
+    """Rotate half of the training images by a random angle of up to this many degrees either way. Corners beyond the
+    image are ignored. Accepts `auto`: 45 if the images have no top and bottom, and else 0."""
+    brightness: Factors = (1, 1)
+    """The lowest and highest factor by which half of the training images are darkened or brightened, like
+    `[0.25, 1.5]`."""
+    contrast: Factors = (1, 1)
+    """The lowest and highest factor by which the contrast of half of the training images changes, like `[0.7, 1.4]`."""
+    color: Fraction = 0
+    """Change the saturation of half of the training images by up to this fraction, and each channel's brightness by up
+    to half of it. Grey images stay grey."""
+    blur: Annotated[Weight, Field(le=16)] = 0
+    """Blur a quarter of the training images with a Gaussian, whose standard deviation is up to this many pixels."""
+    noise: Fraction = 0
+    """Add Gaussian noise to a quarter of the training images. Its standard deviation is up to this fraction of that of
+    the image's own pixels."""
     repeat_threshold: Fraction = 0
     """Repeat-factor sampling: images with a class that occurs in less than this fraction of them are drawn more
     often. With 0, all are drawn equally often."""
     workers: Natural = 4
     """Loader processes per rank; 0 loads in the rank itself."""
+    cache_megabytes: Natural = 0
+    """Memory for decoded training images in each process that loads them, in MiB. It changes no sample. The images that
+    `data.crops_per_image` is still taking samples from are kept in any case."""

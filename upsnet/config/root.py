@@ -14,7 +14,7 @@ from upsnet.storage.migrations import current_version
 
 # Keys that accept `auto`. The loader lists them in `Config.auto`, so that the fields keep their plain types.
 FITTED_KEYS = (
-    *("data.sizes", "data.scale", "data.crop", "data.object_crops", "data.crops_per_image"),
+    *("data.sizes", "data.max_size", "data.scale", "data.crop", "data.object_crops", "data.crops_per_image"),
     *("data.vertical_flip", "data.quarter_turns", "data.rotation"),
     "model.learn_unlabelled",
     "model.pixel_ranges",
@@ -22,6 +22,7 @@ FITTED_KEYS = (
     "model.rpn.train_proposals",
     "model.rpn.test_proposals",
     "test.size",
+    "test.max_size",
     "test.scale",
     "test.trained_scale",
     "test.tile",

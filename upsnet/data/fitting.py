@@ -1,40 +1,61 @@
-"""Deriving the settings given as `auto` from the training data: pixel ranges, sizes, anchors and caps."""
+"""Deriving the settings given as `auto` from the training data: pixel ranges, sizes, crops, flips, anchors and caps."""
 
+import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from upsnet.config import Config, DataConfig
+from upsnet.config import Config
+from upsnet.config.changes import settings
 from upsnet.config.loading import updated
+from upsnet.data import framing
+from upsnet.data.anchor_fitting import best_anchor_sizes
 from upsnet.data.channels import UnreadableImage, is_ordinary, range_in_use
 from upsnet.data.images import read_pixels
+from upsnet.data.object_layout import ObjectLayout, resize_factors
+from upsnet.data.orientation import has_no_up
 from upsnet.data.records import spread
-from upsnet.data.split import SegmentTable, Split
-from upsnet.structures import ANCHOR_STRIDES
+from upsnet.data.split import Split
 
 log = logging.getLogger(__name__)
 
 MUCH_UNLABELLED = 0.15  # of the pixels
 
-_STRIDES = np.array(ANCHOR_STRIDES)
 _MEASURED_IMAGES, _MEASURED_PIXELS = 32, 50_000  # that pixel ranges are taken from; the second is per image
-_MAX_BOXES = 2000  # that anchors are fitted to
-_OBJECT_SIDE = 24  # pixels that the median object should measure
-_SMALLEST_SIZE, _LARGEST_SIZE = 320, 1024
+_MAX_PROPOSALS = 10_000
+
+Rules = dict[
+    str, Callable[[Config], Any]
+]  # for each key, its value under a config in which the earlier keys have theirs
 
 
 def fit_to_data(config: Config, train: Split) -> Config:
     """The config with a value for each key that was given as `auto`."""
-    for key, fit in {"model.pixel_ranges": _pixel_ranges, "model.learn_unlabelled": _learns_unlabelled}.items():
-        if key in config.auto:
-            config = updated(config, {key: fit(train)})
+    config = _fitted(
+        config,
+        {
+            "model.pixel_ranges": lambda _: _pixel_ranges(train),
+            "model.learn_unlabelled": lambda _: _learns_unlabelled(train),
+            "test.smooth_outlines": lambda _: True,
+        },
+    )
     if not config.model.learn_unlabelled and (advice := unlabelled_advice(train.unlabelled_fraction)):
         log.warning("%s", advice)
-    return _fit_to_objects(config, train) if config.auto else config
+    if set(config.auto) - {"test.trained_scale"}:
+        config = _fit_to_objects(config, train)
+    return _fitted(config, {"test.trained_scale": lambda fitted: _typical_scale(fitted, train)})
+
+
+def _fitted(config: Config, rules: Rules) -> Config:
+    for key, rule in rules.items():
+        if key in config.auto:
+            config = updated(config, {key: rule(config)})
+    return config
 
 
 def unlabelled_advice(fraction: float) -> str | None:
@@ -99,68 +120,57 @@ def measure_pixel_ranges(split: Split) -> tuple[list[tuple[float, float]] | None
     return ranges, False
 
 
+def _typical_scale(config: Config, train: Split) -> float:
+    return float(f"{np.median(resize_factors(train.image_sizes(), config.data)):.4g}")
+
+
 def _fit_to_objects(config: Config, train: Split) -> Config:
-    """Fit the keys that `fit_to_data` has left in `config.auto`, which follow from the objects' sizes and numbers."""
-    table = train.segment_table()
-    counts = np.bincount(table.image[table.is_object], minlength=1)
-    busy = float(np.percentile(counts[counts > 0], 99, method="higher")) if counts.any() else 0
-    sizes = _image_sizes(train, table) if "data.sizes" in config.auto else config.data.sizes
-    boxes = training_boxes(train, table, config.data.model_copy(update={"sizes": sizes}))
-    rpn = config.model.rpn
-    # Several anchors fire on each object, and the cap applies before NMS too.
-    proposals = min(_rounded_up(200 + 3 * busy), 10_000)
-    fitted: dict[str, Any] = {
-        "data.sizes": list(sizes),
-        "test.size": round(np.median(sizes)),
-        "model.rpn.anchor_sizes": _anchor_sizes(boxes, rpn.anchor_ratios) if len(boxes) else list(rpn.anchor_sizes),
-        "model.rpn.train_proposals": proposals,
-        "model.rpn.test_proposals": proposals,
-        "test.max_instances": min(_rounded_up(1 + 1.25 * busy), proposals),
+    """Fit the keys that follow from the objects' sizes and numbers, and from the way that the images face."""
+    objects = ObjectLayout(train)
+    no_up = cache(lambda: has_no_up(train, objects))
+    # Recipes that leave the scale to `data.sizes` have bounded images, and count their objects in whole images.
+    any_size = "data.scale" in config.auto or config.data.scale is not None
+    rules: Rules = {
+        "data.scale": lambda c: framing.fitted_scale(objects, c.data, no_up) if "data.sizes" in c.auto else None,
+        "data.sizes": lambda c: framing.fitted_sizes(objects, c.data, may_be_large=any_size),
+        "data.max_size": lambda c: framing.fitted_max_size(objects, max(c.data.sizes)),
+        "data.crop": lambda c: framing.fitted_crop(objects, c.data),
+        "data.object_crops": lambda c: framing.fitted_object_crops(objects, c.data),
+        "data.crops_per_image": lambda c: framing.fitted_crops_per_image(objects, c.data),
+        "data.vertical_flip": lambda c: c.data.flip and no_up(),
+        "data.quarter_turns": lambda _: no_up(),
+        "data.rotation": lambda _: 45 * no_up(),
+        "test.size": lambda c: round(np.median(c.data.sizes)),
+        "test.max_size": lambda c: framing.fitted_max_size(objects, c.test.size),
+        "test.scale": lambda c: "trained" if c.data.scale else None,
+        "test.tile": lambda c: framing.fitted_tile(objects, c.data),
+        "model.rpn.anchor_sizes": lambda c: _anchor_sizes(objects, c),
+        "model.rpn.train_proposals": lambda c: _proposals(objects.busy(c.data, c.data.crop if any_size else None)),
+        "model.rpn.test_proposals": lambda c: _proposals(_busy_tile(objects, c)),
+        "test.max_instances": lambda c: min(_rounded_up(1 + 1.25 * _busy_tile(objects, c)), _MAX_PROPOSALS),
     }
-    values = {key: value for key, value in fitted.items() if key in config.auto}
-    settings = " ".join(f"{key}={value}".replace(" ", "") for key, value in values.items())
-    log.info("Fitted to %d objects, about %d in a busy image: %s", counts.sum(), busy, settings)
-    return updated(config, values)
+    fitted = _fitted(config, rules)
+    values = settings(fitted)
+    words = " ".join(f"{key}={json.dumps(values[key], separators=(',', ':'))}" for key in rules if key in config.auto)
+    busy = objects.busy(fitted.data)
+    log.info("Fitted to %d objects, about %d in a busy image: %s", objects.counts.sum(), busy, words.replace('"', ""))
+    return fitted
 
 
-def _image_sizes(split: Split, table: SegmentTable) -> tuple[int, ...]:
-    """Shorter sides at which the objects are large enough to learn, up to twice the images' own."""
-    own = split.image_sizes().min(axis=1)
-    boxes = table.boxes[table.is_object]
-    fractions = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / own[table.image[table.is_object]]
-    wanted = _OBJECT_SIDE / np.median(fractions[fractions > 0]) if (fractions > 0).any() else 0
-    size = 32 * round(np.clip(min(wanted, 2 * np.median(own)), _SMALLEST_SIZE, _LARGEST_SIZE) / 32)
-    return size - size // 12, size, size + size // 12
+def _anchor_sizes(objects: ObjectLayout, config: Config) -> list[int] | tuple[float, ...]:
+    boxes, rpn = objects.training_boxes(config.data), config.model.rpn
+    return best_anchor_sizes(boxes, rpn.anchor_ratios) if len(boxes) else rpn.anchor_sizes
 
 
-def training_boxes(split: Split, table: SegmentTable, config: DataConfig) -> np.ndarray:
-    """[N, 4]: the boxes of an even spread of the objects, at the middle training size."""
-    chosen = np.flatnonzero(table.is_object & (table.boxes[:, 2] > table.boxes[:, 0]))
-    chosen = chosen[:: max(math.ceil(len(chosen) / _MAX_BOXES), 1)]
-    sides = split.image_sizes()[table.image[chosen]]
-    scales = np.minimum(np.median(config.sizes) / sides.min(axis=1), config.max_size / sides.max(axis=1))
-    boxes = table.boxes[chosen] * scales[:, None]
-    return boxes[(boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0]
+def _busy_tile(objects: ObjectLayout, config: Config) -> int:
+    """The number of objects in a busy tile, or in a busy image where there are no tiles."""
+    tile = config.test.tile
+    return objects.busy(config.data, (tile, tile) if tile else None)
 
 
-def anchor_overlaps(boxes: np.ndarray, sizes: Sequence[float], ratios: Sequence[float]) -> np.ndarray:
-    """[N, 5]: the IoU of each box with its best anchor on each level, which is one of the nearest cell's."""
-    extent = (boxes[:, 2:] - boxes[:, :2]).T[:, :, None, None]  # [xy, N, 1, 1]
-    centre = (boxes[:, 2:] + boxes[:, :2]).T[:, :, None, None] / 2
-    anchor = np.array(sizes)[:, None] * np.array(ratios) ** np.array([-0.5, 0.5]).reshape(2, 1, 1, 1)  # [xy, 1, 5, A]
-    offset = np.abs(centre % _STRIDES[:, None] - _STRIDES[:, None] / 2)
-    shared = np.clip((extent + anchor) / 2 - offset, 0, np.minimum(extent, anchor)).prod(axis=0)
-    return (shared / (extent.prod(axis=0) + anchor.prod(axis=0) - shared)).max(axis=2)
-
-
-def _anchor_sizes(boxes: np.ndarray, ratios: Sequence[float]) -> list[int]:
-    """The geometric series that covers the objects best. The square root favours those that are covered worst."""
-    series = [
-        [round(first * growth**level) for level in range(len(_STRIDES))]
-        for growth in (2, 1.8, 2.2, 1.6)
-        for first in (6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
-    ]
-    return max(series, key=lambda sizes: np.sqrt(anchor_overlaps(boxes, sizes, ratios).max(axis=1)).mean().round(3))
+def _proposals(busy: int) -> int:
+    """Several anchors fire on each object, and the cap applies before NMS too."""
+    return min(_rounded_up(200 + 3 * busy), _MAX_PROPOSALS)
 
 
 def _rounded_up(count: float) -> int:

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from upsnet.data.split import Split
 
+def repeat_factors(images: np.ndarray, classes: np.ndarray, count: int, threshold: float) -> np.ndarray:
+    """[count]: for each image `sqrt(threshold / f)`, where a fraction f of the images has its rarest class.
 
-def repeat_factors(split: Split, threshold: float) -> np.ndarray:
-    """[N]: for each image `sqrt(threshold / f)`, at least 1, where a fraction f of the images has its rarest class."""
-    table, count = split.segment_table(), len(split.categories)
-    pairs = np.sort(table.image.astype(np.int64) * count + table.classes)  # `np.unique` hashes, which is far slower
-    images, classes = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], count)
-    fractions = np.bincount(classes)[classes] / len(split)
-    factors = np.ones(len(split))
+    `images` and `classes` have an entry for each segment. An image with no segment gets 0.
+    """
+    span = classes.max(initial=0) + 1
+    pairs = np.sort(images.astype(np.int64) * span + classes)  # `np.unique` hashes, which is far slower
+    images, classes = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], span)
+    fractions = np.bincount(classes)[classes] / count
+    factors = np.zeros(count)
     np.maximum.at(factors, images, np.sqrt(threshold / fractions))
     return factors
 

@@ -9,58 +9,50 @@ import torch
 
 from upsnet.categories import VOID
 from upsnet.config import DataConfig, ModelConfig
-from upsnet.data.channels import UnreadableImage, for_training
+from upsnet.data.appearance import vary_appearance
+from upsnet.data.augmentation import vary_geometry
+from upsnet.data.channels import UnreadableImage
+from upsnet.data.decoded import Decoded, DecodedImages
 from upsnet.data.labels import Labelled, arrange
+from upsnet.data.order import AUGMENTATION, Order
 from upsnet.data.regions import Regions
-from upsnet.data.repeat_factors import repeat_factors, repeated
 from upsnet.data.split import Split
-from upsnet.data.transforms import augment
 from upsnet.errors import InputError
 from upsnet.structures import Sample, Target
 
 MAX_REPLACEMENTS = 20  # unreadable images in a row, after which the disk is taken to be gone
-_ORDER, _AUGMENTATION = 0, 1  # independent random streams
 
 
 class TrainingSamples:
-    """Sample `number` is `step x batch size + position in the batch`. Each epoch has every image, in a new order."""
+    """Sample `number` is `step x batch size + position in the batch`. `Order` says which image it comes from."""
 
     def __init__(self, split: Split, config: DataConfig, seed: int, model: ModelConfig | None = None) -> None:
         self.split, self.config, self.seed, self.model = split, config, seed, model or ModelConfig()
-        self._factors = repeat_factors(split, config.repeat_threshold) if config.repeat_threshold else None
-        self._epoch, self._order = 0, self._shuffled(0)
+        self._order = Order(split, config, seed)
+        self._images = DecodedImages(split, config, self.model.pixel_ranges, at_least=self._order.images_in_use)
 
     def name(self, number: int) -> str:
         """The file that a sample is meant to come from, found without reading it."""
-        return str(self.split.info(self._image(number)).path)
+        return str(self.split.info(self._order[number].image).path)
 
     def draw(self, number: int) -> tuple[Sample, list[str]]:
         """The sample, and a message for each unreadable image that had to be replaced by another."""
-        rng = np.random.default_rng([self.seed, _AUGMENTATION, number])
+        rng, visit = np.random.default_rng([self.seed, AUGMENTATION, number]), self._order[number]
         problems: list[str] = []
         with _single_opencv_thread():  # ranks and loader workers fill the cores already
-            image, labelled = self._augmented(self._image(number), rng, problems)
+            image, decoded = self._readable(visit.image, rng, problems)
+            focus = decoded.choose_object(self._order.class_weights, rng) if visit.on_object else None
+            labelled = vary_geometry(decoded, focus, self.config, rng)
+            pixels = vary_appearance(labelled.image, self.model.pixel_ranges, self.config, rng)
             unlabelled = len(self.split.categories) if self.model.learn_unlabelled else VOID
             target = _target(labelled, self.split.categories.num_stuff, unlabelled, seed=int(rng.integers(2**63)))
-        return Sample(torch.from_numpy(labelled.image), target, str(self.split.info(image).path)), problems
+        return Sample(torch.from_numpy(pixels), target, str(self.split.info(image).path)), problems
 
-    def _image(self, number: int) -> int:
-        epoch, position = divmod(number, len(self._order))
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._shuffled(epoch)
-        return int(self._order[position])
-
-    def _shuffled(self, epoch: int) -> np.ndarray:
-        rng = np.random.default_rng([self.seed, _ORDER, epoch])
-        return rng.permutation(np.arange(len(self.split)) if self._factors is None else repeated(self._factors, rng))
-
-    def _augmented(self, image: int, rng: np.random.Generator, problems: list[str]) -> tuple[int, Labelled]:
+    def _readable(self, image: int, rng: np.random.Generator, problems: list[str]) -> tuple[int, Decoded]:
         tried = []
         while True:
             try:
-                labelled = self.split.read(image, mark_ignored=True)
-                pixels = for_training(labelled.image, self.model.pixel_ranges, self.split.info(image).path)
-                return image, augment(labelled._replace(image=pixels), self.config, rng)
+                return image, self._images[image]
             except UnreadableImage as error:
                 problems.append(str(error))
                 tried.append(image)
