@@ -1,7 +1,9 @@
 """A warm start from torchvision's Mask R-CNN computes what that model computes."""
 
 import re
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.error import URLError
 
 import pytest
 import torch
@@ -112,3 +114,38 @@ def test_the_coco_file_has_older_names_and_no_epsilon(pair):
 def test_other_layers_are_refused(pair):
     with pytest.raises(InputError, match=r"(?s)_v2.*Left over: rpn.head.conv.1.0.bias"):
         convert_mask_rcnn(current_state(pair) | {"rpn.head.conv.1.0.bias": torch.zeros(256)}, "maskrcnn.pth")
+
+
+@pytest.fixture
+def cached_file(tmp_path, monkeypatch):
+    """Where torchvision keeps its COCO file, in an empty cache."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    return tmp_path / "hub/checkpoints" / Path(MaskRCNN_ResNet50_FPN_Weights.COCO_V1.url).name
+
+
+def test_the_name_is_downloaded_once_and_then_found_in_the_cache(pair, cached_file, monkeypatch, capsys):
+    def download(url, file, hash_prefix, **_):
+        downloads.append((url, hash_prefix))
+        torch.save(pair.theirs.state_dict(), file)
+
+    downloads = []
+    monkeypatch.setattr(torch.hub, "download_url_to_file", download)
+    adopt_conventions(load_config("r50_coco", ["train.init_from=torchvision/maskrcnn_resnet50_fpn"]))
+    config = adopt_conventions(load_config("r50_coco", ["train.init_from=maskrcnn_resnet50_fpn"]))
+    initialise(model := UPSNet(config.model, pair.ours.categories), config)
+    cached_file.unlink()
+    assert downloads == [(MaskRCNN_ResNet50_FPN_Weights.COCO_V1.url, cached_file.stem.rpartition("-")[2])]
+    assert torch.equal(model.box_head.fc2.weight, pair.ours.box_head.fc2.weight) and not capsys.readouterr().out
+
+
+def test_the_name_gets_one_message_offline_or_from_a_damaged_cache(cached_file, monkeypatch):
+    def offline(*_, **__):
+        raise URLError("no route")
+
+    monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
+    config = load_config("r50_coco", ["train.init_from=maskrcnn_resnet50_fpn"])
+    with pytest.raises(InputError, match=rf"no route.*fetch https://\S+{cached_file.name} elsewhere"):
+        adopt_conventions(config)
+    cached_file.write_bytes(b"PK\x03\x04 cut short")
+    with pytest.raises(InputError, match=rf"{cached_file.name}: .*damaged"):
+        adopt_conventions(config)

@@ -23,7 +23,8 @@ class TrainConfig(Section):
     seed: Natural = 0
     """Seeds the initial weights, the order of the images, augmentation and RoI sampling."""
     init_from: Path | None = None
-    """Weights to start from: a model of ours, a published checkpoint or a torchvision Mask R-CNN."""
+    """Weights to start from: the file of a model of ours, a published checkpoint or a torchvision Mask R-CNN. The name
+    `maskrcnn_resnet50_fpn` stands for torchvision's COCO weights, which are downloaded once."""
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     """The optimiser. `muon` orthogonalises the updates of the hidden layers above the backbone, and leaves the other
     parameters to AdamW."""
@@ -33,7 +34,7 @@ class TrainConfig(Section):
     """The backbone's learning rate, as a multiple of `train.lr`."""
     backbone_layer_decay: Annotated[Fraction, Field(gt=0)] = 1.0
     """Layer-wise learning rates: each layer of the backbone has this multiple of the rate of the layer after it. A
-    layer is a block of a transformer, or a stage of any other backbone."""
+    layer is a stage of the ResNet, or a block of any other backbone."""
     backbone_delay: Annotated[Fraction, Field(le=0.5)] = 0.0
     """Fraction of the run in which the backbone's pretrained weights stay as they are, while the heads warm up. Their
     learning rate then rises linearly from zero, over as long again."""
