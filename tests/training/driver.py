@@ -62,7 +62,7 @@ def _become(arguments, environment, folder, name):
 if __name__ == "__main__":
     arguments = serve() if sys.argv[1:] == ["--serve"] else sys.argv[1:]
     faults.install()
-    os.environ["UPSNET_PLUGINS"] = "tests.training.worker_faults"
+    os.environ["UPSNET_PLUGINS"] = "tests.training.worker_faults," + os.environ.get("UPSNET_PLUGINS", "")
     if arguments[0] == "--script":  # a user's script, in place of the command
         runpy.run_path(arguments[1], run_name="__main__")
     else:

@@ -58,3 +58,11 @@ def test_orthogonalising_through_the_gram_matrix_equals_the_plain_steps(shape, r
         gram = plain @ plain.T
         plain = 3.4445 * plain + (2.0315 * gram @ gram - 4.775 * gram) @ plain
     assert (orthogonalised(matrix) - plain).norm() <= 0.02 * plain.norm()
+
+
+def test_a_pretrained_layers_rate_is_the_product_of_its_factors():
+    groups = {"head": ParameterGroup(), "top": ParameterGroup(True), "deep": ParameterGroup(True, layers_above=2)}
+    weights = {name: torch.zeros(1) for name in groups}
+    solver = Solver(weights, groups, TrainConfig(backbone_lr_factor=0.1, backbone_layer_decay=0.5))
+    solver.update({name: -torch.ones(1) for name in groups}, 1, backbone_warmth=0.4)
+    assert [weight.item() for weight in weights.values()] == pytest.approx([1, 0.04, 0.01])

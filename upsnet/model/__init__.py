@@ -5,6 +5,7 @@ from upsnet.model.dinov2 import Dinov2, Dinov2Hybrid
 from upsnet.model.merging import merge
 from upsnet.model.outputs import Detections, Raw, Segmentation
 from upsnet.model.resnet import ResNet
+from upsnet.model.timm_backbone import TimmBackbone
 from upsnet.model.upsnet import UPSNet
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Raw",
     "ResNet",
     "Segmentation",
+    "TimmBackbone",
     "UPSNet",
     "merge",
     "register_backbone",

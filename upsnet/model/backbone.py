@@ -1,15 +1,18 @@
 """What a backbone must provide, and the table from which `model.backbone.name` chooses one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from pydantic import ValidationError
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from upsnet.config.model import BackboneConfig
 from upsnet.config.section import Section
 from upsnet.errors import InputError
 from upsnet.plugins import ADVICE, load_plugins
+
+TIMM = "timm/NAME"  # the one row of the table for all of timm's models
 
 
 class ParameterGroup(NamedTuple):
@@ -42,6 +45,7 @@ class Backbone(nn.Module):
     pixel_std: Sequence[float] = (58.395, 57.12, 57.375)
     stem_weight: str | None = None  # names the first convolution's weight, which then adapts to other than 3 channels
     default_weights: str | None = None  # what `model.backbone.weights=auto` stands for
+    draws: bool = False  # it has been seen to draw random numbers in training; dropout.py sets this
 
     def __init__(self, config: BackboneConfig, image_channels: int) -> None:
         """Build the layers with fresh weights, for images of `image_channels`. Nothing is downloaded here."""
@@ -50,6 +54,20 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, image_channels, H, W] -> a map [B, channels, H / stride, W / stride] for each of `strides`."""
         raise NotImplementedError
+
+    def train(self, mode: bool = True) -> Self:
+        """As for any module, but batch norm keeps its statistics, and a backbone that is all frozen drops nothing.
+
+        Statistics of a batch would depend on how it is spread over the ranks, and a pass has too few images for them.
+        """
+        super().train(mode and any(parameter.requires_grad for parameter in self.parameters()))
+        for norm in self.batch_norms():
+            norm.training = False
+        return self
+
+    def batch_norms(self) -> list[nn.Module]:
+        """The layers that would keep running statistics."""
+        return [layer for layer in self.modules() if isinstance(layer, _NormBase) and layer.track_running_stats]
 
     def pretrained_parts(self) -> Sequence["Backbone"]:
         """The modules that each load a file of `model.backbone.weights`, which names several with commas."""
@@ -106,6 +124,8 @@ def register_backbone(name: str) -> Callable[[BackboneClass], BackboneClass]:
 
 def backbone_class(name: str) -> type[Backbone]:
     """Look a backbone up. The name may come from a model file, so it is never taken for a module to import."""
+    if name.startswith("timm/") and name not in _BACKBONES:
+        return _BACKBONES[TIMM]
     if name not in _BACKBONES:
         load_plugins()
     if name not in _BACKBONES:

@@ -51,7 +51,7 @@ class TrainingState:
     def __init__(self, config: Config, categories: Categories, data: DataIdentity, cluster: Cluster) -> None:
         self.config, self.categories, self.data = config, categories, data
         with self._seeded():
-            self.model = UPSNet(config.model, categories).to(cluster.device)
+            self.model = UPSNet(config.model, categories).to(cluster.device).train()
         self.metric_names = ("loss", *self.model.metric_names)
         self.solver = Solver(trainable(self.model), self.model.parameter_groups(), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)

@@ -13,10 +13,10 @@ from upsnet.config import Config, ModelConfig
 from upsnet.config.loading import updated
 from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
-from upsnet.model import Backbone, Dinov2, Dinov2Hybrid, ResNet, UPSNet
+from upsnet.model import Backbone, Dinov2, Dinov2Hybrid, ResNet, TimmBackbone, UPSNet
 from upsnet.model.backbone import backbone_class
 from upsnet.model.vit import ViT
-from upsnet.weights.hub import locate
+from upsnet.weights.hub import locate, locate_model
 from upsnet.weights.model_file import StoredModel, model_from
 from upsnet.weights.rescaling import rescale_convolutions
 from upsnet.weights.stem import with_adapted_stems
@@ -32,7 +32,7 @@ def check_start(config: Config) -> None:
     kind = backbone_class(backbone.name)
     if config.train.init_from is not None:
         return
-    if issubclass(kind, Dinov2) and backbone.weights is None and backbone.frozen_stages:
+    if issubclass(kind, Dinov2 | TimmBackbone) and backbone.weights is None and backbone.frozen_stages:
         raise InputError(
             "`model.backbone.weights` is null, and a random backbone cannot learn with frozen stages. "
             "Set `model.backbone.weights=auto`, or `model.backbone.frozen_stages=0`."
@@ -73,12 +73,16 @@ def initialise(model: UPSNet, config: Config) -> None:
                 warm_start(model, config, model_from(state, metadata, source))
             else:
                 _load_backbone(part, config.model, state, source)
+    elif model.backbone.batch_norms():
+        log.warning(
+            "Batch norm keeps its first statistics, so this backbone will learn poorly without pretrained weights."
+        )
     if config.train.optimizer == "sgd":  # the others' steps do not depend on the gradient's size
         rescale_convolutions(model.backbone)
 
 
 def _read_source(path: Path) -> StoredModel:
-    state, metadata = read_tensors(path.expanduser())
+    state, metadata = read_tensors(locate_model(path))
     if is_mask_rcnn(state):
         return StoredModel(*convert_mask_rcnn(state, str(path)), str(path))
     return model_from(state, metadata, str(path))
