@@ -33,6 +33,11 @@ def load_plugins() -> None:
             _import_module(name, VARIABLE)
 
 
+def child_environment() -> dict[str, str]:
+    """The environment for a new interpreter that is to find the same modules, upsnet and plugins included."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 @cache
 def _installed() -> list[str]:
     return [entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)]

@@ -21,7 +21,11 @@ AUGMENTATIONS = {
     "plain": {},
     "crop": {"crop": (40, 50)},
     "repeat": {"repeat_threshold": 1},
+    "turns": {"crop": (40, 50), "vertical_flip": True, "quarter_turns": True, "scale_jitter": 1.3},
+    "on objects": {"crop": (40, 50), "object_crops": 0.5, "crops_per_image": 3, "cache_megabytes": 1},
 }
+EVERYTHING = AUGMENTATIONS["turns"] | AUGMENTATIONS["on objects"] | {"scale": 0.4, "rotation": 180, "min_visible": 0.5}
+EVERYTHING |= {"brightness": (0.25, 2), "contrast": (0.5, 2), "color": 0.5, "blur": 2, "noise": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +39,7 @@ def fields(sample):
     return [sample.name, sample.image.tolist(), *(torch.as_tensor(v).tolist() for v in vars(sample.target).values())]
 
 
-@pytest.mark.parametrize("settings", AUGMENTATIONS.values(), ids=AUGMENTATIONS)
+@pytest.mark.parametrize("settings", [*AUGMENTATIONS.values(), EVERYTHING], ids=[*AUGMENTATIONS, "everything"])
 def test_a_sample_depends_on_its_number_and_the_seed_alone(scenes, settings):
     config = DataConfig(sizes=(48, 64), **settings)
     samples = TrainingSamples(scenes, config, seed=3)

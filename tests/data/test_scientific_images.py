@@ -275,6 +275,18 @@ def test_ordinary_images_are_not_scaled(tmp_path, caplog, mixed):
     assert {samples.draw(number)[0].image.dtype for number in range(3)} == {torch.uint8}
 
 
+@pytest.mark.parametrize("is_alpha", [False, True])
+def test_an_rgb_model_warns_of_a_fourth_band_unless_it_is_alpha(tmp_path, caplog, capsys, is_alpha):
+    pixels = bands(4, np.uint8)
+    pixels[..., 3] |= np.uint8(255 * is_alpha)
+    config, split = fitted(root := tmp_path / "data", [pixels, pixels], "model.pixel_ranges=null")
+    samples = TrainingSamples(split, config.data, 0, config.model)
+    assert {samples.draw(number)[0].image.shape[2] for number in range(4)} == {3}
+    assert caplog.text.count(".tif has a fourth band") == (not is_alpha)
+    assert check_data([root], ["model.pixel_ranges=null"], True, tmp_path / "sheet.png") == 0
+    assert json.loads(capsys.readouterr().out)["problem_counts"].get("unused_band", 0) == 2 * (not is_alpha)
+
+
 def test_an_image_with_other_channels_than_the_rest_is_named(tmp_path):
     config, split = fitted(tmp_path, [bands(5), bands(5), bands(2)])
     samples = TrainingSamples(split, config.data, 0, config.model)

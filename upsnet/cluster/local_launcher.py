@@ -4,7 +4,6 @@ Unlike torchrun, it adds no traceback to a rank's message, passes its exit code 
 """
 
 import ctypes
-import os
 import signal
 import subprocess
 import sys
@@ -12,6 +11,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+from upsnet.plugins import child_environment
 
 GRACE_SECONDS = 15  # for the other ranks to end by themselves once one has failed
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
@@ -40,9 +41,8 @@ def run_ranks(command: Sequence[str], size: int) -> int:
 
 def _start(command: Sequence[str], rank: int, size: int, folder: Path) -> subprocess.Popen[bytes]:
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    environment = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", **os.environ}
+    environment = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", **child_environment()}
     environment |= {name: str(value) for name, value in place.items()} | {"UPSNET_RENDEZVOUS": str(folder / "store")}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     # In a session of its own, a rank gets each Ctrl-C once, from us.
     return subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=_stop_with_parent)
 

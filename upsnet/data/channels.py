@@ -11,6 +11,10 @@ import numpy as np
 from upsnet.errors import InputError
 
 Ranges = Sequence[tuple[float, float]]  # `model.pixel_ranges`
+DROPPED_BAND = (  # takes the image's name
+    "%s has a fourth band that does not look like transparency. The model takes RGB (`model.pixel_ranges` is null), so "
+    "that band is not used. A model uses all bands if all its training images have them, and that key is `auto`."
+)
 _PERCENTILES = (0.05, 99.95)  # of a range in use; a few hot pixels must not set it
 
 
@@ -66,6 +70,11 @@ def for_model(pixels: np.ndarray, ranges: Ranges | None, name: object = "the ima
         f"{name} has {channels} channel(s), in the shape {list(pixels.shape)}, and the model takes {wanted} "
         "(`model.pixel_ranges`). Give images like those that it is trained on, with the channels last."
     )
+
+
+def drops_a_band(pixels: np.ndarray, ranges: Ranges | None) -> bool:
+    """Whether `for_model` leaves out a channel that holds more than transparency. `DROPPED_BAND` is the warning."""
+    return ranges is None and pixels.shape[2] == 4 and not is_alpha(pixels[..., 3])
 
 
 def for_training(pixels: np.ndarray, ranges: Ranges | None, name: object = "the image") -> np.ndarray:

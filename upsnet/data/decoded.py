@@ -1,5 +1,6 @@
 """Training images as crops are cut from them, and a bounded cache of those."""
 
+import logging
 from collections import OrderedDict
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from upsnet.config import DataConfig
-from upsnet.data.channels import Ranges, for_training
+from upsnet.data.channels import DROPPED_BAND, Ranges, drops_a_band, for_training
 from upsnet.data.labels import Labelled
 from upsnet.data.regions import Regions
 from upsnet.data.split import Split
 from upsnet.data.transforms import AVERAGED_FROM, resize, resize_ids, resized_shape, scaled_shape
+
+log = logging.getLogger(__name__)
 
 
 class Objects(NamedTuple):
@@ -57,7 +60,7 @@ class DecodedImages:
     def __init__(self, split: Split, config: DataConfig, ranges: Ranges | None, at_least: int) -> None:
         self._split, self._config, self._ranges, self._at_least = split, config, ranges, at_least
         self._kept: OrderedDict[int, Decoded] = OrderedDict()
-        self.num_bytes = 0
+        self.num_bytes, self._has_warned = 0, False
 
     def __getitem__(self, i: int) -> Decoded:
         if i not in self._kept:
@@ -70,8 +73,11 @@ class DecodedImages:
         return decoded
 
     def _decode(self, i: int) -> Decoded:
-        labelled, config = self._split.read(i, mark_ignored=True), self._config
-        image, ids = for_training(labelled.image, self._ranges, self._split.info(i).path), labelled.ids
+        labelled, path, config = self._split.read(i, mark_ignored=True), self._split.info(i).path, self._config
+        image, ids = for_training(labelled.image, self._ranges, path), labelled.ids
+        if not self._has_warned and drops_a_band(labelled.image, self._ranges):
+            self._has_warned = True
+            log.warning(DROPPED_BAND, path)
         shape = ids.shape[0], ids.shape[1]
         largest = training_shape(shape, config, max(config.sizes), config.scale_jitter)
         if crops_first(config) and AVERAGED_FROM * largest[0] < shape[0]:  # no sample needs more detail

@@ -91,7 +91,8 @@ def fitted_tile(objects: ObjectLayout, config: DataConfig) -> int | None:
     """
     resized = objects.shapes.max(axis=1) * resize_factors(objects.shapes, config)
     whole = _whole_cells(np.percentile(resized, 95))
-    tile = _whole_cells(max(2 * max(config.crop), 4 * _long_side(objects, config))) if config.crop else whole
+    for_objects = min(4 * _long_side(objects, config), _LARGEST_SIZE * config.max_crop)
+    tile = _whole_cells(max(2 * max(config.crop), for_objects)) if config.crop else whole
     if config.scale:
         return min(tile, whole)
     return tile if 2 * tile < whole else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from upsnet.categories import VOID, Categories
 from upsnet.config import DataConfig
-from upsnet.data.channels import Ranges, UnreadableImage, for_training
+from upsnet.data.channels import DROPPED_BAND, Ranges, UnreadableImage, drops_a_band, for_training
 from upsnet.data.fitting import measure_pixel_ranges
 from upsnet.data.index import Index
 from upsnet.data.label_images import compare_with_pixels
@@ -73,7 +73,7 @@ class Inspection:
         if isinstance(ranges, str):
             ranges = measure_pixel_ranges(self.train)[0] if self.train else None
         # With no training split, nothing tells which images a model would take.
-        check_pixels = partial(for_training, ranges=ranges) if self.train else None
+        check_pixels = partial(_pixel_problems, ranges) if self.train else None
         for name, index in self.indexes.items():
             counts = self.counts[name] = SplitCounts(index.layout, empty_images=int(is_empty(index).sum()))
             reading, names = self._reading(index)
@@ -156,20 +156,29 @@ class Inspection:
             self.problems.add(FATAL, index.labels, None, text)
 
 
+def _pixel_problems(ranges: Ranges | None, entry: Entry, pixels: np.ndarray) -> list[Problem]:
+    """What a model with these ranges would lose of an image. Raises `UnreadableImage` if it cannot take it at all."""
+    for_training(pixels, ranges, entry.path)
+    if drops_a_band(pixels, ranges):
+        return [Problem("unused_band", entry.file_name, entry.id, DROPPED_BAND % entry.path)]
+    return []
+
+
 def _inspect(
-    index: Index, reading: Interpretation, check_pixels: Callable[..., object] | None, entry: Entry
+    index: Index,
+    reading: Interpretation,
+    check_pixels: Callable[[Entry, np.ndarray], list[Problem]] | None,
+    entry: Entry,
 ) -> tuple[list[Annotation], list[Problem]]:
     """The annotations that have pixels after painting, and the problems that indexing has not listed."""
     pixels = read_entry(entry)
-    if check_pixels:
-        check_pixels(pixels, name=entry.path)
-    problems = Problems()
+    of_pixels, problems = check_pixels(entry, pixels) if check_pixels else [], Problems()
     if entry.label_path and not entry.compared:
         entry.annotations, problems.listed = compare_with_pixels(entry)
-        return entry.annotations, problems.listed
+        return entry.annotations, of_pixels + problems.listed
     seen = set(reading.regions(entry)[1])
     for i, annotation in enumerate(entry.annotations):
         if i not in seen and annotation.shape and annotation.role == Role.MASK and reading.class_of(annotation) >= 0:
             text = hidden_text(entry, annotation, index.categories[annotation.category].name)
             problems.add("hidden_object", index.labels, entry.id, text)
-    return [annotation for i, annotation in enumerate(entry.annotations) if i in seen], problems.listed
+    return [annotation for i, annotation in enumerate(entry.annotations) if i in seen], of_pixels + problems.listed

@@ -18,7 +18,7 @@ import torch
 
 from upsnet.allocator import keep_freed_memory
 from upsnet.errors import UpsnetError
-from upsnet.plugins import load_plugins
+from upsnet.plugins import child_environment, load_plugins
 
 LOST = (EOFError, ConnectionError, pickle.UnpicklingError)  # what asking a dead worker raises
 # A scheduler signals the whole job, and the rank needs data until it has stopped.
@@ -61,13 +61,11 @@ class Workers:
     def __init__(self, answer: Callable[[Any], Any], count: int) -> None:
         pairs = [socket.socketpair() for _ in range(count)]
         self.members = [Worker(ours) for ours, _ in pairs]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = child_environment() | {"OMP_NUM_THREADS": "1"}
         with ExitStack() as their_ends:
             theirs = [their_ends.enter_context(end).fileno() for _, end in pairs]
             command = [sys.executable, "-P", "-c", _PROGRAM, *map(str, theirs)]
-            self._parent = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=theirs, env=environment | {"OMP_NUM_THREADS": "1"}
-            )
+            self._parent = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=theirs, env=environment)
         assert self._parent.stdin
         self._lifeline = self._parent.stdin
         try:
