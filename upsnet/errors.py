@@ -1,6 +1,8 @@
 """Failures that the command line reports as one message and an exit code, with no traceback."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_ACCESS = "Change its permissions, or choose another place."
@@ -42,6 +44,17 @@ class TerminatedError(UpsnetError):
     """SIGTERM ended a command, at a point where its files are sound."""
 
     exit_code = 143  # as a shell reports that signal
+
+
+@contextmanager
+def remedies(memory_advice: str) -> Iterator[None]:
+    """Raise an error of the block as `with_remedy` explains it."""
+    try:
+        yield
+    except Exception as error:
+        if (explained := with_remedy(error, memory_advice)) is error:
+            raise
+        raise explained from error
 
 
 def with_remedy(error: BaseException, memory_advice: str) -> BaseException:

@@ -16,7 +16,7 @@ from upsnet.cluster.launcher import Launcher
 from upsnet.cluster.ranks import Cluster
 from upsnet.cluster.watchdog import Watchdog
 from upsnet.console import console
-from upsnet.errors import DivergedError, InputError, with_remedy
+from upsnet.errors import DivergedError, InputError, remedies
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def join(
         cleanup.enter_context(unbound())
         # A lone process that is not ours holds up no one, and may be standing in a debugger.
         watchdog = cleanup.enter_context(closing(Watchdog(launcher.rank, may_kill=owns_process or not launcher.alone)))
-        try:
+        with remedies(memory_advice):
             if launcher.alone:
                 cluster = Cluster(watchdog, choose_device(asked=device))
                 cleanup.enter_context(torch.cuda.device(cluster.device if cluster.device.type == "cuda" else -1))
@@ -51,10 +51,6 @@ def join(
                 cleanup.enter_context(_restoring_settings())
                 with _connect(launcher, watchdog, device, memory_advice, owns_process) as cluster:
                     yield cluster
-        except Exception as error:
-            if (explained := with_remedy(error, memory_advice)) is error:
-                raise
-            raise explained from error
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from upsnet.config import Config, load_config
 from upsnet.config.loading import Overrides, command_line, find_experiment
 from upsnet.console import reporting
-from upsnet.errors import InputError, with_remedy
+from upsnet.errors import InputError, remedies
+from upsnet.evaluation import MEMORY_ADVICE
 from upsnet.evaluation.folders import MAIN_FOLDER, choose_folder
 from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights
 from upsnet.evaluation.ranks import Alone, Ranks
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MEMORY_ADVICE = "Lower `test.size` or `test.max_instances`, or leave out `test.extra_sizes`."
-
 
 def evaluate(weights: str | os.PathLike[str], overrides: Overrides = (), *, device: Device = None) -> dict[str, Any]:
     """Score a model on the validation split that it was trained with, and return what `metrics.json` holds.
@@ -40,13 +39,8 @@ def evaluate(weights: str | os.PathLike[str], overrides: Overrides = (), *, devi
     results and a report go beside the weights, or to `OUTPUT/eval` if `output` is among the overrides. It runs on
     `device`, or else on a GPU where there is one. Bad weights, data or settings raise a `ValueError`.
     """
-    try:
-        with reporting():
-            return Evaluation.open(Request.checked(Path(weights), overrides)).run(Alone(), device)
-    except Exception as error:
-        if (explained := with_remedy(error, MEMORY_ADVICE)) is error:
-            raise
-        raise explained from error
+    with remedies(MEMORY_ADVICE), reporting():
+        return Evaluation.open(Request.checked(Path(weights), overrides)).run(Alone(), device)
 
 
 @dataclass(frozen=True)
