@@ -24,7 +24,7 @@ class Analysis:
     def __init__(self, split: Split) -> None:
         self._split, self._num_classes, self._num_stuff = split, len(split.categories), split.categories.num_stuff
         self._images: list[JudgedImage] = []
-        self._by_threshold: dict[float, Tally] = defaultdict(lambda: Tally.empty(self._num_classes))
+        self._by_threshold: dict[float | None, Tally] = defaultdict(lambda: Tally.empty(self._num_classes))
         self._threshold_images = 0
 
     def add(self, index: int, scores: Scores, png: Path, predicted_classes: np.ndarray) -> None:
@@ -41,7 +41,7 @@ class Analysis:
             "by_size": self._by_size(verdicts[verdicts["class"] >= self._num_stuff]),
             "by_threshold": [
                 {"threshold": threshold, **self._figures(tally)}
-                for threshold, tally in sorted(self._by_threshold.items())
+                for threshold, tally in sorted(self._by_threshold.items(), key=lambda item: item[0] or 0)
             ],
             "threshold_images": self._threshold_images,
             "errors": write_crops(folder, self._split, self._images),

@@ -30,7 +30,7 @@ class Scores:
     unlabelled: tuple[int, int]  # the pixels without a label, and all pixels
     semantic: np.ndarray  # from `semantic_overlap`
     matches: Matches  # for AP
-    by_threshold: dict[float, Tally]  # empty for an image outside the subset that thresholds are tried on
+    by_threshold: dict[float | None, Tally]  # from `tally_thresholds`; empty for an image that they are not tried on
 
 
 def class_areas(matching: Matching) -> np.ndarray:

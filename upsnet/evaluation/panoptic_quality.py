@@ -3,7 +3,7 @@
 Shapes: T true and P predicted segments, C classes. Areas come from the pixels, never from a label file.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -75,6 +75,20 @@ class Matching:
     matches: Pairs  # those of one class with an IoU over a half: the true positives
     false_negatives: np.ndarray  # bool [T]
     false_positives: np.ndarray  # bool [P]
+
+    def without(self, dropped: np.ndarray) -> Self:
+        """The matching if the predicted segments marked in bool [P] were void."""
+        lost, false_negatives = dropped[self.matches.predicted], self.false_negatives.copy()
+        false_negatives[self.matches.true[lost]] = True
+        return replace(
+            self,
+            predicted_area=self.predicted_area * ~dropped,
+            on_void=self.on_void * ~dropped,
+            pairs=self.pairs.where(~dropped[self.pairs.predicted]),
+            matches=self.matches.where(~lost),
+            false_negatives=false_negatives,
+            false_positives=self.false_positives & ~dropped,
+        )
 
     def tally(self) -> Tally:
         def per_class(classes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

@@ -1,7 +1,11 @@
 """PQ at other score thresholds. The network runs once, and only the panoptic head runs again for each."""
 
+from collections.abc import Iterable, Iterator
+
+from upsnet.config import TestConfig
+from upsnet.data.channels import to_rgb
 from upsnet.data.labels import Labelled
-from upsnet.evaluation.panoptic_quality import Tally, tally
+from upsnet.evaluation.panoptic_quality import Matching, Tally, match_segments
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.model import Raw
 from upsnet.structures import Categories
@@ -12,16 +16,31 @@ MOST_IMAGES = 100  # they are tried on a subset, so that a large split takes har
 
 def tally_thresholds(
     predictor: Predictor, raw: Raw, truth: Labelled, categories: Categories, present: Tally
-) -> dict[float, Tally]:
-    """One image's tally at each threshold. `raw` reaches down to the lowest; `present` is at the predictor's own."""
+) -> dict[float | None, Tally]:
+    """One image's tally at each threshold, for the report. `raw` reaches down to the lowest.
 
-    def instances_above(threshold: float) -> int:
-        return int((raw.instances.scores > threshold).sum())
+    `present` is the tally under the predictor's own settings. Its key is None if they have thresholds per class.
+    """
+    own = None if predictor.test.class_thresholds else predictor.test.score_threshold
+    others = [threshold for threshold in THRESHOLDS if threshold != own]
+    matchings = match_at_thresholds(predictor, raw, truth, categories, others, predictor.test)
+    return {own: present, **dict(zip(others, map(Matching.tally, matchings), strict=True))}
 
-    own, size = predictor.test.score_threshold, (truth.ids.shape[0], truth.ids.shape[1])
-    by_count = {instances_above(own): present}  # thresholds that keep the same instances give the same result
-    for threshold in THRESHOLDS:
-        if (count := instances_above(threshold)) not in by_count:
-            test = predictor.test.model_copy(update={"score_threshold": threshold})
-            by_count[count] = tally(truth, as_prediction(truth.image, predictor.fuse(raw, size, test), categories))
-    return {threshold: by_count[instances_above(threshold)] for threshold in (*THRESHOLDS, own)}
+
+def match_at_thresholds(
+    predictor: Predictor,
+    raw: Raw,
+    truth: Labelled,
+    categories: Categories,
+    thresholds: Iterable[float],
+    test: TestConfig,
+) -> Iterator[Matching]:
+    """How an image's segments pair up at each of some ordered thresholds, which hold for all classes alike."""
+    image, size, last_count = to_rgb(truth.image), (truth.ids.shape[0], truth.ids.shape[1]), None
+    for threshold in thresholds:
+        if (count := int((raw.instances.scores > threshold).sum())) != last_count:  # else the result is the last one
+            found = predictor.fuse(
+                raw, size, test.model_copy(update={"score_threshold": threshold, "class_thresholds": {}})
+            )
+            matching, last_count = match_segments(truth, as_prediction(image, found, categories)), count
+        yield matching

@@ -18,12 +18,13 @@ def explain(results: Path, metrics: Record) -> dict[str, Any] | None:
     analysis = read_if_sound(results / ANALYSIS_JSON)
     if analysis is None or analysis["weights"] != metrics.get("weights"):
         return None
-    key, shown = headline_key(metrics), list(class_rows(metrics))
+    key, shown, settings = headline_key(metrics), list(class_rows(metrics)), metrics["settings"]
     images = sorted(analysis["images"], key=lambda row: (row[key] is None, row[key] or 0, -row["fp"] - row["fn"]))
     return {
         "confusion": _confusion(analysis, shown),
         "by_size": analysis["by_size"],
         "by_threshold": analysis["by_threshold"],
+        "own_threshold": None if settings.get("test.class_thresholds") else settings.get("test.score_threshold"),
         "threshold_images": analysis["threshold_images"],
         "errors": _errors(results, analysis, shown),
         "images": images[:MOST_IMAGES],

@@ -4,30 +4,38 @@ import logging
 from typing import Any
 
 from upsnet.cluster.devices import peak_memory
+from upsnet.config import Config
 from upsnet.evaluation.evaluate import evaluate_run
 from upsnet.report import write_report
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.training.context import Context
 from upsnet.training.folder import MODEL
 from upsnet.training.result import TrainingResult
+from upsnet.training.tuning import tune_best_model, tuned_config
 from upsnet.training.validation import Validation, predictor_for
 
 log = logging.getLogger(__name__)
 
 
 def conclude(run: Context, validation: Validation | None) -> TrainingResult:
-    """Write the model and the report. A finished model is evaluated; any other is marked as unfinished."""
+    """Write the model and the report. A finished model is tuned and evaluated; any other is marked unfinished."""
     state, cluster, step, folder = run.state, run.cluster, run.state.progress.step, run.state.config.output
+    config = tuned_config(run)
     cluster.watchdog.note("saving the model", slow=True)
     _compare_weights(run)
     if cluster.is_leader:
-        run.folder.save_model(state)
+        run.folder.save_model(state, config)
         if state.is_finished:
             line = "Trained for %d steps in %.1f minutes, with peak memory %.1f GB. The model is %s"
             log.info(line, step, state.progress.seconds / 60, peak_memory(cluster.device) / 1e9, folder / MODEL)
         else:
             log.info("The unfinished model is %s", folder / MODEL)
-    metrics = _evaluate(run, validation) if state.is_finished else {}
+    metrics = {}
+    if state.is_finished:
+        metrics = _evaluate(run, config)
+        if validation:  # the curve and the best model are judged under the same settings throughout
+            validation.score_the_end(metrics if config.test == state.config.test else {})
+        tune_best_model(run, config)
     result = TrainingResult(folder, folder / MODEL, metrics, state.is_finished)
     if cluster.is_leader:
         log.info("The report is %s", write_report(folder))
@@ -39,15 +47,13 @@ def conclude(run: Context, validation: Validation | None) -> TrainingResult:
     return result
 
 
-def _evaluate(run: Context, validation: Validation | None) -> dict[str, Any]:
+def _evaluate(run: Context, config: Config) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
-    if run.state.config.train.final_eval and run.val is not None:
-        with predictor_for(run, run.val) as predictor:
-            metrics = evaluate_run(predictor, run.val, run.state.config, run.cluster)
+    if config.train.final_eval and run.val is not None:
+        with predictor_for(run, f"evaluating on {run.val.name}", config.test) as predictor:
+            metrics = evaluate_run(predictor, run.val, config, run.cluster)
         if run.cluster.is_leader:
             run.folder.record(run.state.progress.step, "evaluation", f"Evaluated on {run.val.name}.")
-    if validation:
-        validation.score_the_end(metrics)
     return metrics
 
 

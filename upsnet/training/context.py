@@ -37,6 +37,7 @@ class Context:
     cluster: Cluster
     train: Split
     val: Split | None
+    tuning: Split  # the images that thresholds may be tuned on
     requests: StopRequests
     callbacks: Callbacks  # only the leader has any
     leaders_folder: RunFolder | None

@@ -93,17 +93,20 @@ class RunFolder:
         self.metrics.file.flush(to_disk=True)  # so that no checkpoint is ahead of its metrics
         return self.checkpoints.save(state)
 
-    def save_model(self, state: TrainingState) -> None:
+    def save_model(self, state: TrainingState, config: Config) -> None:
         """Write `model.safetensors`. Other weights there are replaced only if they are unfinished and older."""
         old, step = self.read(self.model), state.progress.step
         self._remove_report()
         superseded = old is None or (old.unfinished and (old.step or 0) < step)
         if old and not superseded and old.checksum != tensor_checksum(state.model.state_dict()):
             log.info("The earlier model is kept as %s", set_aside(self.model))
-        self._write(MODEL, state, unfinished=not state.is_finished)
+        self._write(MODEL, state, config, unfinished=not state.is_finished)
 
     def save_best(self, state: TrainingState) -> None:
-        self._write(BEST, state, unfinished=False)
+        self._write(BEST, state, state.config, unfinished=False)
+
+    def rewrite_best(self, best: StoredModel) -> None:
+        self.files.write_bytes(BEST, model_bytes(best.state, best.config, best.categories, step=best.step))
 
     @staticmethod
     def read(path: Path) -> StoredModel | None:
@@ -121,9 +124,9 @@ class RunFolder:
             log.warning("The report was edited or damaged, and is kept as %s", set_aside(self.path / "report.html"))
         files.remove("report.html")
 
-    def _write(self, name: str, state: TrainingState, unfinished: bool) -> None:
+    def _write(self, name: str, state: TrainingState, config: Config, unfinished: bool) -> None:
         weights, step = state.model.state_dict(), state.progress.step
-        content = model_bytes(weights, state.config, state.categories, step=step, unfinished=unfinished)
+        content = model_bytes(weights, config, state.categories, step=step, unfinished=unfinished)
         self.files.write_bytes(name, content)
 
     def _check_ownership(self) -> None:

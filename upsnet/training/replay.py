@@ -20,6 +20,7 @@ from upsnet.model import UPSNet
 from upsnet.structures import Batch
 from upsnet.training.records import BadStepRecords, read_bad_step
 from upsnet.training.step import forward
+from upsnet.training.tuning import split_for_tuning
 from upsnet.weights.model_file import read_model
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ def replay(path: Path, overrides: Sequence[str] = ()) -> str:
     """Rerun a recorded step, and say where it first goes wrong. `overrides` are for data that has moved."""
     record = read_bad_step(path)
     config = override(record.config, overrides)
-    samples = TrainingSamples(open_training(config.data)[0], config.data, config.train.seed, config.model)
+    train, _ = split_for_tuning(*open_training(config.data), config)
+    samples = TrainingSamples(train, config.data, config.train.seed, config.model)
     weights, device = read_model(_find_weights(path.parent / record.weights)), choose_device()
     for fault in record.faults:
         for numbers in fault.passes:

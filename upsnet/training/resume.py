@@ -101,8 +101,9 @@ def _check_nothing_is_ignored(checkpoint: Checkpoint, changed: Mapping[str, str]
     """Refuse changes that could have no effect, as no step is left to take."""
     ignored = {key: change for key, change in changed.items() if key not in _LOCAL_KEYS | _BOOKKEEPING_KEYS}
     for_scoring = {key for key in ignored if key.startswith("test.") or key in (_VALIDATION_DATA, "data.val_split")}
-    if ignored.keys() - for_scoring or (for_scoring and was_evaluated):
-        remedy = "`upsnet eval` scores it with other settings or data." if for_scoring == ignored.keys() else ANEW
+    for_training = [key for key in ignored.keys() - for_scoring if not key.startswith("tune.")]
+    if for_training or (ignored and was_evaluated):
+        remedy = "`upsnet eval` scores it with other settings or data." if for_scoring and not for_training else ANEW
         raise InputError(
             f"The run in {checkpoint.path.parents[1]} finished after {checkpoint.progress.step} steps, and this one "
             f"differs in {_listed(ignored)}. To train it further, raise `train.steps` or `train.minutes`. {remedy}"

@@ -31,6 +31,7 @@ from upsnet.training.schedule import never_decays
 from upsnet.training.start import earlier_result, first_state
 from upsnet.training.state import DataIdentity, TrainingState
 from upsnet.training.stopping import Resizing, Stopped, Stopping
+from upsnet.training.tuning import split_for_tuning
 from upsnet.training.validation import Validation
 from upsnet.weights.initial import check_start
 
@@ -77,7 +78,8 @@ class _Rank:
             check_trackers(config.train.trackers)
         cluster.watchdog.timeout = config.train.timeout
         cluster.watchdog.note("opening the data", slow=True)
-        self.train, self.val = open_training(config.data)
+        train, self.val = open_training(config.data)
+        self.train, self.tuning = split_for_tuning(train, self.val, config)
         self.data = DataIdentity(self.train.identity, None if self.val is None else self.val.identity)
         self.state: TrainingState | None = None
         self.folder: RunFolder | None = None
@@ -92,7 +94,9 @@ class _Rank:
             return config
         self.state = self.state or TrainingState(config, self.train.categories, self.data, cluster)
         self.state.broadcast(cluster)
-        context = Context(self.state, cluster, self.train, self.val, self.requests, self.callbacks, self.folder)
+        context = Context(
+            self.state, cluster, self.train, self.val, self.tuning, self.requests, self.callbacks, self.folder
+        )
         validation = Validation(context, self.val) if self.val is not None and self.val.labelled else None
         hooks = [Reporting(context), Saving(context), Stopping(context), validation, Resizing(context)]
         try:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from upsnet.config import TestConfig
 from upsnet.data.split import Split
 from upsnet.evaluation.evaluate import validation_pq
 from upsnet.inference.predictor import Predictor
@@ -26,11 +27,11 @@ TRIAL_IMAGES = 2  # on each rank, to time
 
 
 @contextmanager
-def predictor_for(run: Context, split: Split) -> Iterator[Predictor]:
-    """The live model as a predictor, for a block."""
-    run.cluster.watchdog.note(f"evaluating on {split.name}", slow=True)
+def predictor_for(run: Context, activity: str, test: TestConfig | None = None) -> Iterator[Predictor]:
+    """The live model as a predictor for a block, under `test` or else the run's settings."""
+    run.cluster.watchdog.note(activity, slow=True)
     try:
-        yield Predictor(run.state.model.eval(), run.state.config.test)
+        yield Predictor(run.state.model.eval(), test or run.state.config.test)
     finally:
         run.state.model.train()
 
@@ -59,7 +60,7 @@ class Validation(Hook):
                 self._validate()
 
     def score_the_end(self, metrics: Mapping[str, Any]) -> None:
-        """Add the finished model to the curve, if there is one. `metrics` are those of its evaluation, or empty."""
+        """Add the finished model to the curve, if there is one. `metrics` are its scores, if it has such."""
         if (history := self._history()) and history[-1]["step"] != self.run.state.progress.step:
             if metrics and history[-1].get("images", len(self._split)) == len(self._split):
                 self._report(metrics["pq"], metrics["pq_things"], metrics["pq_stuff"], len(self._split))
@@ -82,7 +83,7 @@ class Validation(Hook):
         return int(VALIDATIONS * now) > int(VALIDATIONS * before) and step >= FEWEST_STEPS
 
     def _validate(self) -> None:
-        with predictor_for(self.run, self._split) as predictor:
+        with predictor_for(self.run, f"evaluating on {self._split.name}") as predictor:
             images = self._choose_images(predictor)
             self._report(*validation_pq(predictor, self._split, self.run.cluster, images), images)
 

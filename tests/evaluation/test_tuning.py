@@ -1,0 +1,106 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import upsnet
+from tests.evaluation.helpers import RELEASE, validation
+from upsnet.config import TestConfig
+from upsnet.config.tuning import TuneConfig
+from upsnet.data.scenes import write_scenes
+from upsnet.evaluation import tuning
+from upsnet.evaluation.panoptic_quality import Tally, tally
+from upsnet.evaluation.tuning import AREA_LIMITS, THRESHOLDS, best_settings, try_settings, tune
+from upsnet.inference.predictor import as_prediction
+from upsnet.structures import Categories, Category
+
+MODEL = RELEASE / "finished/model.safetensors"
+BOTH = TuneConfig(score_threshold=True, stuff_area_limit=True)
+CLASSES = Categories((Category(0, "road", False), *(Category(n + 1, name, True) for n, name in enumerate("abcd"))))
+
+
+@pytest.fixture(scope="module")
+def predictor():
+    return upsnet.load(MODEL, "cpu")
+
+
+@pytest.fixture(scope="module")
+def split(predictor):
+    return validation(RELEASE / "scenes", predictor.model.categories)
+
+
+def trials(counts, peaks, best_limit=256):
+    """Tallies in which each class has `counts` labels, all matched, and the best IoUs at its peak."""
+    quality = np.empty((len(THRESHOLDS), len(AREA_LIMITS), len(CLASSES)))
+    quality[..., 0] = 1 - abs(np.log2(np.maximum(AREA_LIMITS, 8) / best_limit)) / 20
+    quality[..., 1:] = 1 - abs(np.array(THRESHOLDS)[:, None, None] - peaks)
+    tp = np.broadcast_to([50, *counts], quality.shape)
+    return Tally(tp * quality, tp, 0 * tp, 0 * tp)
+
+
+def test_common_classes_get_their_own_threshold_and_rare_ones_the_common():
+    found = best_settings(trials([5000, 5000, 2, 0], [0.45, 0.6, 0.9, 0.9]), CLASSES, TestConfig(), BOTH)
+    common, own = found["test.score_threshold"], found["test.class_thresholds"]
+    assert 0.45 < common < 0.6 and found["test.stuff_area_limit"] == 256
+    assert (own["a"], own["b"]) == pytest.approx((0.45, 0.6), abs=0.011)
+    assert common < own["c"] < common + 0.05 and "d" not in own
+
+
+def test_only_what_is_asked_for_and_has_evidence_is_tuned():
+    usual, by_hand = trials([99] * 4, [0.2, 0.4, 0.6, 0.8]), TestConfig(class_thresholds={"a": 0.77})
+    found = best_settings(usual, CLASSES, by_hand, TuneConfig(score_threshold=True))
+    assert found["test.class_thresholds"]["a"] == 0.77 and "test.stuff_area_limit" not in found
+    assert [*best_settings(usual, CLASSES, by_hand, TuneConfig(stuff_area_limit=True))] == ["test.stuff_area_limit"]
+    assert [*best_settings(trials([0] * 4, [0.5] * 4), CLASSES, by_hand, BOTH)] == ["test.stuff_area_limit"]
+
+
+def test_the_trials_are_what_predicting_with_those_settings_scores(predictor, split):
+    seen = set()
+    for truth in map(split.read, range(2)):
+        found = try_settings(predictor, predictor.raw(truth.image, min(THRESHOLDS)), truth, split.categories)
+        for row, column in [(0, 0), (2, 6), (3, 7), (5, 8), (4, 9)]:
+            values = {"score_threshold": THRESHOLDS[row], "stuff_area_limit": AREA_LIMITS[column]}
+            other = type(predictor)(predictor.model, predictor.test.model_copy(update=values))
+            expected = astuple(tally(truth, as_prediction(truth.image, other.segment(truth.image), split.categories)))
+            assert np.allclose(np.array(astuple(found))[:, row, column], expected)
+            seen.add(str(expected))
+    assert len(seen) > 5
+
+
+def test_any_number_of_ranks_finds_the_same(predictor, split):
+    barrier, board = threading.Barrier(3, timeout=60), [None] * 3
+
+    def work(rank):
+        def allgather(item):
+            board[rank] = item
+            barrier.wait()
+            items = list(board)
+            barrier.wait()
+            return items
+
+        return tune(predictor, split, BOTH, SimpleNamespace(rank=rank, size=3, allgather=allgather))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, range(3))) == [alone := tune(predictor, split, BOTH)] * 3
+    assert len(alone[0]) == 3 and alone[1] == len(split)
+
+
+@pytest.mark.parametrize(
+    ("settings", "images", "side"),
+    [(["test.size=32"], 4, 32), (["test.size=80"], 2, 80), (["test.size=160"], 1, 128)],
+)
+def test_the_work_is_bounded_in_images_and_in_pixels(tmp_path, monkeypatch, settings, images, side):
+    """Here 60x60 pixels count as one image. Each is scored at no more pixels than the network sees."""
+    monkeypatch.setattr(tuning, "IMAGE_PIXELS", 60 * 60)
+    monkeypatch.setattr(tuning, "WINDOW_PIXELS", 80 * 80)
+    write_scenes(tmp_path, train=1, val=6, size=128)
+    predictor, runs, sizes = upsnet.load(MODEL, "cpu", settings), [], []
+    raw, fuse = predictor.raw, predictor.fuse
+    monkeypatch.setattr(predictor, "raw", lambda *given: runs.append(1) or raw(*given))
+    monkeypatch.setattr(predictor, "fuse", lambda raw, size, test: sizes.append(size) or fuse(raw, size, test))
+    config = BOTH.model_copy(update={"images": 4})
+    assert tune(predictor, validation(tmp_path, predictor.model.categories), config)[1] == len(runs) == images
+    assert set(sizes) == {(side, side)} and len(sizes) <= images * len(THRESHOLDS)

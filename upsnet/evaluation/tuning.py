@@ -1,0 +1,142 @@
+"""Choosing the score thresholds and the stuff area limit that give the highest PQ.
+
+The network runs once an image, and the panoptic head once for each of T thresholds that all classes share. PQ is a
+mean over classes, and a class's PQ hardly depends on the others' thresholds, so that gives each class's curve. The L
+area limits need no fusing, as a stuff segment that becomes void changes no other. Shapes: C classes.
+"""
+
+import math
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+
+from upsnet.config import TestConfig
+from upsnet.config.tuning import TuneConfig
+from upsnet.data.labels import Labelled
+from upsnet.data.split import Split
+from upsnet.evaluation.panoptic_quality import Tally
+from upsnet.evaluation.ranks import Alone, Ranks, map_images
+from upsnet.evaluation.thresholds import match_at_thresholds
+from upsnet.inference.predictor import Predictor
+from upsnet.model import Raw
+from upsnet.structures import Categories
+
+THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
+AREA_LIMITS = (0, *(2**power for power in range(4, 21)))
+PRIOR_MATCHES = 20  # a class with this many matches goes half the way from the common threshold to its own
+IMAGE_PIXELS = 400 * 400  # what `tune.images` counts as one image
+WINDOW_PIXELS = 1024 * 1024  # no image is cut to fewer
+_SMOOTHING = 0.1  # the std of the Gaussian that smooths a curve over thresholds
+_DECODING_COST = 1 / 16  # of a pixel of the file, against one that the network sees
+
+Settings = dict[str, Any]  # by their dotted keys
+
+
+def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks | None = None) -> tuple[Settings, int]:
+    """The best settings on a bounded sample of a split's images, and the number of those images.
+
+    Every rank must call it, and gets the same result, whatever the number of ranks.
+    """
+    budget = config.images * IMAGE_PIXELS
+    window = max(WINDOW_PIXELS, budget // max(1, len(split)))
+
+    def try_image(index: int, truth: Labelled) -> Tally:
+        part = _window(predictor, *truth.ids.shape, window, index)
+        truth = truth._replace(image=np.ascontiguousarray(truth.image[part]), ids=truth.ids[part])
+        return try_settings(predictor, predictor.raw(truth.image, min(THRESHOLDS)), truth, split.categories)
+
+    trials, count = Tally.empty(len(split.categories)), 0
+    for outcome in map_images(try_image, split, _sample(predictor, split, budget, window), cluster or Alone()):
+        if isinstance(outcome, Tally):
+            trials, count = trials + outcome, count + 1
+    return best_settings(trials, split.categories, predictor.test, config) if count else {}, count
+
+
+def try_settings(predictor: Predictor, raw: Raw, truth: Labelled, categories: Categories) -> Tally:
+    """One image's tallies [T, L, C], which add up over images. `raw` reaches down to the lowest threshold.
+
+    An image that the network saw shrunk is scored at that size, so that a large photo takes no longer.
+    """
+    original, seen = truth.ids.shape, predictor.input_size((truth.ids.shape[0], truth.ids.shape[1]))
+    if math.prod(seen) < math.prod(original):
+        grid = np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(original, seen, strict=True)))
+        truth = truth._replace(image=truth.image[grid], ids=truth.ids[grid])
+    test = predictor.test.model_copy(update={"stuff_area_limit": 0})
+    tallies = []
+    for matching in match_at_thresholds(predictor, raw, truth, categories, THRESHOLDS, test):
+        areas = matching.predicted_area * (math.prod(original) / truth.ids.size)
+        is_stuff = matching.predicted_classes < categories.num_stuff
+        tallies.append([astuple(matching.without(is_stuff & (areas < limit)).tally()) for limit in AREA_LIMITS])
+    return Tally(*np.moveaxis(np.array(tallies), 2, 0))
+
+
+def best_settings(trials: Tally, categories: Categories, test: TestConfig, config: TuneConfig) -> Settings:
+    """The settings that `config` asks for, from the sum of `try_settings`. Those without evidence are left out.
+
+    A class with n matches at its own best threshold t gets `common + (t - common) * n / (n + PRIOR_MATCHES)`.
+    """
+    stuff, things = slice(categories.num_stuff), slice(categories.num_stuff, None)
+    labelled = (trials.tp + trials.fn)[0, 0]  # [C]
+    pq = np.nan_to_num(trials.qualities()["pq"])  # [T, L, C]
+    weighted = pq * labelled / (labelled + PRIOR_MATCHES)  # the PQ of a rare class is mostly noise
+    settings: Settings = {}
+    if config.score_threshold and trials.tp[..., things].any():
+        common = _best_threshold(weighted[:, 0].sum(1))
+        own = {}
+        for category, curve, matches in zip(
+            categories.members[things], pq[:, 0, things].T, trials.tp[:, 0, things].T, strict=True
+        ):
+            best = _best_threshold(curve)
+            count = np.interp(best, THRESHOLDS, matches)
+            own[category.name] = round(float(common + (best - common) * count / (count + PRIOR_MATCHES)), 2)
+        own = {name: threshold for name, threshold in own.items() if threshold != common}
+        settings = {"test.score_threshold": common, "test.class_thresholds": own | test.class_thresholds}
+    if config.stuff_area_limit and trials.tp[..., stuff].any():
+        nearest = np.abs(np.array(THRESHOLDS) - settings.get("test.score_threshold", test.score_threshold)).argmin()
+        curve = np.pad(weighted[nearest, :, stuff].sum(1), 1, mode="edge")
+        smoothed = curve[:-2] + 2 * curve[1:-1] + curve[2:]
+        settings["test.stuff_area_limit"] = AREA_LIMITS[smoothed.argmax()]  # the lowest of equals
+    return settings
+
+
+def sampling_order(split: Split) -> np.ndarray:
+    """The split's positions, shuffled by the images' names, so that adding images leaves the others' order as it is."""
+    hashes = np.concatenate([part.index.images["name_hash"][part.rows] for part in split.parts])
+    return np.argsort(hashes, kind="stable")[::-1]
+
+
+def _best_threshold(curve: np.ndarray) -> float:
+    """The peak of a curve [T], to a hundredth. Smoothing finds the middle of a plateau, and passes over a spike."""
+    candidates = np.arange(round(100 * min(THRESHOLDS)), round(100 * max(THRESHOLDS)) + 1) / 100
+    kernel = np.exp(-0.5 * ((candidates[:, None] - THRESHOLDS) / _SMOOTHING) ** 2)
+    smoothed = (kernel @ curve / kernel.sum(1)).round(9)
+    peak = candidates[smoothed == smoothed.max()]
+    return float(peak[len(peak) // 2])
+
+
+def _sample(predictor: Predictor, split: Split, budget: int, window: int) -> list[int]:
+    """As many images as fit a budget of pixels, and at least one."""
+    chosen: list[int] = []
+    sizes, spent = split.image_sizes(), 0.0
+    for index in sampling_order(split).tolist():
+        height, width = sizes[index].tolist()
+        rows, columns = _window(predictor, height, width, window, index)
+        seen = math.prod(predictor.input_size((rows.stop - rows.start, columns.stop - columns.start)))
+        spent += max(IMAGE_PIXELS, seen, height * width * _DECODING_COST)
+        if chosen and spent > budget:
+            break
+        chosen.append(index)
+    return chosen
+
+
+def _window(predictor: Predictor, height: int, width: int, pixels: int, number: int) -> tuple[slice, slice]:
+    """The part of an image to use, of which the network sees about `pixels` at most.
+
+    Only under `test.scale` is it less than the whole: `test.size` would enlarge a part.
+    """
+    seen = math.prod(predictor.input_size((height, width)))
+    fraction = 1 if predictor.test.resize_factor is None else min(1, math.sqrt(pixels / seen))
+    rows, columns = math.ceil(height * fraction), math.ceil(width * fraction)
+    top, left = np.random.default_rng(number).integers([height - rows + 1, width - columns + 1]).tolist()
+    return slice(top, top + rows), slice(left, left + columns)

@@ -1,0 +1,94 @@
+"""Tuning a finished model's thresholds, on training images whose score is never reported."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from upsnet.config import Config
+from upsnet.config.loading import updated
+from upsnet.data.split import Split
+from upsnet.evaluation.tuning import Settings, sampling_order, tune
+from upsnet.inference.predictor import Predictor
+from upsnet.storage.integrity import tensor_checksum
+from upsnet.training.context import Context
+from upsnet.training.folder import BEST, MODEL
+from upsnet.training.validation import predictor_for
+
+log = logging.getLogger(__name__)
+
+MOST_HELD_OUT = 0.1  # of the training images
+
+
+def split_for_tuning(train: Split, val: Split | None, config: Config) -> tuple[Split, Split]:
+    """The images to train on, and those to tune on. No validation image is among the second, nor a copy of one."""
+    files = _files(train)
+    unscored = np.ones(len(train), bool) if val is None else ~np.isin(files, _files(val))
+    order, count = sampling_order(train), min(config.tune.images, int(MOST_HELD_OUT * len(train)))
+    if config.tune.is_on and config.tune.holdout:
+        names = files & 0xFFFFFFFF  # augmented copies of a photo share one, and stay together
+        held_out = np.isin(names, names[order[unscored[order]][:count]])
+        if held_out.any() and not held_out.all():
+            log.info(
+                "Keeping %d images of %s out of training, to tune on (`tune.holdout`).", held_out.sum(), train.name
+            )
+            return _subset(train, ~held_out), _subset(train, held_out & unscored)
+        log.warning("%s has too few images for `tune.holdout`, so all of them are trained on.", train.name)
+    return train, _subset(train, unscored)
+
+
+def tuned_config(run: Context) -> Config:
+    """The run's config with the values that suit its present weights. Every rank must call it."""
+    if not (run.state.is_finished and run.state.config.tune.is_on):
+        return run.state.config
+    with predictor_for(run, f"tuning {MODEL}") as predictor:
+        return _tuned(run, predictor, MODEL)
+
+
+def tune_best_model(run: Context, final: Config) -> None:
+    """Store tuned values in `best.safetensors` too. `final` has those of the last weights. Every rank must call it."""
+    state, cluster = run.state, run.cluster
+    if not state.config.tune.is_on:
+        return
+    best = run.folder.read(run.folder.best) if cluster.is_leader else None
+    is_earlier = best is not None and best.checksum != tensor_checksum(state.model.state_dict())
+    if earlier := cluster.broadcast(best if is_earlier else None):
+        cluster.watchdog.note(f"tuning {BEST}", slow=True)
+        model = replace(earlier, config=state.config).build().to(cluster.device)
+        final = _tuned(run, Predictor(model, state.config.test), BEST)
+    if best:
+        run.folder.rewrite_best(replace(best, config=final))
+
+
+def _tuned(run: Context, predictor: Predictor, file: str) -> Config:
+    config = run.state.config
+    settings, images = tune(predictor, run.tuning, config.tune, run.cluster)
+    if run.cluster.is_leader:
+        if settings:
+            message = f"Tuned {file} on {images} images of {run.tuning.name}: {_listed(settings)}."
+        elif images:
+            message = f"{file} is not tuned, as it finds nothing to tune for in {images} images of {run.tuning.name}."
+        else:
+            message = f"{file} is not tuned, as every image of {run.tuning.name} is unreadable or a validation image."
+        log.log(logging.INFO if settings else logging.WARNING, "%s", message)
+        run.folder.record(run.state.progress.step, "tuning", message, file=file, settings=settings)
+    return updated(config, settings)
+
+
+def _listed(settings: Settings) -> str:
+    def as_text(value: object) -> object:
+        return f"{{{', '.join(f'{k}: {v}' for k, v in value.items())}}}" if isinstance(value, dict) else value
+
+    return ", ".join(f"`{key}`={as_text(value)}" for key, value in settings.items() if value != {})
+
+
+def _files(split: Split) -> np.ndarray:
+    """int64 [N]: each image's file size and, in the low 32 bits, the hash of its name."""
+    images = np.concatenate([part.index.images[part.rows] for part in split.parts])
+    return images["file_size"] << 32 | images["name_hash"]
+
+
+def _subset(split: Split, chosen: np.ndarray) -> Split:
+    flags = np.split(chosen, np.cumsum([len(part.rows) for part in split.parts])[:-1])
+    parts = (replace(part, rows=part.rows[own]) for part, own in zip(split.parts, flags, strict=True))
+    return replace(split, parts=tuple(parts))
