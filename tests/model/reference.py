@@ -158,7 +158,12 @@ def upsampled(logits, size):
 
 def sample_at(values, xs, ys):
     """An [H, W] map, bilinearly, at a grid of positions given as fractions of its sides."""
-    grid = torch.tensor([[[2 * x - 1, 2 * y - 1] for x in xs] for y in ys], dtype=values.dtype)
+    grid = torch.stack(
+        torch.meshgrid(
+            *(torch.tensor([2 * at - 1 for at in axis], dtype=values.dtype) for axis in (xs, ys)), indexing="xy"
+        ),
+        2,
+    )
     return F.grid_sample(values[None, None], grid[None], padding_mode="border", align_corners=False)[0, 0]
 
 
@@ -203,9 +208,24 @@ def panoptic_channels(logits, terms, num_stuff, learns_unlabelled):
     return torch.stack([*logits[:num_stuff], *(s + y for s, y in terms), unknown, *unlabelled])
 
 
+def smooth_argmax(logits, terms, windows, num_stuff, learns_unlabelled):
+    """An instance has no channel outside its box, and a term of 0 always counts for unknown."""
+    nothing = torch.zeros(logits.shape[1:])
+    channels = panoptic_channels(logits, [*terms, (nothing, nothing - math.inf)], num_stuff, learns_unlabelled)
+    for number, window in enumerate(windows, start=num_stuff):
+        channels[number][~window] = -math.inf
+    return channels.argmax(0)
+
+
 def fuse(semantic, boxes, classes, masks, size, original, num_stuff, test, inclusive, learns_unlabelled=False):
     """At the original size: each pixel's class, its index among the boxes (-1 for none), and its semantic class."""
     logits = upsampled(semantic, size)
+    if test.smooth_outlines:
+        spans = zip(size, original, semantic.shape[1:], strict=True)
+        ys, xs = ([(i + 0.5) * old / new / (4 * cells) for i in range(new)] for old, new, cells in spans)
+        logits = torch.stack([sample_at(channel, xs, ys) for channel in semantic])
+        boxes = [box * torch.tensor([original[1] / size[1], original[0] / size[0]] * 2) for box in boxes]
+        size, inclusive = original, False
     kept = {}
     for index, (box, own_class, mask) in enumerate(zip(boxes, classes, masks, strict=True)):
         s, y = instance_terms(logits, box, own_class, mask, 1, inclusive)
@@ -218,6 +238,10 @@ def fuse(semantic, boxes, classes, masks, size, original, num_stuff, test, inclu
             kept[index] = s, y
 
     channel = panoptic_channels(logits, list(kept.values()), num_stuff, learns_unlabelled).argmax(0)
+    if test.smooth_outlines:
+        ones = torch.ones(1, *size)
+        windows = [instance_terms(ones, boxes[index], 0, masks[index], 1, False)[0] > 0 for index in kept]
+        channel = smooth_argmax(logits, list(kept.values()), windows, num_stuff, learns_unlabelled)
     semantic_class = logits[: len(logits) - learns_unlabelled].argmax(0)
     final, instance = torch.where(channel < num_stuff, channel, VOID), torch.full(size, -1)
     for number, index in enumerate(kept, start=num_stuff):

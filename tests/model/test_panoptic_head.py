@@ -8,18 +8,27 @@ from tests.model import reference
 from tests.model.examples import PUBLISHED, lively_model, noise
 from upsnet.compat.classes import numbered
 from upsnet.config import TestConfig
-from upsnet.model import Detections
+from upsnet.model import Detections, panoptic_argmax, panoptic_head, upsampling
 from upsnet.model.geometry import Geometry
 from upsnet.model.panoptic_head import fuse as fuse_image
 from upsnet.structures import VOID, Images
 
 conventions = pytest.mark.parametrize("inclusive", [False, True], ids=["continuous", "published"])
+outlines = pytest.mark.parametrize("smooth", [False, True], ids=["resized", "smooth"])
 
 
 @pytest.fixture(autouse=True)
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """Let small images have several blocks, strips and bands."""
+    monkeypatch.setattr(upsampling, "_BLOCK_PIXELS", 47)
+    monkeypatch.setattr(panoptic_argmax, "_STRIP_PIXELS", 900)
+    monkeypatch.setattr(panoptic_head, "_BAND_PIXELS", 900)
 
 
 def fuse(semantic, found, size, original, num_stuff, test, inclusive, learns_unlabelled=False):
@@ -36,7 +45,7 @@ def assert_same(result, wanted, scores, num_stuff):
     """Instances are told apart by their scores."""
     classes, instances, semantic = wanted
     assert result.ids[result.ids > 0].unique().tolist() == list(range(1, len(result.classes) + 1))
-    assert torch.equal(result.semantic, semantic)
+    assert torch.equal(result.semantic.long(), semantic)
     assert torch.equal(F.pad(result.classes, (1, 0), value=VOID)[result.ids], classes)
     ours = F.pad(result.scores * (result.classes >= num_stuff), (1, 0))[result.ids]
     torch.testing.assert_close(ours, F.pad(torch.as_tensor(scores), (1, 0))[instances + 1])
@@ -55,8 +64,9 @@ def random_detections(count, size, num_stuff, num_things):
 
 
 @conventions
+@outlines
 @pytest.mark.parametrize(("num_stuff", "num_things"), [(3, 2), (1, 4), (0, 2), (3, 0)])
-def test_fusion(num_stuff, num_things, inclusive):
+def test_fusion(num_stuff, num_things, inclusive, smooth):
     outcomes = set()
     for seed in range(12):
         torch.manual_seed(seed)
@@ -66,7 +76,7 @@ def test_fusion(num_stuff, num_things, inclusive):
         semantic = F.interpolate(3 * torch.randn(1, num_stuff + num_things, 5, 5), (16, 16), mode="bicubic")[0]
         semantic -= 6 * (seed % 4 == 3)
         found = random_detections([0, 1, 2, 7, 20, 30][seed % 6] if num_things else 0, size, num_stuff, num_things)
-        test = TestConfig(stuff_area_limit=original[0] * original[1] // 5)
+        test = TestConfig(stuff_area_limit=original[0] * original[1] // 5, smooth_outlines=smooth)
         common = size, original, num_stuff, test, inclusive
         wanted = reference.fuse(semantic, found.boxes, found.classes, found.mask_logits, *common)
         assert_same(fuse(semantic, found, *common), wanted, found.scores, num_stuff)
@@ -74,12 +84,13 @@ def test_fusion(num_stuff, num_things, inclusive):
     assert outcomes == {VOID, *range(num_stuff + num_things)}
 
 
+@outlines
 @pytest.mark.parametrize(("num_stuff", "num_things"), [(3, 2), (0, 2), (3, 0)])
-def test_fusion_makes_unlabelled_pixels_void(num_stuff, num_things):
+def test_fusion_makes_unlabelled_pixels_void(num_stuff, num_things, smooth):
     torch.manual_seed(0)
     semantic, size = F.interpolate(3 * torch.randn(1, num_stuff + num_things + 1, 5, 5), (16, 16))[0], (61, 63)
     found = random_detections(7 if num_things else 0, size, num_stuff, num_things)
-    common = size, size, num_stuff, TestConfig(stuff_area_limit=0), False
+    common = size, size, num_stuff, TestConfig(stuff_area_limit=0, smooth_outlines=smooth), False
     result = fuse(semantic, found, *common, True)
     wanted = reference.fuse(semantic, found.boxes, found.classes, found.mask_logits, *common, True)
     assert_same(result, wanted, found.scores, num_stuff)
@@ -94,6 +105,33 @@ def test_fusion_of_many_classes_on_a_wide_image():
     common = size, size, 53, TestConfig(stuff_area_limit=0), False
     wanted = reference.fuse(semantic, found.boxes, found.classes, found.mask_logits, *common)
     assert (fuse(semantic, found, *common).semantic != wanted[2]).sum() <= 2  # rounding decides near ties
+
+
+def test_smooth_fusion_of_many_classes():
+    """Enough of them for those that cannot win a block to be left out."""
+    torch.manual_seed(0)
+    semantic = F.interpolate(3 * torch.randn(1, 40, 3, 3), (16, 16), mode="bicubic")[0]
+    found, test = random_detections(9, (61, 63), 20, 20), TestConfig(stuff_area_limit=0, smooth_outlines=True)
+    common = (61, 63), (150, 140), 20, test, False
+    wanted = reference.fuse(semantic, found.boxes, found.classes, found.mask_logits, *common)
+    assert_same(fuse(semantic, found, *common), wanted, found.scores, 20)
+
+
+@pytest.mark.parametrize(("smooth", "widest"), [(False, 10), (True, 1)])
+def test_the_steps_of_a_slanted_outline_at_ten_times_the_input(smooth, widest):
+    def slope(cells):
+        return torch.arange(cells)[:, None] - 0.9 * torch.arange(cells) - 0.3
+
+    box = torch.tensor([[0.0, 0, 32, 32]])
+    found = Detections(box, torch.tensor([0.9]), torch.tensor([2]), slope(28)[None])
+    test = TestConfig(stuff_area_limit=0, smooth_outlines=smooth)
+    for semantic, instances in (
+        (torch.stack([slope(8), -slope(8), torch.full((8, 8), -99.0)]), found[:0]),  # between two stuff classes
+        (torch.tensor([0.0, 0, 1])[:, None, None].expand(3, 8, 8), found),  # around a mask
+    ):
+        ids = fuse(semantic, instances, (32, 32), (320, 320), 2, test, False).ids
+        heights = (ids == ids[-1, 0]).sum(0)[40:-40]
+        assert heights.diff().abs().max() == widest
 
 
 def two_boxes(second_left, mask_logit=5.0):

@@ -31,6 +31,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 EXPERIMENTS = next((p for p in [_PACKAGE / "experiments"] if p.is_dir()), _PACKAGE.parent / "experiments")
 # A layer that sets one of these keys unsets those that would hide it, unless it sets them too.
 _HIDDEN_BY: dict[str, dict[str, Any]] = {
+    "data.sizes": {"data.scale": None},
     "test.size": {"test.scale": None},
     "test.score_threshold": {"test.class_thresholds": {}, "tune.score_threshold": False},
     "test.stuff_area_limit": {"tune.stuff_area_limit": False},

@@ -1,74 +1,100 @@
 """From a model file and an image to a `Prediction`."""
 
-import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import overload
+from typing import TypedDict, Unpack, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from upsnet.categories import Categories
 from upsnet.config import Config, Overrides, TestConfig, override
 from upsnet.config.changes import check_changes, settings
 from upsnet.config.loading import updated
 from upsnet.config.tuning import TUNABLE
-from upsnet.data.channels import for_model, for_training, is_out_of_range, to_rgb
+from upsnet.data.channels import for_model, for_training, to_rgb
 from upsnet.data.images import ImageSource, as_pixels
-from upsnet.data.transforms import resize_image, resized_shape
+from upsnet.data.transforms import resize
 from upsnet.errors import InputError
+from upsnet.inference.cautions import Cautions
 from upsnet.inference.prediction import Prediction
-from upsnet.model import Raw, Segmentation, UPSNet, merge
-from upsnet.model.geometry import semantic_grid
-from upsnet.structures import Categories, Images
+from upsnet.inference.sizing import Size, input_size, scaled_view_sizes, tile_side, view_sizes
+from upsnet.inference.tiles import cut_tiles
+from upsnet.model import Raw, Segmentation, UPSNet, merge, stitch
+from upsnet.model.blending import Blend
+from upsnet.model.tiling import Tiling
+from upsnet.model.upsampling import spans
+from upsnet.operators.boxes import centres, clip
+from upsnet.structures import Images
 from upsnet.weights.model_file import StoredModel, read_model
-
-log = logging.getLogger(__name__)
 
 Device = str | torch.device | None
 
 _BATCH_PIXELS = 1 << 22  # of the resized images in one batch: four at 800x1333
+_CPU_TILE_BATCH_PIXELS = 1 << 18  # a CPU gains nothing from more, and a large image needs the memory
+_SIGHTING_SCORE = 0.2  # tiles report down to this, as the part of an object that one sees may score less than the whole
+_UNNAMED = "the image"
+
+
+class Thresholds(TypedDict, total=False):
+    """The keys of `test` that one call can set."""
+
+    score_threshold: float | None
+    class_thresholds: Mapping[str, float] | None
+    stuff_area_limit: int | None
 
 
 class Predictor:
-    """Call it with an image, or with a list of them. An image is a path, a file's bytes, a Pillow image or an array."""
+    """Call it with an image, or with a list of them. An image is a path, a file's bytes, a Pillow image or an array.
 
-    def __init__(self, model: UPSNet, test: TestConfig) -> None:
+    A call changes nothing in it, so threads may share one. `warns=False` keeps it quiet about scales and caps.
+    """
+
+    def __init__(self, model: UPSNet, test: TestConfig, *, warns: bool = True) -> None:
         self.model, self.test = model, test
         self.device = next(model.parameters()).device
-        self._has_warned = False
+        self._cautions, self._warns = Cautions(model.config), warns
+        # Settings that this model cannot honour are refused before any image is read.
+        model.score_thresholds(test)
+        self.input_size((1, 1))
 
     @overload
-    def __call__(self, image: ImageSource) -> Prediction: ...
+    def __call__(self, image: ImageSource, **thresholds: Unpack[Thresholds]) -> Prediction: ...
     @overload
-    def __call__(self, image: list[ImageSource] | tuple[ImageSource, ...]) -> list[Prediction]: ...
+    def __call__(
+        self, image: list[ImageSource] | tuple[ImageSource, ...], **thresholds: Unpack[Thresholds]
+    ) -> list[Prediction]: ...
 
-    def __call__(self, image: ImageSource | Sequence[ImageSource]) -> Prediction | list[Prediction]:
-        """A prediction for an image, or a list of them for a list, which runs in batches."""
+    def __call__(
+        self, image: ImageSource | Sequence[ImageSource], **thresholds: Unpack[Thresholds]
+    ) -> Prediction | list[Prediction]:
+        """A prediction for an image, or a list of them for a list, which runs in batches.
+
+        `score_threshold`, `class_thresholds` and `stuff_area_limit` set those keys of `test` for this call alone.
+        """
         if not isinstance(image, list | tuple):
-            return self([image])[0]  # type: ignore[list-item]
+            return self([image], **thresholds)[0]  # type: ignore[list-item]
+        test = _with_thresholds(self.test, thresholds)
         arrays = [as_pixels(each, float_arrays=self.model.config.pixel_ranges is not None) for each in image]
-        names = [each if isinstance(each, str | os.PathLike) else "the image" for each in image]
-        predictions = {}
+        names = [each if isinstance(each, str | os.PathLike) else _UNNAMED for each in image]
+        predictions: dict[int, Prediction] = {}
         for batch in self._batches(arrays):
-            raw = self._raw([self._input(arrays[index], names[index]) for index in batch], self.test, for_ap=False)
-            found = self.model.fuse(raw, self.test, [_size(arrays[index]) for index in batch])
-            for index, segmentation in zip(batch, found, strict=True):
-                predictions[index] = as_prediction(arrays[index], segmentation, self.model.categories)
+            found = self._predict([arrays[index] for index in batch], [names[index] for index in batch], test)
+            predictions.update(zip(batch, found, strict=True))
         return [predictions[index] for index in range(len(arrays))]
 
-    def predict(self, pixels: np.ndarray, name: object = "the image") -> Prediction:
+    def predict(self, pixels: np.ndarray, name: object = _UNNAMED) -> Prediction:
         """The prediction for decoded [H, W, C] pixels, which are not copied. `name` stands for them in messages."""
-        found = self.fuse(self._raw([self._input(pixels, name)], self.test, for_ap=False), _size(pixels))
-        return as_prediction(pixels, found, self.model.categories)
+        return self._predict([pixels], [name], self.test)[0]
 
-    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The (height, width) at which the network sees an image of `size`."""
-        return resized_shape(*size, self.test.size, self.test.max_size)
+    def input_size(self, size: Size) -> Size:
+        """The (height, width) at which the network sees an image of `size`, whole or in tiles."""
+        return input_size(size, self.test)
 
     def segment(self, pixels: np.ndarray, detections: bool = False) -> Segmentation:
         """The model's own output for [H, W, C] pixels, on its device. `detections` adds those that AP is scored on."""
@@ -76,12 +102,10 @@ class Predictor:
 
     def raw(self, pixels: np.ndarray, min_score: float | None = None, for_ap: bool = False) -> Raw:
         """The heads' outputs for one image. With `min_score`, they can be fused at any score threshold down to that."""
-        threshold = self.test.lowest_threshold if min_score is None else min(min_score, self.test.lowest_threshold)
-        return self._raw(
-            [self._scored_input(pixels)], self.test.model_copy(update={"score_threshold": threshold}), for_ap
-        )
+        self._check_scorable(pixels)
+        return self._raw([pixels], [_UNNAMED], self.test, 1 if min_score is None else min_score, for_ap)
 
-    def fuse(self, raw: Raw, size: tuple[int, int], test: TestConfig | None = None) -> Segmentation:
+    def fuse(self, raw: Raw, size: Size, test: TestConfig | None = None) -> Segmentation:
         """The segmentation of one image at (height, width), under the predictor's settings or under `test`."""
         return self.model.fuse(raw, test or self.test, [size])[0]
 
@@ -90,66 +114,107 @@ class Predictor:
         """What the model takes [N, 4] boxes of an image for, and each of its pixels.
 
         Returns probabilities [N, 1 + things], background first, and logits [classes, h, w] that span the whole image.
+        In tiles, a box is judged by its part in the tile that its centre belongs to.
         """
-        images = Images.stack([self._resized(self._scored_input(pixels), self.test.size)])
-        pyramid, (height, width), categories = (
-            self.model.features(*images),
-            images.pixels.shape[1:3],
-            self.model.categories,
-        )
+        self._check_scorable(pixels)
+        categories, (height, width) = self.model.categories, self.input_size(_size(pixels))
+        tiling = self._tiling(pixels) or Tiling.over((height, width), max(height, width), overlap=0)
         scale = torch.tensor([width / pixels.shape[1], height / pixels.shape[0]] * 2, device=self.device)
-        logits, _ = self.model.box_head(pyramid, torch.as_tensor(boxes).to(scale).reshape(1, len(boxes), 4) * scale)
-        rows, columns = semantic_grid((height, width))
-        semantic = self.model.semantic_head(pyramid)[0, : len(categories), :rows, :columns]
-        return logits[0, :, : 1 + categories.num_things].softmax(1), semantic
+        boxes = torch.as_tensor(boxes).to(scale).reshape(len(boxes), 4) * scale
+        owners, corners = tiling.owners(centres(boxes)), tiling.boxes()[:, :2].repeat(1, 2).to(self.device)
+        probabilities = boxes.new_empty(len(boxes), 1 + categories.num_things)
+        blend = Blend(tiling, len(categories), self.device, may_thin=False)
+        for number, tile in enumerate(cut_tiles(self._input(pixels, _UNNAMED, self.test), tiling)):
+            images = Images.stack([self._resized(tile, _size(tile))])
+            pyramid, own = self.model.features(*images), owners == number
+            logits, _ = self.model.box_head(pyramid, clip(boxes[own] - corners[number], images.sizes)[None])
+            probabilities[own] = logits[0, :, : 1 + categories.num_things].softmax(1)
+            blend.add(self.model.semantic_head(pyramid)[0, : len(categories)])
+        assert isinstance(blend.logits, Tensor)
+        return probabilities, blend.logits
+
+    def _predict(self, arrays: list[np.ndarray], names: list[object], test: TestConfig) -> list[Prediction]:
+        found = self.model.fuse(self._raw(arrays, names, test), test, [_size(pixels) for pixels in arrays])
+        return [as_prediction(*pair, self.model.categories) for pair in zip(arrays, found, strict=True)]
 
     @torch.no_grad()
-    def _raw(self, arrays: list[np.ndarray], test: TestConfig, for_ap: bool) -> Raw:
-        plain = [[self._resized(pixels, size) for pixels in arrays] for size in self._sizes()]
+    def _raw(
+        self,
+        arrays: list[np.ndarray],
+        names: list[object],
+        test: TestConfig,
+        min_score: float = 1,
+        for_ap: bool = False,
+    ) -> Raw:
+        """The heads' outputs for one of `_batches`, down to `min_score` if that is below the thresholds of `test`."""
+        inputs = [self._input(pixels, name, test) for pixels, name in zip(arrays, names, strict=True)]
+        if tiling := self._tiling(inputs[0]):
+            return stitch(self._run_tiles(inputs[0], names[0], tiling, test, min_score, for_ap), tiling)
+        raw = self._run(inputs, [view_sizes(_size(pixels), test) for pixels in inputs], test, min_score, for_ap)
+        self._check_counts(raw, names, test, in_tile=False)
+        return raw
+
+    def _run_tiles(
+        self, pixels: np.ndarray, name: object, tiling: Tiling, test: TestConfig, min_score: float, for_ap: bool
+    ) -> Iterator[Raw]:
+        budget = _CPU_TILE_BATCH_PIXELS if self.device.type == "cpu" else _BATCH_PIXELS
+        count = _batch_size(scaled_view_sizes((tiling.side, tiling.side), test), budget)
+        tiles = cut_tiles(pixels, tiling)
+        while batch := list(islice(tiles, count)):
+            sizes = [scaled_view_sizes(_size(tile), test) for tile in batch]
+            raw = self._run(batch, sizes, test, min(min_score, _SIGHTING_SCORE), for_ap)
+            self._check_counts(raw, [name] * len(batch), test, in_tile=True)
+            yield raw
+
+    def _run(
+        self, inputs: list[np.ndarray], sizes: list[list[Size]], test: TestConfig, min_score: float, for_ap: bool
+    ) -> Raw:
+        """Run the network on a batch of images, each at each of its `sizes`, and merge those views."""
+        plain = [list(map(self._resized, inputs, view)) for view in zip(*sizes, strict=True)]
         mirrored = [[image.flip(1) for image in images] for images in plain] if test.flip else []
-        first = self.model(*Images.stack(plain[0]), test, for_ap)
+        lowered = test.model_copy(update={"score_threshold": min(min_score, test.score_threshold)})
+        first = self.model(*Images.stack(plain[0]), lowered, for_ap)
         others = (self.model.semantic_only(*Images.stack(images)) for images in plain[1:] + mirrored)
         return merge(chain([first], others), [False] * len(plain) + [True] * len(mirrored))
 
-    def _input(self, pixels: np.ndarray, name: object = "the image") -> np.ndarray:
-        """The pixels as the model takes them. The first image on another scale than in training gets a warning."""
-        ranges = self.model.config.pixel_ranges
-        taken = for_model(pixels, ranges, name)
-        if ranges and not self._has_warned and is_out_of_range(pixels, ranges):
-            self._has_warned = True
-            log.warning(
-                "%s has values far from those that the model was trained on, %s (`model.pixel_ranges`). "
-                "Give images of the same depth and units.",
-                *(name, ", ".join(f"{low:g} to {high:g}" for low, high in ranges)),
-            )
+    def _input(self, pixels: np.ndarray, name: object, test: TestConfig) -> np.ndarray:
+        """The pixels as the model takes them, not yet resized."""
+        taken = for_model(pixels, self.model.config.pixel_ranges, name)
+        self._cautions.check_values(pixels, name)
+        if self._warns:
+            self._cautions.check_scale(_size(pixels), self.input_size(_size(pixels)), test, name)
         return taken
 
-    def _scored_input(self, pixels: np.ndarray) -> np.ndarray:
-        """As `_input`, but an image that training would refuse is refused, so that it cannot lower a score."""
+    def _check_scorable(self, pixels: np.ndarray) -> None:
+        """Refuse an image that training would refuse, so that it cannot lower a score."""
         for_training(pixels, self.model.config.pixel_ranges)
-        return self._input(pixels)
+
+    def _check_counts(self, raw: Raw, names: list[object], test: TestConfig, in_tile: bool) -> None:
+        if self._warns:
+            for count, name in zip((raw.instances.scores > test.lowest_threshold).sum(1).tolist(), names, strict=True):
+                self._cautions.check_count(count, test, name, in_tile)
+
+    def _tiling(self, pixels: np.ndarray) -> Tiling | None:
+        resized = self.input_size(_size(pixels))
+        side = tile_side(resized, self.test)
+        return None if side is None else Tiling.over(resized, side, self.test.tile_overlap)
 
     def _batches(self, arrays: list[np.ndarray]) -> Iterator[list[int]]:
-        """Group the images that are padded to the same size.
+        """Group the images that are padded to the same size. One that is cut into tiles stays alone.
 
         Padding shows in the features, so any other batch would differ from the single images' results.
         """
-        groups: dict[tuple[tuple[int, int], ...], list[int]] = defaultdict(list)
+        groups: dict[tuple[Size, ...], list[int]] = defaultdict(list)
         for index, pixels in enumerate(arrays):
-            shapes = (resized_shape(*_size(pixels), size, self._max_size(size)) for size in self._sizes())
-            groups[tuple(map(self.model.geometry.padded_size, shapes))].append(index)
+            if self._tiling(pixels):
+                yield [index]
+            else:
+                groups[tuple(map(self.model.geometry.padded_size, view_sizes(_size(pixels), self.test)))].append(index)
         for padded, indices in groups.items():
-            count = max(1, _BATCH_PIXELS // max(height * width for height, width in padded))
-            yield from (indices[start : start + count] for start in range(0, len(indices), count))
+            yield from (indices[span] for span in spans(len(indices), _batch_size(padded, _BATCH_PIXELS)))
 
-    def _sizes(self) -> list[int]:
-        return list(dict.fromkeys([self.test.size, *self.test.extra_sizes]))
-
-    def _max_size(self, size: int) -> int:
-        return max(1, round(self.test.max_size * size / self.test.size))
-
-    def _resized(self, pixels: np.ndarray, size: int) -> Tensor:
-        return torch.from_numpy(resize_image(pixels, size, self._max_size(size))).to(self.device)
+    def _resized(self, pixels: np.ndarray, size: Size) -> Tensor:
+        return torch.from_numpy(resize(pixels, *size)).to(self.device)
 
 
 def load(path: str | os.PathLike[str], device: Device = None, overrides: Overrides = ()) -> Predictor:
@@ -183,7 +248,18 @@ def as_prediction(pixels: np.ndarray, found: Segmentation, categories: Categorie
     return Prediction(to_rgb(pixels), ids, classes, scores, categories)
 
 
-def _size(pixels: np.ndarray) -> tuple[int, int]:
+def _with_thresholds(test: TestConfig, thresholds: Thresholds) -> TestConfig:
+    if unknown := thresholds.keys() - Thresholds.__annotations__.keys():
+        raise TypeError(f"A call cannot set `{min(unknown)}`. It takes: {', '.join(Thresholds.__annotations__)}.")
+    given = {f"test.{name}": value for name, value in thresholds.items() if value is not None}
+    return override(Config(test=test), given).test if given else test
+
+
+def _batch_size(views: Sequence[Size], pixels: int) -> int:
+    return max(1, pixels // max(height * width for height, width in views))
+
+
+def _size(pixels: np.ndarray) -> Size:
     return pixels.shape[0], pixels.shape[1]
 
 

@@ -2,7 +2,7 @@
 
 from upsnet.model.backbone import Backbone, ParameterGroup, register_backbone
 from upsnet.model.dinov2 import Dinov2, Dinov2Hybrid
-from upsnet.model.merging import merge
+from upsnet.model.merging import merge, stitch
 from upsnet.model.outputs import Detections, Raw, Segmentation
 from upsnet.model.resnet import ResNet
 from upsnet.model.timm_backbone import TimmBackbone
@@ -21,4 +21,5 @@ __all__ = [
     "UPSNet",
     "merge",
     "register_backbone",
+    "stitch",
 ]

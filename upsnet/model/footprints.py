@@ -22,16 +22,17 @@ class Footprints(NamedTuple):
         width, height = (self.stop - self.start).unbind(1)
         return width * height
 
+    def in_mask(self, instance: Tensor, pixel: Tensor, axis: int) -> Tensor:
+        """Where the centres of pixels along x (0) or y (1) lie in the mask of `instance`, from 0 to 28."""
+        origin, scale = self.mask_origin[:, axis], MASK_SIZE / self.mask_extent[:, axis]
+        return (pixel + 0.5 - origin.take(instance)) * scale.take(instance)
+
     def mask_term(self, masks: Tensor, instance: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """The [N, 28, 28] mask logits of `instance` at pixels (x, y) of its footprint; the three broadcast."""
-
-        def in_mask(pixel: Tensor, axis: int) -> Tensor:
-            origin, scale = self.mask_origin[:, axis], MASK_SIZE / self.mask_extent[:, axis]
-            return (pixel + 0.5 - origin.take(instance)) * scale.take(instance)
 
         def read(row: Tensor, column: Tensor) -> Tensor:
             index = (instance * MASK_SIZE + row) * MASK_SIZE + column
             return masks.flatten().index_select(0, index.flatten()).view_as(index)
 
         inside = (x < self.mask_stop[:, 0].take(instance)) & (y < self.mask_stop[:, 1].take(instance))
-        return bilinear(read, in_mask(x, 0), in_mask(y, 1), MASK_SIZE, MASK_SIZE) * inside
+        return bilinear(read, self.in_mask(instance, x, 0), self.in_mask(instance, y, 1), MASK_SIZE, MASK_SIZE) * inside

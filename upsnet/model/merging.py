@@ -1,4 +1,4 @@
-"""Joining several views of the same images into one `Raw`, for test-time augmentation."""
+"""Making one `Raw` of several: of views of the same images, or of the tiles of a large one."""
 
 from collections.abc import Iterable
 
@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from upsnet.model.blending import Blend
 from upsnet.model.geometry import SEMANTIC_STRIDE
-from upsnet.model.outputs import Raw
+from upsnet.model.joining import join
+from upsnet.model.outputs import Detections, Raw, Slots
+from upsnet.model.tiling import Tiling
 
 
 def merge(views: Iterable[Raw], mirrored: Iterable[bool]) -> Raw:
@@ -21,6 +24,34 @@ def merge(views: Iterable[Raw], mirrored: Iterable[bool]) -> Raw:
     for seen, (view, is_mirrored) in enumerate(pairs, start=2):
         merged = merged._replace(semantic=merged.semantic.lerp(_resampled(view, is_mirrored, merged), 1 / seen))
     return merged
+
+
+def stitch(batches: Iterable[Raw], tiling: Tiling) -> Raw:
+    """One image from batches of its tiles, in the order of `tiling.windows`. They are taken one at a time."""
+    blend, instances, for_ap = None, [], []
+    for raw in batches:
+        blend = blend or Blend(tiling, raw.semantic.shape[1], raw.semantic.device, may_thin=True)
+        for tile, logits in enumerate(raw.semantic):
+            blend.add(logits)
+            instances.append(_filled(raw.instances, tile))
+            if raw.for_ap is not None:
+                for_ap.append(_filled(raw.for_ap, tile))
+    assert blend is not None
+    whole = blend.logits
+    semantic, top_channels = (whole, None) if isinstance(whole, Tensor) else (whole.values, whole.channels[None])
+    return Raw(
+        semantic[None],
+        torch.tensor([tiling.size], device=semantic.device),
+        Slots.of(join(instances, tiling, per_class=False)),
+        Slots.of(join(for_ap, tiling, per_class=True)) if for_ap else None,
+        tiling.side,
+        top_channels,
+    )
+
+
+def _filled(slots: Slots, image: int) -> Detections:
+    """A copy of an image's detections, as a view would keep the empty slots alive."""
+    return Detections(*(column[image][slots.scores[image] > 0] for column in slots))
 
 
 def _resampled(view: Raw, mirrored: bool, onto: Raw) -> Tensor:

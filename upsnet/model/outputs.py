@@ -1,12 +1,16 @@
 """What the model finds. Classes index its `Categories`. Shapes: B images, K classes, H x W padded pixels."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 MASK_SIZE = 28
+
+Size = tuple[int, int]  # height and width
+Window = tuple[slice, slice]  # rows and columns
 
 
 @dataclass(frozen=True)
@@ -18,11 +22,19 @@ class Detections:
     classes: Tensor  # int64 [N]
     mask_logits: Tensor  # float32 [N, 28, 28], each spanning its box
 
+    @classmethod
+    def cat(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
     def __len__(self) -> int:
         return len(self.scores)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(self.boxes[rows], self.scores[rows], self.classes[rows], self.mask_logits[rows])
+
+    def resized(self, old: Size, new: Size) -> Self:
+        """The same objects, once their image has gone from one size to another."""
+        return replace(self, boxes=self.boxes * self.boxes.new_tensor([new[1] / old[1], new[0] / old[0]] * 2))
 
 
 class Slots(NamedTuple):
@@ -38,10 +50,44 @@ class Slots(NamedTuple):
         scores = torch.zeros(images, 0, device=device)
         return cls(scores.view(images, 0, 4), scores, scores.long(), scores.view(images, 0, MASK_SIZE, MASK_SIZE))
 
+    @classmethod
+    def of(cls, found: Detections) -> Self:
+        """A batch of one image, with no empty slots."""
+        return cls(found.boxes[None], found.scores[None], found.classes[None], found.mask_logits[None])
+
     def detections(self, image: int, min_score: float = 0) -> Detections:
         """Those of one image that score above `min_score`. The host waits for their number."""
         count = int((self.scores[image] > min_score).sum())
         return Detections(*(column[image, :count] for column in self))
+
+
+class TopLogits(NamedTuple):
+    """One image's semantic logits, thinned to the k strongest channels of each cell, as all might not fit in memory."""
+
+    values: Tensor  # float16 [k, h, w], the strongest first
+    channels: Tensor  # int16 [k, h, w]
+    num_channels: int  # K
+
+    @classmethod
+    def empty(cls, num_channels: int, kept: int, grid: Size, device: torch.device) -> Self:
+        values = torch.empty(kept, *grid, dtype=torch.float16, device=device)
+        return cls(values, torch.empty_like(values, dtype=torch.int16), num_channels)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.num_channels, *self.values.shape[1:]
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def store(self, window: Window, logits: Tensor) -> None:
+        self.values[:, *window], self.channels[:, *window] = logits.topk(len(self.values), dim=0)
+
+    def dense(self, window: Window) -> Tensor:
+        """float32 [K, ., .]. The channels that were left out get the weakest value that was kept."""
+        values = self.values[:, *window].float()
+        return values[-1].repeat(self.num_channels, 1, 1).scatter_(0, self.channels[:, *window].long(), values)
 
 
 class Raw(NamedTuple):
@@ -51,6 +97,8 @@ class Raw(NamedTuple):
     sizes: Tensor  # int64 [B, 2]: each input's height and width before padding
     instances: Slots  # for the panoptic head
     for_ap: Slots | None = None  # the longer list, with NMS per class, that box and mask AP are scored on
+    tile: int | None = None  # the side of the tiles, where the batch is one image that was stitched from them
+    top_channels: Tensor | None = None  # where `semantic` was thinned: the two are the tensors of `TopLogits`
 
 
 @dataclass(frozen=True)
@@ -60,5 +108,5 @@ class Segmentation:
     ids: Tensor  # int32 [h, w]: 0 is void, and id i has row i - 1 below
     classes: Tensor  # int64 [S]
     scores: Tensor  # float32 [S]; 1 for stuff
-    semantic: Tensor  # int64 [h, w]: the semantic head's own class for each pixel
+    semantic: Tensor  # int16 [h, w]: the semantic head's own class for each pixel
     detections: Detections | None = None  # `Raw.for_ap`, in the pixels of `ids`

@@ -7,144 +7,112 @@ From semantic logits X, and instances i with class c, box B and mask logits M, e
     Z[unknown] = max(X[things]) - max(S[i] over all i)   the second term is 0 with no instances
 
 and unknown becomes void. So does one more channel, Z[unlabelled] = X[unlabelled], in a model that has learnt it.
+The published model does this on the pixels of its input, and resizes the id map.
 
-The argmax is kept as a running maximum, so no instances x H x W tensor exists.
-Shapes: K classes, H x W input pixels.
+For smooth outlines it is done on the pixels of the output. There an instance cannot win outside its box, and the second
+term of Z[unknown] is never below 0, so that no pixel depends on what is found elsewhere in the image.
+
+Shapes: K classes of which S are stuff, N instances, H x W pixels.
 """
 
-from functools import cache
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from upsnet.categories import Categories
 from upsnet.config import TestConfig
-from upsnet.model.geometry import SEMANTIC_STRIDE, Geometry
-from upsnet.model.outputs import Detections, Segmentation
-from upsnet.structures import VOID, Categories
+from upsnet.model.geometry import Geometry
+from upsnet.model.outputs import Detections, Segmentation, Size, TopLogits
+from upsnet.model.panoptic_argmax import panoptic_argmax
+from upsnet.model.upsampling import spans
 
-_BAND_VALUES = 1 << 22  # logits upsampled at a time
-
-
-class _Peak(NamedTuple):
-    """The strongest of some channels at each pixel."""
-
-    logit: Tensor  # float32 [H, W]
-    channel: Tensor  # int64 [H, W]
-
-
-class _Instance(NamedTuple):
-    detection: int
-    window: tuple[slice, slice]
-    semantic_term: Tensor
-    mask_term: Tensor
+_BAND_PIXELS = 1 << 20  # renumbered at a time
 
 
 def fuse(
-    semantic: Tensor,
+    semantic: Tensor | TopLogits,
     found: Detections,
-    size: tuple[int, int],
-    original: tuple[int, int],
+    size: Size,
+    original: Size,
     categories: Categories,
     test: TestConfig,
     geometry: Geometry,
+    tile: int | None = None,
 ) -> Segmentation:
-    """Fuse stride-4 logits [K, ., .] with detections on an input of `size`, and return to the `original` size."""
-    num_stuff = categories.num_stuff
-    parts = semantic.tensor_split([num_stuff, len(categories)])
-    stuff, things, unlabelled = (_upsampled_peak(part, size) for part in parts)
-    classes = torch.where(stuff.logit >= things.logit, stuff.channel, things.channel + num_stuff)
-    instances = _place(semantic, found, size, test.overlap_limit, geometry)
-    channel = _argmax(stuff, things.logit, unlabelled.logit, instances, num_stuff)
-    channel = _yield_to_stuff(channel, classes, num_stuff, len(instances))
+    """Fuse stride-4 logits [K, ., .] with detections on an input of `size`, into a segmentation of the `original` size.
 
-    channel, classes = _resize(channel, original), _resize(classes, original)
-    kept = torch.tensor([instance.detection for instance in instances], dtype=torch.long, device=channel.device)
-    channel_classes = torch.cat([torch.arange(num_stuff, device=kept.device), found.classes[kept]])
-    channel_scores = F.pad(found.scores[kept], (num_stuff, 0), value=1)
-    areas = torch.bincount(channel.flatten() + 1, minlength=1 + len(channel_classes))[1:]
+    `tile` is the side of the tiles that the input was worked through in, if it was.
+    """
+    num_stuff, smooth = categories.num_stuff, test.smooth_outlines or tile is not None
+    if smooth:
+        boxes = found.resized(size, original).boxes
+        covered = replace(geometry, inclusive_boxes=False).footprints(boxes, original, stride=1)
+    else:
+        covered = geometry.footprints(found.boxes, size, stride=1)
+    channel, classes, votes = panoptic_argmax(
+        semantic, size, found, covered, categories, test.overlap_limit, original if smooth else None
+    )
+    owner = _yield_to_stuff(votes)
+    pixels = votes.sum(1) if smooth else _resized_areas(channel, original, len(votes))
+    areas = torch.zeros_like(pixels).index_add_(0, owner, pixels)[1:]
+    if tile is not None:
+        areas[:num_stuff] = _stuff_areas_in_a_tile(channel, owner, num_stuff, tile * max(original) / max(size))
+
+    channel_classes = torch.cat([torch.arange(num_stuff, device=owner.device), found.classes])
+    channel_scores = F.pad(found.scores, (num_stuff, 0), value=1)
     present = (areas > 0) & ((channel_classes >= num_stuff) | (areas >= test.stuff_area_limit))
-    numbers = F.pad(present.cumsum(0) * present, (1, 0)).int()
-    return Segmentation(numbers[channel + 1], channel_classes[present], channel_scores[present], classes)
+    ids = _renumber(channel, F.pad(present.cumsum(0) * present, (1, 0)).int()[owner])
+    return Segmentation(
+        _resize(ids, original), channel_classes[present], channel_scores[present], _resize(classes, original)
+    )
 
 
-def _upsample(logits: Tensor) -> Tensor:
-    return F.interpolate(logits[None], scale_factor=float(SEMANTIC_STRIDE), mode="bilinear")[0]
-
-
-def _upsampled_peak(logits: Tensor, size: tuple[int, int]) -> _Peak:
-    """The maximum over upsampled channels, a band of rows at a time; minus infinity over no channels."""
-    channels, height, width = logits.shape
-    if not channels:
-        return _Peak(
-            logits.new_full((), -torch.inf).expand(size), logits.new_full((), VOID, dtype=torch.long).expand(size)
-        )
-    rows = max(8, _BAND_VALUES // (channels * width * SEMANTIC_STRIDE**2))
-    bands = []
-    for top in range(0, height, rows):
-        margin = min(top, 1)
-        band = logits[None, :, top - margin : top + rows + 1].contiguous(memory_format=torch.channels_last)
-        band = F.interpolate(band, scale_factor=float(SEMANTIC_STRIDE), mode="bilinear")[0].permute(1, 2, 0)
-        bands.append(band[margin * SEMANTIC_STRIDE : (margin + rows) * SEMANTIC_STRIDE].max(2))
-    return _Peak(*(torch.cat(parts)[: size[0], : size[1]] for parts in zip(*bands, strict=True)))
-
-
-def _place(
-    semantic: Tensor, found: Detections, size: tuple[int, int], overlap_limit: float, geometry: Geometry
-) -> list[_Instance]:
-    """Best first, the instances whose masks are neither empty nor too far covered by kept ones of their class."""
-    class_logits = cache(lambda index: _upsample(semantic[index, None].contiguous())[0])
-    taken = cache(lambda index: semantic.new_zeros(size, dtype=torch.bool))
-    covered = geometry.footprints(found.boxes, size, stride=1)
-    count = torch.arange(max(*size, len(found.boxes)), device=semantic.device)
-    windows = zip(found.classes.tolist(), covered.start.tolist(), covered.stop.tolist(), strict=True)
-    instances = []
-    for detection, (index, (left, top), (right, bottom)) in enumerate(windows):
-        window = (slice(top, bottom), slice(left, right))
-        mask_term = covered.mask_term(found.mask_logits, count[detection], count[left:right], count[top:bottom, None])
-        mask = mask_term > 0
-        area, overlap = torch.stack([mask.sum(), (mask & taken(index)[window]).sum()]).tolist()
-        if area and overlap / area <= overlap_limit:
-            taken(index)[window] |= mask
-            instances.append(_Instance(detection, window, class_logits(index)[window], mask_term))
-    return instances
-
-
-def _argmax(
-    stuff: _Peak, strongest_thing: Tensor, unlabelled: Tensor, instances: list[_Instance], num_stuff: int
-) -> Tensor:
-    """int64 [H, W]: the winning channel, counting stuff and then instances, or VOID where another wins."""
-    best, channel = stuff.logit.clone(), stuff.channel.clone()
-    strongest_instance = torch.full_like(best, -torch.inf if instances else 0.0)
-    first_outside = torch.zeros_like(channel)  # the first instance whose channel is 0 here, for lying elsewhere
-    for number, (_, window, semantic_term, mask_term) in enumerate(instances):
-        logit = semantic_term + mask_term
-        channel[window].masked_fill_(logit > best[window], num_stuff + number)
-        best[window].clamp_(min=logit)
-        strongest_instance[window].clamp_(min=semantic_term)
-        first_outside[window] += first_outside[window] == number
-    zero_channel = torch.where(first_outside < len(instances), 0.0, -torch.inf)
-    channel = torch.where(zero_channel > best, num_stuff + first_outside, channel)
-    unknown = strongest_thing - torch.maximum(strongest_instance, zero_channel)
-    return channel.masked_fill_(unknown.clamp_(min=unlabelled) > torch.maximum(best, zero_channel), VOID)
-
-
-def _yield_to_stuff(channel: Tensor, classes: Tensor, num_stuff: int, num_instances: int) -> Tensor:
-    """Turn an instance into stuff if the semantic head gives one stuff class at least half of its pixels."""
-    if not (num_stuff and num_instances):
-        return channel
-    rows, columns = 1 + num_stuff + num_instances, num_stuff + 1  # void first; all things in the last column
-    cells = (channel + 1) * columns + classes.clamp(max=num_stuff)
-    votes = torch.bincount(cells.flatten(), minlength=rows * columns).view(rows, columns)
+def _yield_to_stuff(votes: Tensor) -> Tensor:
+    """The channel that gets each channel's pixels. An instance yields to a stuff class that has half of its votes."""
+    own, num_stuff = torch.arange(len(votes), device=votes.device), votes.shape[1] - 1
+    if not num_stuff:
+        return own
     most, favourite = votes[:, :num_stuff].max(1)
-    own = torch.arange(VOID, rows - 1, device=channel.device)
-    return torch.where((own >= num_stuff) & (2 * most >= votes.sum(1)), favourite, own)[channel + 1]
+    return torch.where((own > num_stuff) & (2 * most >= votes.sum(1)), favourite + 1, own)
 
 
-def _resize(values: Tensor, size: tuple[int, int]) -> Tensor:
+def _stuff_areas_in_a_tile(channel: Tensor, owner: Tensor, num_stuff: int, side: float) -> Tensor:
+    """[S]: the most pixels that each stuff class has in one square of `side`, among squares half a side apart.
+
+    Specks all over a large image would add up to any limit, and a limit that grew with the image would erase a pond.
+    """
+    step, stuff = max(1, round(side / 2)), owner.clamp(max=1 + num_stuff).int()
+    rows, columns = (list(spans(length, step)) for length in channel.shape)
+    cells = (stuff.index_select(0, channel[row, column].flatten()) for row in rows for column in columns)
+    counts = torch.stack([cell.bincount(minlength=2 + num_stuff)[1:-1] for cell in cells])
+    counts = F.pad(counts.view(len(rows), len(columns), num_stuff), (0, 0, 0, 1, 0, 1))
+    return (counts[:-1, :-1] + counts[1:, :-1] + counts[:-1, 1:] + counts[1:, 1:]).amax((0, 1))
+
+
+def _renumber(channel: Tensor, numbers: Tensor) -> Tensor:
+    """Replace each value of an int32 [H, W] map by its entry in `numbers`, in place."""
+    for band in channel.view(-1).split(_BAND_PIXELS):
+        band.copy_(numbers.index_select(0, band))
+    return channel
+
+
+def _resized_areas(channel: Tensor, size: Size, channels: int) -> Tensor:
+    """[channels]: the pixels that each value of an [H, W] map has once it is resized."""
+    rows, columns = (
+        _nearest(old, new, channel.device).bincount(minlength=old) for old, new in zip(channel.shape, size, strict=True)
+    )
+    return rows.new_zeros(channels).index_add_(0, channel.flatten(), (rows[:, None] * columns).flatten())
+
+
+def _resize(values: Tensor, size: Size) -> Tensor:
     """Nearest-neighbour resizing of an integer [H, W] map."""
-    for axis, (old, new) in enumerate(zip(values.shape, size, strict=True)):
-        if old != new:
-            values = values.index_select(axis, (2 * torch.arange(new, device=values.device) + 1) * old // (2 * new))
+    for axis in (1, 0):
+        if values.shape[axis] != size[axis]:
+            values = values.index_select(axis, _nearest(values.shape[axis], size[axis], values.device))
     return values
+
+
+def _nearest(old: int, new: int, device: torch.device) -> Tensor:
+    return (2 * torch.arange(new, device=device) + 1) * old // (2 * new)

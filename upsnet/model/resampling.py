@@ -7,8 +7,8 @@ from torch import Tensor
 
 def bilinear(read: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, height: int, width: int) -> Tensor:
     """Interpolate `read(row, column)` at positions that broadcast together, so that the map need not exist whole."""
-    left, right, across = _neighbours(x, width)
-    top, bottom, down = _neighbours(y, height)
+    left, right, across = neighbours(x, width)
+    top, bottom, down = neighbours(y, height)
     return (
         read(top, left).lerp(read(top, right), across).lerp(read(bottom, left).lerp(read(bottom, right), across), down)
     )
@@ -19,7 +19,7 @@ def nearest(values: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return values[y.long().clamp(0, values.shape[0] - 1), x.long().clamp(0, values.shape[1] - 1)]
 
 
-def _neighbours(position: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
+def neighbours(position: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
     position = (position - 0.5).clamp(0, length - 1)
     low = position.long().clamp(0, length - 1)  # NaN converts to any integer
     return low, (low + 1).clamp(max=length - 1), position - low

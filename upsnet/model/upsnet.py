@@ -5,6 +5,7 @@ Xiong et al., "UPSNet: A Unified Panoptic Segmentation Network", CVPR 2019. Infe
     features(pixels, sizes) -> Pyramid     the backbone and the FPN
     heads(Pyramid, sizes)   -> Raw         semantic logits, and detections in a fixed number of slots
     merge(views)            -> Raw         test-time augmentation, in merging.py
+    stitch(tiles)           -> Raw         a large image from its tiles, in merging.py
     fuse(Raw)               -> Segmentation for each image, at any output size
 
 Shapes: B images of H x W pixels with C channels.
@@ -24,7 +25,7 @@ from upsnet.model.box_head import BoxHead, Candidates, best_candidates
 from upsnet.model.fpn import FPN
 from upsnet.model.geometry import Geometry, Pyramid
 from upsnet.model.mask_head import MaskHead, MaskRois, mask_losses
-from upsnet.model.outputs import Raw, Segmentation, Slots
+from upsnet.model.outputs import Raw, Segmentation, Size, Slots, TopLogits
 from upsnet.model.panoptic_loss import choose_instances, panoptic_losses
 from upsnet.model.pixels import Normalise
 from upsnet.model.rpn import RPN, proposal_stats
@@ -77,8 +78,8 @@ class UPSNet(nn.Module):
         """`forward` without the instance branch, for the views that `merge` takes only logits from."""
         return Raw(self.semantic_head(self.features(pixels, sizes)), sizes, Slots.none(len(sizes), sizes.device))
 
-    def fuse(self, raw: Raw, test: TestConfig, output_sizes: Sequence[tuple[int, int]]) -> list[Segmentation]:
-        """Apply the panoptic head to each image, and resize the result to its (height, width) of `output_sizes`.
+    def fuse(self, raw: Raw, test: TestConfig, output_sizes: Sequence[Size]) -> list[Segmentation]:
+        """Apply the panoptic head to each image, giving a segmentation of its (height, width) of `output_sizes`.
 
         The thresholds of single classes apply here, after NMS, so one `Raw` serves all that are as high or higher.
         """
@@ -86,13 +87,15 @@ class UPSNet(nn.Module):
         for image, ((height, width), output) in enumerate(zip(raw.sizes.tolist(), output_sizes, strict=True)):
             found = raw.instances.detections(image)
             found = found[found.scores > thresholds[found.classes]]
+            semantic: Tensor | TopLogits = raw.semantic[image]
+            if raw.top_channels is not None:
+                channels = len(self.categories) + self.config.learn_unlabelled
+                semantic = TopLogits(raw.semantic[image], raw.top_channels[image], channels)
             result = panoptic_head.fuse(
-                raw.semantic[image], found, (height, width), output, self.categories, test, self.geometry
+                semantic, found, (height, width), output, self.categories, test, self.geometry, raw.tile
             )
             if raw.for_ap is not None:
-                found = raw.for_ap.detections(image)
-                scale = found.boxes.new_tensor([output[1] / width, output[0] / height] * 2)
-                result = replace(result, detections=replace(found, boxes=found.boxes * scale))
+                result = replace(result, detections=raw.for_ap.detections(image).resized((height, width), output))
             results.append(result)
         return results
 
