@@ -22,6 +22,7 @@ from upsnet.errors import InputError
 from upsnet.model import panoptic_head
 from upsnet.model.backbone import ParameterGroup, backbone_class, default_group
 from upsnet.model.box_head import BoxHead, Candidates, best_candidates
+from upsnet.model.dropout import seeded_maps
 from upsnet.model.fpn import FPN
 from upsnet.model.geometry import Geometry, Pyramid
 from upsnet.model.mask_head import MaskHead, MaskRois, mask_losses
@@ -58,10 +59,13 @@ class UPSNet(nn.Module):
         """`heads(features(...))`. The shapes of the results follow from those of the inputs, so a GPU never waits."""
         return self.heads(self.features(pixels, sizes), sizes, test, for_ap)
 
-    def features(self, pixels: Tensor, sizes: Tensor) -> Pyramid:
-        """The pyramid of [B, H, W, C] pixels. Each image lies top left, and has its (height, width) of [B, 2] sizes."""
+    def features(self, pixels: Tensor, sizes: Tensor, seeds: Sequence[int] | None = None) -> Pyramid:
+        """The pyramid of [B, H, W, C] pixels. Each image lies top left, and has its (height, width) of [B, 2] sizes.
+
+        In training, each image's seed decides what the backbone's dropout draws for it.
+        """
         images = self.normalise(self.geometry.pad(pixels), sizes)
-        maps = self.backbone(images)
+        maps = self.backbone(images) if seeds is None else seeded_maps(self.backbone, images, seeds)
         self._check_maps(images, maps)
         return Pyramid(self.fpn(maps), self.geometry)
 
@@ -107,7 +111,7 @@ class UPSNet(nn.Module):
     def losses(self, batch: Batch) -> Losses:
         """The losses and statistics of one training pass, under the names and in the order of `metric_names`."""
         config, targets, num_stuff = self.config, batch.targets, self.categories.num_stuff
-        pyramid = self.features(batch.images.pixels, batch.images.sizes)
+        pyramid = self.features(*batch.images, seeds=[target.seed for target in targets])
         proposals = self.rpn.propose(pyramid, batch.images.sizes, config.rpn.train_proposals)
         rois = self.box_head.sample(proposals, targets, num_stuff)
         chosen = [choose_instances(target, config.panoptic_head.keep_fraction, self.geometry) for target in targets]
