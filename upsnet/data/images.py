@@ -3,7 +3,7 @@
 import io
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -28,6 +28,7 @@ MAX_PIXELS = 128_000_000
 
 ImageSource = np.ndarray | Image.Image | bytes | str | os.PathLike[str]
 
+_BAND_PIXELS = 1 << 22
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "AVIF", "PPM", "GIF")
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _DEEP_GREY = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
@@ -133,10 +134,28 @@ def read_ids(path: str | Path) -> np.ndarray:
     with open_image(path) as image:
         if image.format == "JPEG":
             raise UnreadableImage(f"{path}: JPEG compression has blurred this label's ids. Export labels as PNG.")
-        if image.mode in ("1", "L", *_DEEP_GREY):
-            return np.asarray(image).astype(np.int32)
-        packed = image.tobytes("raw", "RGBX") if image.mode == "RGB" else image.convert("RGBA").tobytes()
-        return np.frombuffer(packed, "<i4").reshape(image.height, image.width) & 0xFFFFFF
+        return _in_bands(image, _ids)
+
+
+def _ids(image: Image.Image) -> np.ndarray:
+    if image.mode in ("1", "L", *_DEEP_GREY):
+        return np.asarray(image).astype(np.int32)
+    packed = image.tobytes("raw", "RGBX") if image.mode == "RGB" else image.convert("RGBA").tobytes()
+    return np.frombuffer(packed, "<i4").reshape(image.height, image.width) & 0xFFFFFF
+
+
+def _in_bands(image: Image.Image, convert: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
+    """`convert(image)`, a band of rows at a time. On the way to an array, Pillow makes two copies of its input."""
+    image.load()
+    rows = _BAND_PIXELS // image.width
+    if image.height <= rows:
+        return convert(image)
+    for top in range(0, image.height, rows):
+        band = convert(image.crop((0, top, image.width, min(top + rows, image.height))))
+        if not top:
+            whole = np.empty((image.height, *band.shape[1:]), band.dtype)
+        whole[top : top + rows] = band
+    return whole
 
 
 def encode_ids(ids: np.ndarray) -> bytes:
@@ -234,8 +253,8 @@ def _of_pillow_image(image: Image.Image, name: object) -> tuple[np.ndarray, int]
 
 def _values(image: Image.Image) -> np.ndarray:
     if image.mode == "RGB" or image.mode in _DEEP_GREY:
-        return in_standard_form(np.array(image))
-    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+        return in_standard_form(_in_bands(image, np.array))
+    return _in_bands(image, lambda band: np.array((band.convert("RGBA") if band.mode == "P" else band).convert("RGB")))
 
 
 def _plain_header(path: str | Path) -> Header | None:

@@ -17,14 +17,16 @@ _LENGTH_BITS = (3, 4, 8, 16)  # the choices that Label Studio itself writes
 _LONGEST = 1 << _LENGTH_BITS[-1]
 
 
-def encode_brush(mask: np.ndarray) -> list[int]:
-    """The `rle` field of a mask, bool [H, W]."""
-    flat = np.asarray(mask, bool).ravel()
-    changes = np.flatnonzero(flat[1:] != flat[:-1]) + 1
-    starts = np.union1d(changes, np.arange(0, flat.size, _LONGEST // 4))
-    lengths = 4 * np.diff(starts, append=flat.size)
-    blocks = 0b111 << 24 | (lengths - 1) << 8 | 255 * flat[starts]  # each repeats a value, with the widest length
-    header = [_bits([4 * flat.size], 32), _bits([8 - 1], 5), _bits(np.subtract(_LENGTH_BITS, 1), 4)]
+def encode_brush(mask: np.ndarray, corner: tuple[int, int] = (0, 0), size: tuple[int, ...] | None = None) -> list[int]:
+    """The `rle` field of a bool mask, which fills the image or lies at (x, y) in one of `size` (height, width)."""
+    height, width = size or mask.shape
+    rows, columns = np.nonzero(np.diff(np.asarray(mask, bool), axis=1, prepend=False, append=False))
+    changes, repeats = np.unique((corner[1] + rows) * width + corner[0] + columns, return_counts=True)
+    changes = changes[(repeats == 1) & (changes < height * width)]  # a run may go on in the next row
+    starts = np.union1d(changes, np.arange(0, height * width, _LONGEST // 4))
+    lengths, values = 4 * np.diff(starts, append=height * width), 255 * (changes.searchsorted(starts, "right") % 2)
+    blocks = 0b111 << 24 | (lengths - 1) << 8 | values  # each repeats a value, with the widest length
+    header = [_bits([4 * height * width], 32), _bits([8 - 1], 5), _bits(np.subtract(_LENGTH_BITS, 1), 4)]
     return list(np.packbits(np.concatenate([*header, _bits(blocks, 27)])).tobytes())
 
 
