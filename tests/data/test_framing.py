@@ -41,13 +41,18 @@ def test_tiny_sparse_objects_get_their_own_scale_small_crops_and_tiles(tmp_path)
     assert 0.7 < data.object_crops <= 0.75 and data.crops_per_image == 32
 
 
+@pytest.mark.parametrize(("side", "scale"), [(1, 2), (3, 1.3), (5, 1), (10, 0.6)])
+def test_large_images_are_shrunk_only_as_far_as_their_objects_bear(tmp_path, side, scale):
+    assert fitted(squares(tmp_path, [(500, 500)], 3, lambda _: side)).data.scale == scale
+
+
 def test_caps_hold_for_a_crop_and_a_tile(tmp_path):
-    split = squares(tmp_path, [(640, 640)], 1500, lambda _: 4)
+    split = squares(tmp_path, [(400, 400)], 600, lambda _: 4)
     config, whole = fitted(split), fit_to_data(load_config("small_r18"), split)
     assert (config.data.crop, config.data.object_crops, config.test.tile) == ((64, 64), 0.25, 128)
     rpn = config.model.rpn  # a crop has about 15 objects, and a tile 60
     assert 250 <= rpn.train_proposals < rpn.test_proposals <= 500 and 100 <= config.test.max_instances <= 150
-    assert whole.model.rpn.train_proposals > 4500 and (whole.data.scale, whole.test.tile) == (None, None)
+    assert whole.model.rpn.train_proposals > 1800 and (whole.data.scale, whole.test.tile) == (None, None)
 
 
 def test_large_objects_are_seen_whole_in_shrunk_images(tmp_path):

@@ -12,7 +12,7 @@ MOSTLY_EMPTY = 0.5  # of the random crops; from here on objects count as sparse
 
 _MAX_ENLARGEMENT = 2
 _LARGEST_SIZE = 3.2  # times `data.max_crop`
-_LEAST_OBJECT = 2 / 3  # of `data.object_size`: what objects get even where images then pass the largest size
+_LEAST_OBJECT = 2 / 3  # of `data.object_size`: what objects are enlarged to even in images beyond the largest size
 _SMALL_OBJECT = 1 / 8  # of the image's shorter side
 _EMPTY_CROPS, _LEAST_OBJECT_CROPS = 0.25, 0.25  # the fraction of crops left empty, and that kept for rare classes
 _DECODING_COST = 0.2  # of an image's pixel, in pixels of a crop, if decoding is to take a twentieth of a CPU's step
@@ -49,7 +49,9 @@ def fitted_scale(objects: ObjectLayout, config: DataConfig, has_no_up: Callable[
 def _size(fractions: np.ndarray, own: float, config: DataConfig, may_be_large: bool) -> float:
     """The shorter side for objects that measure these fractions of it, in images whose own is typically `own`."""
     wanted = config.object_size / np.median(fractions[fractions > 0]) if (fractions > 0).any() else 0
-    largest = max(_LARGEST_SIZE * config.max_crop, _LEAST_OBJECT * wanted * may_be_large)
+    largest = _LARGEST_SIZE * config.max_crop
+    if may_be_large:
+        largest = max(largest, min(wanted, own), _LEAST_OBJECT * wanted)
     return float(np.clip(min(wanted, _MAX_ENLARGEMENT * own), config.max_crop, largest))
 
 
