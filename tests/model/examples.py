@@ -12,6 +12,11 @@ from upsnet.structures import VOID, Sample, Target
 
 TINY = Path(__file__).parents[1] / "tiny.yaml"
 PUBLISHED = ["model.inclusive_boxes=true", "model.rpn.round_anchors=true", "model.pixel_format=caffe"]
+BALANCED = (
+    *("model.detection_losses=balanced", "model.semantic_head.dice_weight=0.7", "model.class_agnostic=true"),
+    *("model.box_head.layer_norm=true", "model.box_head.passes=2"),
+    *("model.fpn.hidden_channels=24", "model.fpn.upsampling=bilinear"),
+)
 
 
 def lively_model(*overrides, stuff=2, things=3):

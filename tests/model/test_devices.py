@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from tests.model.examples import BALANCED
 from tests.model.scenes import batch_of, tiny_model
 from tools.host_waits import host_waits
 from upsnet.compat.classes import COCO
@@ -19,9 +20,10 @@ def answering_tolist(kind, objects):
     return mock.patch.object(kind, "tolist", lambda tensor: [list(objects)] * len(tensor))
 
 
+@pytest.mark.parametrize("settings", [(), BALANCED], ids=["paper", "balanced"])
 @pytest.mark.parametrize("objects", [(0,), (1,), (30,), (5, 0, 12)])
-def test_a_training_pass_waits_for_the_device_once(objects):
-    model = tiny_model("model.backbone.deformable_from=5").to("meta")
+def test_a_training_pass_waits_for_the_device_once(objects, settings):
+    model = tiny_model("model.backbone.deformable_from=5", *settings).to("meta")
     batch = batch_of(*objects).to(torch.device("meta"))
     with answering_tolist(torch.Tensor, objects), host_waits() as waits:
         sum(model.losses(batch).terms.values()).backward()
@@ -47,8 +49,9 @@ def move_to_cuda(model):
             table.update({name: to_cuda(tensor) for name, tensor in table.items() if tensor is not None})
 
 
-def test_no_host_tensor_meets_a_cuda_tensor():
-    model, batch = tiny_model(), batch_of(4, 0)
+@pytest.mark.parametrize("settings", [(), BALANCED], ids=["paper", "balanced"])
+def test_no_host_tensor_meets_a_cuda_tensor(settings):
+    model, batch = tiny_model(*settings), batch_of(4, 0)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), answering_tolist(FakeTensor, (4, 0)):
         move_to_cuda(model)
         losses = model.losses(batch.map(to_cuda))

@@ -58,7 +58,7 @@ def install():
             sample = replace(sample, target=LABELS[fault["do"]](sample.target, self.split.categories.num_stuff))
         return replace(sample, name=f"{sample.name}#{number}"), problems
 
-    def faulty_losses(self, batch):
+    def faulty_losses(self, batch, *maps):
         numbers = [int(name.rpartition("#")[2]) for name in batch.names]
         met.update(numbers)
         with open("samples.log", "a") as log:
@@ -70,7 +70,7 @@ def install():
                     hooks.callback(self.get_submodule(module).register_forward_hook(hook, prepend=True).remove)
                 else:
                     _act(fault, model=self)
-            return losses(self, batch)
+            return losses(self, batch, *maps)
 
     def faulty_write(path, content):
         write_bytes(path, content)

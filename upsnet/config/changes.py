@@ -12,7 +12,8 @@ ADJUSTABLE_MODEL_KEYS = (
     *("model.rpn.ignore_border_anchors", "model.rpn.sampled_anchors", "model.rpn.nms_threshold"),
     *("model.rpn.train_proposals", "model.rpn.test_proposals"),
     *("model.box_head.sampled_rois", "model.box_head.foreground_share", "model.mask_head.max_rois"),
-    *("model.semantic_head.loss_weight", "model.semantic_head.roi_loss"),
+    *("model.semantic_head.loss_weight", "model.semantic_head.roi_loss", "model.semantic_head.dice_weight"),
+    *("model.detection_losses", "model.box_head.passes"),
     *("model.panoptic_head.loss_weight", "model.panoptic_head.keep_fraction"),
 )
 

@@ -30,20 +30,24 @@ Option = Annotated[Any, AfterValidator(_as_json)]
 
 class BackboneConfig(Section):
     name: str = "resnet"
-    """The backbone: `resnet`, or the name that a class of your own is registered under (see extending.md)."""
+    """The backbone: `resnet`, `dinov2`, `dinov2_hybrid`, a timm model like `timm/convnext_tiny` (see backbones.md), or
+    the name that a class of your own is registered under (see extending.md)."""
     options: dict[str, Option] = Field(default={})
-    """Settings for a backbone of your own, as one mapping, like `{width: 32}`. The ResNet reads none."""
+    """Settings of the chosen backbone, as one mapping, like `{size: base}` for DINOv2. backbones.md lists them. The
+    ResNet reads none."""
     depth: Literal[18, 34, 50, 101] = 50
     """The number of layers of the ResNet."""
     width: Count = 64
     """Channels of the ResNet's first convolution; each stage doubles them. ImageNet weights need 64."""
     weights: str | None = "timm/resnet50.a1_in1k"
-    """Pretrained weights for the backbone: a Hugging Face model name or a file. A ResNet's must have torchvision's
+    """Pretrained weights for the backbone: `auto` for its usual ones, a Hugging Face model name, or a file.
+    `dinov2_hybrid` takes two, separated by a comma: DINOv2's and then the ResNet's. A ResNet's must have torchvision's
     tensor names. `null` starts from random weights."""
     norm: Literal["frozen", "group"] = "frozen"
     """The ResNet's norm layers: frozen batch norm for pretrained weights, or group norm for random ones."""
     frozen_stages: Literal[0, 1, 2, 3, 4, 5] = 2
-    """How many stages of the ResNet are not trained: 1 is the first convolution, 2 adds res2, and 5 is all of it."""
+    """How much of the backbone is not trained: 0 is none, 1 the first layer, and 5 all of it. Each number between adds
+    a stage (for the ResNet, 2 adds res2) or a quarter of any other backbone's blocks."""
     deformable_from: Literal[3, 4, 5] | None = None
     """The first stage of the ResNet (res3 to res5) whose 3x3 convolutions are deformable. Unless set, none are."""
     stride_in_1x1: bool = False
@@ -55,6 +59,11 @@ class FpnConfig(Section):
     """Channels of every level of the feature pyramid."""
     global_context: bool = True
     """Add a linear layer on the spatial mean of the backbone's last map to the pyramid's top level."""
+    hidden_channels: Count | None = None
+    """A map of the backbone that has more channels than this enters the pyramid through a hidden layer of this width.
+    Unless set, every map enters through one linear layer."""
+    upsampling: Literal["nearest", "bilinear"] = "nearest"
+    """How each level of the pyramid is enlarged before it is added to the next finer one."""
 
 
 class RpnConfig(Section):
@@ -83,6 +92,10 @@ class BoxHeadConfig(Section):
     """Regions of interest (RoIs) sampled from each image for the box head's losses."""
     foreground_share: Annotated[Fraction, Field(gt=0)] = 0.25
     """Largest fraction of the sampled RoIs that lie on objects; the rest are background."""
+    layer_norm: bool = False
+    """Layer norm after each of the box head's hidden layers."""
+    passes: Annotated[Count, Field(le=4)] = 1
+    """How often the box head runs at inference. Each pass scores and refines the boxes of the one before it."""
 
 
 class MaskHeadConfig(Section):
@@ -101,6 +114,8 @@ class SemanticHeadConfig(Section):
     """Weight of `fcn_loss`, the semantic head's cross-entropy over all labelled pixels."""
     roi_loss: bool = True
     """Add `fcn_roi_loss`, the cross-entropy inside each object's box, at 0.2 times the weight of `fcn_loss`."""
+    dice_weight: Weight = 0
+    """Weight of `fcn_dice_loss`, in which every class of an image counts alike, however few pixels it has."""
 
 
 class PanopticHeadConfig(Section):
@@ -125,6 +140,11 @@ class ModelConfig(Section):
     """Let RoIAlign and the panoptic head end boxes at `x2 - 1`, as the published UPSNet checkpoints do."""
     head_norm: Literal["none", "group"] = "none"
     """Group norm after the convolutions of the FPN, the mask head and the semantic head."""
+    class_agnostic: bool = False
+    """Let all thing classes share one box refinement and one mask, so that rare classes learn from the common ones."""
+    detection_losses: Literal["paper", "balanced"] = "paper"
+    """How the proposal network and the box head are trained: as in the `paper`, or `balanced`, which learns far sooner.
+    That gives every object matching anchors and RoIs, weighs rare classes up, and scores boxes by their overlap."""
     backbone: BackboneConfig = BackboneConfig()
     fpn: FpnConfig = FpnConfig()
     rpn: RpnConfig = RpnConfig()

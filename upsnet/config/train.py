@@ -20,6 +20,9 @@ class TrainConfig(Section):
     """Images in one forward pass of a rank; a rank with more to do in a step adds up several passes. The images of a
     pass are padded to the largest, and the padding reaches the global context, group norm and features near the border.
     So with mixed sizes, values over 1 change the losses slightly."""
+    sample_reuse: Annotated[Count, Field(le=16)] = 1
+    """How many steps train on each sample. A backbone that is wholly frozen runs only in the first, and its maps for
+    about 100 samples are kept, so a short run takes more steps. With any other backbone, leave this at 1."""
     seed: Natural = 0
     """Seeds the initial weights, the order of the images, augmentation and RoI sampling."""
     init_from: Path | None = None

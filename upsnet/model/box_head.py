@@ -27,7 +27,7 @@ class Rois(NamedTuple):
     """The sampled regions, [B, S] each: foreground in random order, then background, then unused slots."""
 
     boxes: Tensor  # [B, S, 4]
-    deltas: Tensor  # [B, S, 4], to their objects
+    object_boxes: Tensor  # [B, S, 4]: those of the objects that they overlap most
     objects: Tensor
     things: Tensor
     foreground: Tensor
@@ -41,21 +41,38 @@ class Candidates(NamedTuple):
     scores: Tensor  # [B, R, T]
 
 
+class SharedDeltas(nn.Module):
+    """One refinement for all classes: [..., width] -> [..., 4T]."""
+
+    def __init__(self, width: int, num_things: int) -> None:
+        super().__init__()
+        self.shared, self.num_things = initialised(nn.Linear(width, 4), normal(0.001)), num_things
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.shared(hidden).repeat(1, 1, self.num_things)
+
+
 class BoxHead(nn.Module):
-    def __init__(self, config: BoxHeadConfig, channels: int, num_things: int) -> None:
+    def __init__(self, config: BoxHeadConfig, channels: int, num_things: int, agnostic: bool) -> None:
         super().__init__()
         self.config = config
         self.fc1 = initialised(nn.Linear(channels * ROI_SIZE**2, config.width), kaiming_uniform)
         self.fc2 = initialised(nn.Linear(config.width, config.width), kaiming_uniform)
+        self.norm1, self.norm2 = (nn.LayerNorm(config.width) if config.layer_norm else nn.Identity() for _ in range(2))
         self.scores = initialised(nn.Linear(config.width, 1 + num_things), normal(0.01))
-        self.deltas = initialised(nn.Linear(config.width, 4 * num_things), normal(0.001))
+        self.deltas = (
+            SharedDeltas(config.width, num_things)
+            if agnostic
+            else initialised(nn.Linear(config.width, 4 * num_things), normal(0.001))
+        )
 
     def forward(self, pyramid: Pyramid, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """[B, R, 4] boxes -> logits [B, R, 1 + T], background first, and deltas [B, R, T, 4]."""
         images, regions = boxes.shape[:2]
         image = torch.arange(images, device=boxes.device)[:, None].expand(-1, regions).flatten()
         features = pyramid.crop(boxes.flatten(0, 1), image, ROI_SIZE)
-        hidden = self.fc2(self.fc1(features.flatten(1)).relu_()).relu_().unflatten(0, (images, regions))
+        hidden = self.norm1(self.fc1(features.flatten(1))).relu_()
+        hidden = self.norm2(self.fc2(hidden)).relu_().unflatten(0, (images, regions))
         return self.scores(hidden).float(), self.deltas(hidden).float().unflatten(2, (-1, 4))
 
     def outputs(self) -> list[nn.Module]:
@@ -65,45 +82,68 @@ class BoxHead(nn.Module):
         """Draw each image's regions for the loss from its proposals and its labelled boxes."""
         images = []
         for proposed, count, target in zip(proposals.boxes, proposals.counts, targets, strict=True):
-            boxes = torch.cat([target.boxes, proposed])
-            usable = torch.arange(len(boxes), device=boxes.device) < len(target.boxes) + count
+            own = self._from_labels(target)
+            boxes = torch.cat([own, proposed])
+            usable = torch.arange(len(boxes), device=boxes.device) < len(own) + count
             in_crowd = lies_inside(target.crowd_boxes, boxes)
             usable[len(target.boxes) :] &= ~in_crowd[len(target.boxes) :]  # a labelled object stays, even in a crowd
             matches = match(target.boxes, boxes)
             positive = matches.iou >= FOREGROUND_IOU
             if len(target.ignored_boxes):
                 usable &= positive | ~lies_on(target.ignored_boxes, boxes, FOREGROUND_IOU)
-            keys = random_keys(len(boxes), target.seed, "rois", boxes.device)
+            keys = self._priorities(target, matches.object, positive)
             slots, fraction = self.config.sampled_rois, self.config.foreground_share
             index, foreground, used = pick(positive & usable, ~positive & usable, keys, slots, fraction)
-            boxes, objects = boxes[index], matches.object[index]
-            deltas = encode(rows(target.boxes, objects), boxes, DELTA_WEIGHTS)
-            images.append((boxes, deltas, objects, rows(target.object_classes - num_stuff, objects), foreground, used))
+            objects = matches.object[index]
+            things = rows(target.object_classes - num_stuff, objects)
+            images.append((boxes[index], rows(target.boxes, objects), objects, things, foreground, used))
         return Rois(*map(torch.stack, zip(*images, strict=True)))
 
-    def losses(self, pyramid: Pyramid, rois: Rois) -> Losses:
+    def losses(self, pyramid: Pyramid, rois: Rois, targets: list[Target]) -> Losses:
         """Cross-entropy over the sampled regions, and smooth L1 on the foreground's deltas for its own class."""
         logits, deltas = self(pyramid, rois.boxes)
         labels = (rois.things + 1) * rois.foreground
         cross_entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
-        own_deltas = deltas.gather(2, rois.things[:, :, None, None].expand(-1, -1, 1, 4))[:, :, 0]
-        distance = F.smooth_l1_loss(own_deltas, rois.deltas, beta=1, reduction="none").sum(2)
+        wanted = encode(rois.object_boxes, rois.boxes, DELTA_WEIGHTS)
+        distance = F.smooth_l1_loss(of_class(deltas, rois.things), wanted, beta=1, reduction="none").sum(2)
         terms = {
             "cls_loss": sum_of_means(cross_entropy, rois.used, over=rois.used),
             "bbox_loss": sum_of_means(distance, rois.foreground, over=rois.used),
         }
-        accuracy = sum_of_means((logits.argmax(2) == labels).float(), rois.used, over=rois.used)
-        return Losses(terms, {"rcnn_accuracy": accuracy})
+        return Losses(terms) | accuracy(logits, rois)
 
     def candidates(self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor) -> Candidates:
         """Score and refine the proposals, in images of [B, 2] (height, width)."""
         slots = proposals.boxes.shape[1]
         regions = max(1, *slots_to_compute(proposals.counts, slots))
-        logits, deltas = self(pyramid, proposals.boxes[:, :regions])
-        boxes = clip(decode(deltas, proposals.boxes[:, :regions, None], DELTA_WEIGHTS), sizes[:, None, None])
+        starts = proposals.boxes[:, :regions]
+        for _ in range(self.config.passes - 1):
+            logits, deltas = self(pyramid, starts)
+            starts = clip(decode(of_class(deltas, logits[:, :, 1:].argmax(2)), starts, DELTA_WEIGHTS), sizes[:, None])
+        logits, deltas = self(pyramid, starts)
+        boxes = clip(decode(deltas, starts[:, :, None], DELTA_WEIGHTS), sizes[:, None, None])
         filled = torch.arange(regions, device=sizes.device) < proposals.counts[:, None]
         scores = torch.where(filled[:, :, None], logits.softmax(2)[:, :, 1:], 0)
         return Candidates(F.pad(boxes, (0, 0, 0, 0, 0, slots - regions)), F.pad(scores, (0, 0, 0, slots - regions)))
+
+    def _from_labels(self, target: Target) -> Tensor:
+        """The regions that join the proposals, starting with the labelled boxes themselves."""
+        return target.boxes
+
+    def _priorities(self, target: Target, objects: Tensor, positive: Tensor) -> Tensor:
+        """int64 [R]: regions with higher keys are drawn first. Each overlaps one of `objects` [R] most."""
+        return random_keys(len(objects), target.seed, "rois", objects.device)
+
+
+def of_class(deltas: Tensor, things: Tensor) -> Tensor:
+    """[B, R, T, 4] -> [B, R, 4]: each region's deltas for its one of [B, R] things."""
+    return deltas.gather(2, things[:, :, None, None].expand(-1, -1, 1, 4))[:, :, 0]
+
+
+def accuracy(logits: Tensor, rois: Rois) -> Losses:
+    """The fraction of each image's regions whose class, or background, has the highest of [B, S, 1 + T] logits."""
+    is_right = logits.argmax(2) == (rois.things + 1) * rois.foreground
+    return Losses(stats={"rcnn_accuracy": sum_of_means(is_right.float(), rois.used, over=rois.used)})
 
 
 def best_candidates(

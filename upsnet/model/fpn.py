@@ -16,9 +16,15 @@ class FPN(nn.Module):
     def __init__(self, config: FpnConfig, channels: Sequence[int], strides: Sequence[int], norm: Norm) -> None:
         """`channels` and `strides` are those of the backbone's maps."""
         super().__init__()
-        self.strides, self.sources = tuple(strides), _sources(strides)
+        self.strides, self.sources, self.upsampling = tuple(strides), _sources(strides), config.upsampling
         conv = partial(Conv, norm=norm, init=kaiming_uniform)
-        self.laterals = nn.ModuleList(conv(channels[source], config.channels, 1) for source in self.sources)
+
+        def lateral(inputs: int) -> nn.Module:
+            if (hidden := config.hidden_channels) is None or inputs <= hidden:
+                return conv(inputs, config.channels, 1)
+            return nn.Sequential(conv(inputs, hidden, 1), nn.ReLU(inplace=True), conv(hidden, config.channels, 1))
+
+        self.laterals = nn.ModuleList(lateral(channels[source]) for source in self.sources)
         self.outputs = nn.ModuleList(conv(config.channels, config.channels, 3) for _ in self.sources)
         self.context = None
         if config.global_context:
@@ -31,7 +37,7 @@ class FPN(nn.Module):
             merged = merged + self.context(maps[-1].mean((2, 3)))[:, :, None, None]
         levels = [self.outputs[-1](merged)]
         for level in reversed(range(len(LEVEL_STRIDES) - 1)):
-            merged = self._lateral(maps, level).add_(F.interpolate(merged, scale_factor=2.0))
+            merged = self._lateral(maps, level).add_(F.interpolate(merged, scale_factor=2.0, mode=self.upsampling))
             levels.insert(0, self.outputs[level](merged))
         return levels
 

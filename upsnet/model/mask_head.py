@@ -58,13 +58,24 @@ class OwnClassLogits(nn.Conv2d):
         return logits.view(-1, ROI_SIZE, ROI_SIZE, 2, 2).transpose(2, 3).reshape(-1, MASK_SIZE, MASK_SIZE)
 
 
+class SharedLogits(nn.Module):
+    """One mask for all classes."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.shared = OwnClassLogits(channels, 1)
+
+    def forward(self, hidden: Tensor, things: Tensor) -> Tensor:
+        return self.shared(hidden, torch.zeros_like(things))
+
+
 class MaskHead(nn.Module):
-    def __init__(self, config: MaskHeadConfig, channels: int, num_things: int, norm: Norm) -> None:
+    def __init__(self, config: MaskHeadConfig, channels: int, num_things: int, norm: Norm, agnostic: bool) -> None:
         super().__init__()
         widths = [channels] + [config.channels] * config.layers
         self.convs = nn.ModuleList(Conv(inputs, config.channels, 3, norm=norm) for inputs in widths[:-1])
         self.upsample = Upsample(widths[-1], config.channels)
-        self.logits = OwnClassLogits(config.channels, num_things)
+        self.logits = SharedLogits(config.channels) if agnostic else OwnClassLogits(config.channels, num_things)
 
     def forward(self, pyramid: Pyramid, groups: list[MaskRois]) -> tuple[Tensor, ...]:
         """For each group, the [R, 28, 28] logits of each region's own class. All groups run as one batch."""

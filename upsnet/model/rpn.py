@@ -3,6 +3,8 @@
 Shapes: B images, C channels, A anchors a cell, S sampled anchors an image.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -17,6 +19,13 @@ from upsnet.operators.boxes import centres, encode
 from upsnet.structures import Losses, Target
 
 POSITIVE_IOU, NEGATIVE_IOU = 0.7, 0.3
+
+
+class Dense(NamedTuple):
+    """The head's outputs on every level, with no gradient."""
+
+    logits: list[Tensor]  # each [B, A, H, W]
+    deltas: list[Tensor]  # each [B, 4A, H, W]
 
 
 class PatchConv(Conv):
@@ -49,12 +58,16 @@ class RPN(nn.Module):
         return [self.objectness, self.deltas]
 
     @torch.no_grad()
-    def propose(self, pyramid: Pyramid, sizes: Tensor, count: int) -> Proposals:
-        """The best `count` boxes of each image, clipped to its (height, width) of [B, 2] sizes."""
+    def dense(self, pyramid: Pyramid) -> Dense:
         logits, deltas = zip(*map(self, pyramid.with_p6()), strict=True)
+        return Dense(list(logits), list(deltas))
+
+    def propose(self, pyramid: Pyramid, sizes: Tensor, count: int, dense: Dense | None = None) -> Proposals:
+        """The best `count` boxes of each image, clipped to its (height, width) of [B, 2] sizes."""
+        logits, deltas = dense or self.dense(pyramid)
         return pyramid_proposal(
-            list(logits),
-            list(deltas),
+            logits,
+            deltas,
             self.shapes,
             list(ANCHOR_STRIDES),
             sizes,
@@ -63,10 +76,10 @@ class RPN(nn.Module):
             iou_threshold=self.config.nms_threshold,
         )
 
-    def losses(self, pyramid: Pyramid, targets: list[Target]) -> Losses:
+    def losses(self, pyramid: Pyramid, targets: list[Target], dense: Dense) -> Losses:
         """Binary cross-entropy over the sampled anchors, and smooth L1 on the deltas of the positive ones."""
         levels = pyramid.with_p6()
-        anchors = grid_anchors(self.shapes, [(level.shape[2], level.shape[3]) for level in levels], ANCHOR_STRIDES)
+        anchors = self._anchors(levels)
         samples = [(*picks, wanted) for picks, wanted in (self.sample(anchors, target) for target in targets)]
         index, positive, used, wanted = map(torch.stack, zip(*samples, strict=True))
         logits, deltas = self._at_anchors(levels, index)
@@ -80,10 +93,7 @@ class RPN(nn.Module):
 
     def sample(self, anchors: Tensor, target: Target) -> tuple[Picks, Tensor]:
         """The anchors in one image's loss, and the [S, 4] deltas that they should predict."""
-        height, width = target.ids.shape
-        # An anchor centred on the padding is never sampled, whatever the setting.
-        x1, y1, x2, y2 = (anchors if self.config.ignore_border_anchors else centres(anchors).repeat(1, 2)).unbind(1)
-        inside = (x1 >= 0) & (y1 >= 0) & (x2 <= width) & (y2 <= height)
+        inside = self._inside(anchors, target)
         matches = match(target.boxes, anchors * inside[:, None])  # an emptied anchor matches nothing
         positive = (matches.iou >= POSITIVE_IOU) | matches.is_best
         negative = (matches.iou < NEGATIVE_IOU) & inside & ~positive
@@ -92,6 +102,15 @@ class RPN(nn.Module):
         keys = random_keys(len(anchors), target.seed, "anchors", anchors.device)
         picks = pick(positive, negative, keys, self.config.sampled_anchors, positive_fraction=0.5)
         return picks, encode(rows(target.boxes, matches.object[picks.chosen]), anchors[picks.chosen])
+
+    def _anchors(self, levels: list[Tensor]) -> Tensor:
+        return grid_anchors(self.shapes, [(level.shape[2], level.shape[3]) for level in levels], ANCHOR_STRIDES)
+
+    def _inside(self, anchors: Tensor, target: Target) -> Tensor:
+        """Which anchors may be sampled. One centred on the padding never is, whatever the setting."""
+        height, width = target.ids.shape
+        x1, y1, x2, y2 = (anchors if self.config.ignore_border_anchors else centres(anchors).repeat(1, 2)).unbind(1)
+        return (x1 >= 0) & (y1 >= 0) & (x2 <= width) & (y2 <= height)
 
     def _at_anchors(self, levels: list[Tensor], index: Tensor) -> tuple[Tensor, Tensor]:
         """The head's logits [B, S] and deltas [B, S, 4] at [B, S] anchors.

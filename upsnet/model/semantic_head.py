@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import SemanticHeadConfig
-from upsnet.model.geometry import LEVEL_STRIDES, Geometry, Pyramid
+from upsnet.model.geometry import LEVEL_STRIDES, SEMANTIC_STRIDE, Geometry, Pyramid
 from upsnet.model.layers import Conv, Norm, initialised, normal
 from upsnet.model.resampling import nearest
 from upsnet.operators import upsampled_cross_entropy
@@ -59,14 +59,16 @@ class SemanticHead(nn.Module):
         return [self.logits, *(conv.get_submodule("offset") for conv in self.convs)]
 
     def losses(self, logits: Sequence[Tensor], targets: Sequence[Target], geometry: Geometry) -> Losses:
-        """The weighted cross-entropy of each image's [K, H / 4, W / 4] logits, over its pixels and over its boxes."""
-        weight, whole, in_boxes = self.config.loss_weight, [], []
+        """The weighted losses of each image's [K, H / 4, W / 4] logits, over its pixels, its boxes and its classes."""
+        weight, whole, in_boxes, dice = self.config.loss_weight, [], [], []
         for image, target in zip(logits, targets, strict=True):
             labels = target.classes.index_select(0, target.ids.flatten()).view_as(target.ids)
             whole.append(weight * upsampled_cross_entropy(image, labels) / (labels != VOID).sum().clamp(min=1))
             if self.config.roi_loss:
                 in_boxes.append(weight * ROI_LOSS_FACTOR * _roi_loss(image, labels, target.boxes, geometry))
-        terms = {"fcn_loss": whole, "fcn_roi_loss": in_boxes}
+            if self.config.dice_weight:
+                dice.append(self.config.dice_weight * _dice_loss(image, labels))
+        terms = {"fcn_loss": whole, "fcn_roi_loss": in_boxes, "fcn_dice_loss": dice}
         return Losses({name: torch.stack(losses).sum() for name, losses in terms.items() if losses})
 
 
@@ -75,3 +77,13 @@ def _roi_loss(logits: Tensor, labels: Tensor, boxes: Tensor, geometry: Geometry)
     pixels = geometry.crop_logits(logits, boxes, CROP_SIZE).permute(0, 2, 3, 1).flatten(0, 2).float()
     wanted = nearest(labels, *bin_centres(boxes, CROP_SIZE)).flatten()
     return F.cross_entropy(pixels, wanted, ignore_index=VOID, reduction="sum") / max(1, len(wanted))
+
+
+def _dice_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """The mean of `1 - 2 |p y| / (|p| + |y|)` over the classes in [H, W] labels, at the logits' own resolution."""
+    wanted = labels[SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, None]
+    found = logits.permute(1, 2, 0)[: wanted.shape[0], : wanted.shape[1]].softmax(2) * (wanted != VOID)
+    truth = wanted == torch.arange(len(logits), device=logits.device)
+    areas = truth.sum((0, 1))
+    dice = 2 * (found * truth).sum((0, 1)) / (found.sum((0, 1)) + areas).clamp(min=1)
+    return ((1 - dice) * (areas > 0)).sum() / (areas > 0).sum().clamp(min=1)

@@ -21,6 +21,7 @@ from upsnet.config import ModelConfig, TestConfig
 from upsnet.errors import InputError
 from upsnet.model import panoptic_head
 from upsnet.model.backbone import ParameterGroup, backbone_class, default_group
+from upsnet.model.balanced import BalancedBoxHead, BalancedRPN
 from upsnet.model.box_head import BoxHead, Candidates, best_candidates
 from upsnet.model.dropout import seeded_maps
 from upsnet.model.fpn import FPN
@@ -45,9 +46,10 @@ class UPSNet(nn.Module):
         self.normalise = Normalise(config, backbone.pixel_mean, backbone.pixel_std)
         self.backbone = backbone
         self.fpn = FPN(config.fpn, backbone.channels, backbone.strides, norm)
-        self.rpn = RPN(config.rpn, channels)
-        self.box_head = BoxHead(config.box_head, channels, things)
-        self.mask_head = MaskHead(config.mask_head, channels, things, norm)
+        rpn, box_head = (RPN, BoxHead) if config.detection_losses == "paper" else (BalancedRPN, BalancedBoxHead)
+        self.rpn = rpn(config.rpn, channels)
+        self.box_head = box_head(config.box_head, channels, things, config.class_agnostic)
+        self.mask_head = MaskHead(config.mask_head, channels, things, norm, config.class_agnostic)
         self.semantic_head = SemanticHead(
             config.semantic_head, channels, len(categories) + config.learn_unlabelled, norm
         )
@@ -59,15 +61,16 @@ class UPSNet(nn.Module):
         """`heads(features(...))`. The shapes of the results follow from those of the inputs, so a GPU never waits."""
         return self.heads(self.features(pixels, sizes), sizes, test, for_ap)
 
-    def features(self, pixels: Tensor, sizes: Tensor, seeds: Sequence[int] | None = None) -> Pyramid:
-        """The pyramid of [B, H, W, C] pixels. Each image lies top left, and has its (height, width) of [B, 2] sizes.
+    def features(self, pixels: Tensor, sizes: Tensor) -> Pyramid:
+        """The pyramid of [B, H, W, C] pixels. Each image lies top left, and has its (height, width) of [B, 2] sizes."""
+        return Pyramid(self.fpn(self.backbone_maps(pixels, sizes)), self.geometry)
 
-        In training, each image's seed decides what the backbone's dropout draws for it.
-        """
+    def backbone_maps(self, pixels: Tensor, sizes: Tensor, seeds: Sequence[int] | None = None) -> list[Tensor]:
+        """The first half of `features`. In training, each image's seed decides what dropout draws for it."""
         images = self.normalise(self.geometry.pad(pixels), sizes)
         maps = self.backbone(images) if seeds is None else seeded_maps(self.backbone, images, seeds)
         self._check_maps(images, maps)
-        return Pyramid(self.fpn(maps), self.geometry)
+        return maps
 
     def heads(self, pyramid: Pyramid, sizes: Tensor, test: TestConfig, for_ap: bool = False) -> Raw:
         """The semantic logits and the instances. `for_ap` adds the list that AP is scored on."""
@@ -108,15 +111,20 @@ class UPSNet(nn.Module):
         things = [category.name for category in self.categories if category.isthing]
         return [1.0] * self.categories.num_stuff + test.thresholds(things)
 
-    def losses(self, batch: Batch) -> Losses:
-        """The losses and statistics of one training pass, under the names and in the order of `metric_names`."""
+    def losses(self, batch: Batch, maps: list[Tensor] | None = None) -> Losses:
+        """The losses and statistics of one training pass, under the names and in the order of `metric_names`.
+
+        `maps` are the batch's `backbone_maps`, where a frozen backbone has given them before.
+        """
         config, targets, num_stuff = self.config, batch.targets, self.categories.num_stuff
-        pyramid = self.features(*batch.images, seeds=[target.seed for target in targets])
-        proposals = self.rpn.propose(pyramid, batch.images.sizes, config.rpn.train_proposals)
+        maps = maps or self.backbone_maps(*batch.images, seeds=[target.seed for target in targets])
+        pyramid = Pyramid(self.fpn(maps), self.geometry)
+        dense = self.rpn.dense(pyramid)
+        proposals = self.rpn.propose(pyramid, batch.images.sizes, config.rpn.train_proposals, dense)
         rois = self.box_head.sample(proposals, targets, num_stuff)
         chosen = [choose_instances(target, config.panoptic_head.keep_fraction, self.geometry) for target in targets]
-        rpn = self.rpn.losses(pyramid, targets)
-        box = self.box_head.losses(pyramid, rois)
+        rpn = self.rpn.losses(pyramid, targets, dense)
+        box = self.box_head.losses(pyramid, rois, targets)
 
         areas = torch.stack([instances.footprints.areas.sum() for instances in chosen])
         # The pass's only wait for the device.
@@ -137,9 +145,11 @@ class UPSNet(nn.Module):
     @property
     def metric_names(self) -> tuple[str, ...]:
         """The names of `Losses.terms` and then of `Losses.stats`, known without a pass."""
-        roi_loss = ("fcn_roi_loss",) if self.config.semantic_head.roi_loss else ()
+        semantic = self.config.semantic_head
+        optional = {"fcn_roi_loss": semantic.roi_loss, "fcn_dice_loss": semantic.dice_weight}
         return (
-            *("rpn_cls_loss", "rpn_bbox_loss", "cls_loss", "bbox_loss", "mask_loss", "fcn_loss", *roi_loss),
+            *("rpn_cls_loss", "rpn_bbox_loss", "cls_loss", "bbox_loss", "mask_loss", "fcn_loss"),
+            *(name for name, is_on in optional.items() if is_on),
             *("panoptic_loss", "rcnn_accuracy", "panoptic_accuracy", "non_finite_proposals", "degenerate_proposals"),
         )
 

@@ -14,12 +14,12 @@ from upsnet.cluster.devices import choose_device
 from upsnet.config import Config, override
 from upsnet.data.loader import load
 from upsnet.data.opening import open_training
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.reuse import ReusedSamples
 from upsnet.errors import InputError, UpsnetError
 from upsnet.model import UPSNet
 from upsnet.structures import Batch
 from upsnet.training.records import BadStepRecords, read_bad_step
-from upsnet.training.step import forward
+from upsnet.training.step import in_precision
 from upsnet.training.tuning import split_for_tuning
 from upsnet.weights.model_file import read_model
 
@@ -31,7 +31,7 @@ def replay(path: Path, overrides: Sequence[str] = ()) -> str:
     record = read_bad_step(path)
     config = override(record.config, overrides)
     train, _ = split_for_tuning(*open_training(config.data), config)
-    samples = TrainingSamples(train, config.data, config.train.seed, config.model)
+    samples = ReusedSamples(train, config)
     weights, device = read_model(_find_weights(path.parent / record.weights)), choose_device()
     for fault in record.faults:
         for numbers in fault.passes:
@@ -69,7 +69,8 @@ def first_non_finite(model: UPSNet, batch: Batch, config: Config, loss_scale: fl
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.register_hook(partial(check, f"the backward pass, at or just before `{name}`"))
-    losses = forward(model, batch, config.train.precision)
+    with in_precision(config.train.precision, batch.images.pixels.device):
+        losses = model.losses(batch)
     for name, loss in losses.terms.items():
         check(f"the loss `{name}`, though every module's output is finite", loss)
     if not found and losses.stats["non_finite_proposals"]:

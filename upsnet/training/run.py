@@ -13,7 +13,7 @@ from upsnet.cluster.ranks import Cluster
 from upsnet.config import Config
 from upsnet.data.loader import Loader
 from upsnet.data.opening import open_training
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.reuse import ReusedSamples
 from upsnet.training.callbacks.events import Callback, Callbacks
 from upsnet.training.callbacks.standard import standard_callbacks
 from upsnet.training.callbacks.trackers import check_trackers
@@ -123,8 +123,7 @@ class _Rank:
 
     def _loader(self, state: TrainingState) -> Loader:
         self.cluster.watchdog.note("starting its loader", slow=True)
-        config = state.config
-        samples = TrainingSamples(self.train, config.data, config.train.seed, config.model)
+        samples = ReusedSamples(self.train, state.config)
         workers = self.config.data.workers if state.goes_on else 0
         return Loader(samples, workers, pin_memory=self.cluster.device.type == "cuda")
 

@@ -12,6 +12,7 @@ from upsnet.cluster.ranks import Cluster
 from upsnet.config import Config
 from upsnet.model import UPSNet
 from upsnet.structures import Categories
+from upsnet.training.frozen_maps import FrozenMaps
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
 from upsnet.training.schedule import backbone_warmth, fraction_done, learning_rate
@@ -55,6 +56,7 @@ class TrainingState:
         self.metric_names = ("loss", *self.model.metric_names)
         self.solver = Solver(trainable(self.model), self.model.parameter_groups(), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)
+        self.frozen_maps = FrozenMaps(self.model, config.train)
         self.progress = Progress()
         self.is_whole = False  # not before it is filled, nor while that is under way
 

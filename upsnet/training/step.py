@@ -2,7 +2,7 @@
 
 import math
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,8 +11,6 @@ from torch import Tensor
 
 from upsnet.cluster.ranks import Cluster
 from upsnet.data.loader import Loader, plan_passes
-from upsnet.model import UPSNet
-from upsnet.structures import Batch, Losses
 from upsnet.training.state import TrainingState
 
 
@@ -51,10 +49,9 @@ class Outcome:
     status: Status
 
 
-def forward(model: UPSNet, batch: Batch, precision: str) -> Losses:
-    device = batch.images.pixels.device.type
-    with torch.autocast(device, getattr(torch, precision)) if precision != "float32" else nullcontext():
-        return model.losses(batch)
+def in_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    """The context of a forward pass."""
+    return torch.autocast(device.type, getattr(torch, precision)) if precision != "float32" else nullcontext()
 
 
 def run_passes(state: TrainingState, step: int, loader: Loader, cluster: Cluster, *, warming_up: bool) -> list[Pass]:
@@ -75,7 +72,9 @@ def run_passes(state: TrainingState, step: int, loader: Loader, cluster: Cluster
         data_seconds = time.monotonic() - started
 
         cluster.watchdog.note(f"training on {', '.join(batch.names)} in step {step + 1}", slow=warming_up)
-        losses = forward(state.model, batch.to(cluster.device), config.precision)
+        batch = batch.to(cluster.device)
+        with in_precision(config.precision, cluster.device):
+            losses = state.model.losses(batch, state.frozen_maps.of(batch, numbers))
         loss = torch.stack(list(losses.terms.values())).sum()
         state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), last_pass=index == count - 1)
         named = {"loss": loss, **losses.terms, **losses.stats}
