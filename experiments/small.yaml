@@ -25,7 +25,7 @@ model:
   head_norm: group
   class_agnostic: true
   detection_losses: balanced
-  backbone: {name: dinov2_hybrid, depth: 18, weights: auto, frozen_stages: 5}
+  backbone: {name: dinov2_hybrid, depth: 18, token_stride: auto, weights: auto, frozen_stages: 5}
   fpn: {channels: 64, hidden_channels: 192, upsampling: bilinear}
   rpn: {anchor_sizes: auto, train_proposals: auto, test_proposals: auto, ignore_border_anchors: false}
   box_head: {width: 128, layer_norm: true, passes: 2, sampled_rois: 128, foreground_share: 0.5}

@@ -82,7 +82,8 @@ def test_the_tokens_are_those_of_the_reference(tmp_path, registers, rename, stri
     save_file(rename(state), file := tmp_path / "weights.safetensors")
     settings = [
         "model.backbone.name=dinov2",
-        options(registers=registers, stride=stride),
+        options(registers=registers),
+        f"model.backbone.token_stride={stride}",
         f"model.backbone.weights={file}",
     ]
     vit, images = started(*settings).backbone.vit, torch.randn(2, 3, 64, 800)  # the grid both shrinks and grows
@@ -157,7 +158,7 @@ def test_each_frozen_stage_is_a_quarter_of_the_blocks(stages, trained):
         ([options(depth=3)], "`depth`: Extra inputs .* options are: size, registers"),
         ([options(blocks=[2, 1])], "rising numbers from 1 to 12"),
         ([options(blocks=13)], "rising numbers from 1 to 12"),
-        ([options(stride=0)], "`stride`: "),
+        ([options(width=3)], "`width`: "),
         ([options(registers=True), "model.backbone.weights={0}"], "128 channels without registers"),
         ([options(blocks=4), "model.backbone.weights={0}"], r"Missing: blocks\.3"),
         ([options(), "model.backbone.weights={1}"], "not a DINOv2.*weights=auto"),

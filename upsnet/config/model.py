@@ -35,6 +35,9 @@ class BackboneConfig(Section):
     options: dict[str, Option] = Field(default={})
     """Settings of the chosen backbone, as one mapping, like `{size: base}` for DINOv2. backbones.md lists them. The
     ResNet reads none."""
+    token_stride: Annotated[Count, Field(ge=8, le=32)] = 16
+    """Pixels between DINOv2's tokens; twice as many take a quarter of its time. Accepts `auto`, which gives 16, or up
+    to 32 where the images are enlarged, as that adds no detail, and where objects are tiny and far apart."""
     depth: Literal[18, 34, 50, 101] = 50
     """The number of layers of the ResNet."""
     width: Count = 64

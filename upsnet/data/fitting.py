@@ -28,10 +28,10 @@ MUCH_UNLABELLED = 0.15  # of the pixels
 
 _MEASURED_IMAGES, _MEASURED_PIXELS = 32, 50_000  # that pixel ranges are taken from; the second is per image
 _MAX_PROPOSALS = 10_000
+_TOKEN_STRIDES = (16, 32)
 
-Rules = dict[
-    str, Callable[[Config], Any]
-]  # for each key, its value under a config in which the earlier keys have theirs
+# For each key, its value under a config in which the earlier keys have theirs.
+Rules = dict[str, Callable[[Config], Any]]
 
 
 def fit_to_data(config: Config, train: Split) -> Config:
@@ -144,6 +144,7 @@ def _fit_to_objects(config: Config, train: Split) -> Config:
         "test.max_size": lambda c: framing.fitted_max_size(objects, c.test.size),
         "test.scale": lambda c: "trained" if c.data.scale else None,
         "test.tile": lambda c: framing.fitted_tile(objects, c.data),
+        "model.backbone.token_stride": lambda c: _token_stride(c, train),
         "model.rpn.anchor_sizes": lambda c: _anchor_sizes(objects, c),
         "model.rpn.train_proposals": lambda c: _proposals(objects.busy(c.data, c.data.crop if any_size else None)),
         "model.rpn.test_proposals": lambda c: _proposals(_busy_tile(objects, c)),
@@ -155,6 +156,14 @@ def _fit_to_objects(config: Config, train: Split) -> Config:
     busy = objects.busy(fitted.data)
     log.info("Fitted to %d objects, about %d in a busy image: %s", objects.counts.sum(), busy, words.replace('"', ""))
     return fitted
+
+
+def _token_stride(config: Config, train: Split) -> int:
+    """Tokens lie 16 of the images' own pixels apart. Around tiny, sparse objects they need only tell the ground."""
+    finest, coarsest = _TOKEN_STRIDES
+    if config.data.crop and max(config.data.crop) < config.data.max_crop:
+        return coarsest
+    return int(np.clip(4 * round(finest * _typical_scale(config, train) / 4), finest, coarsest))
 
 
 def _anchor_sizes(objects: ObjectLayout, config: Config) -> list[int] | tuple[float, ...]:

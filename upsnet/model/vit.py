@@ -26,7 +26,6 @@ class VitOptions(Section):
 
     size: Literal["small", "base", "large"] = "small"
     registers: bool = False
-    stride: Annotated[Count, Field(ge=8, le=32)] = MAP_STRIDE
     blocks: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMany] | None = None
     width: Annotated[Count, Field(multiple_of=HEAD_WIDTH, le=1024)] | None = None
 
@@ -65,6 +64,7 @@ class ViT(Backbone):
     def __init__(self, config: BackboneConfig, image_channels: int) -> None:
         super().__init__(config, image_channels)
         self.options = options = parse_options(VitOptions, config)
+        self.token_stride = config.token_stride
         width, depth = SIZES[options.size]
         width = options.width or width
         self.read_blocks = options.blocks or (depth // 2, 3 * depth // 4, depth)
@@ -83,7 +83,7 @@ class ViT(Backbone):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         height, width = images.shape[2:]
-        rows, columns = ((side + self.options.stride - 1) // self.options.stride for side in (height, width))
+        rows, columns = ((side + self.token_stride - 1) // self.token_stride for side in (height, width))
         patches = self.patch_embed(F.interpolate(images, (PATCH * rows, PATCH * columns), mode="bilinear"))
         patches = (patches.permute(0, 2, 3, 1) + self._positions(rows, columns)).flatten(1, 2)
         extra = self.cls_token if self.register_tokens is None else torch.cat([self.cls_token, self.register_tokens])
@@ -93,7 +93,7 @@ class ViT(Backbone):
             if number in self.read_blocks:
                 read.append(self.norm(tokens[:, extra.shape[0] :]))
         features = torch.cat(read, 2).unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
-        if self.options.stride != MAP_STRIDE:
+        if self.token_stride != MAP_STRIDE:
             features = F.interpolate(features, (height // MAP_STRIDE, width // MAP_STRIDE), mode="bilinear")
         return [features, F.avg_pool2d(features[:, -self.channels[1] :], 2)]
 
