@@ -3,7 +3,8 @@ import pytest
 import torch
 from pycocotools import mask as coco_mask
 
-from upsnet.evaluation.masks import encode, paste
+from upsnet.evaluation.masks import paste
+from upsnet.inference.measures import run_lengths
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # from pycocotools
 
@@ -16,7 +17,7 @@ def test_a_crop_is_encoded_as_pycocotools_encodes_the_whole_image():
         crop = random.random((bottom - top, right - left)) < random.choice([0, 0.5, 1])
         whole = np.zeros((height, width), np.uint8, order="F")
         whole[top:bottom, left:right] = crop
-        assert encode(crop, left, top, (height, width))["counts"] == coco_mask.encode(whole)["counts"].decode()
+        assert run_lengths(crop, left, top, (height, width))["counts"] == coco_mask.encode(whole)["counts"].decode()
 
 
 @pytest.mark.parametrize("box", [(3, 5, 60, 40), (0, 0, 70, 50), (10, 10, 13, 12), (-10, -20, 90, 30)])

@@ -90,7 +90,7 @@ def test_any_number_of_ranks_finds_the_same(predictor, split):
 
 @pytest.mark.parametrize(
     ("settings", "images", "side"),
-    [(["test.size=32"], 4, 32), (["test.size=80"], 2, 80), (["test.size=160"], 1, 128)],
+    [(["test.size=32"], 4, 32), (["test.size=80"], 2, 80), (["test.size=160"], 1, 128), (["test.scale=1"], 2, 80)],
 )
 def test_the_work_is_bounded_in_images_and_in_pixels(tmp_path, monkeypatch, settings, images, side):
     """Here 60x60 pixels count as one image. Each is scored at no more pixels than the network sees."""

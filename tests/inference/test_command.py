@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import threading
+import weakref
 from pathlib import Path
 
 import cv2
@@ -13,6 +15,7 @@ import upsnet
 from tests.evaluation.helpers import read_json, read_png
 from tests.storage.full_disk import size_limit
 from upsnet.errors import UpsnetError
+from upsnet.inference import job
 from upsnet.inference.predictor import Predictor
 from upsnet.inference.video import write_video
 from upsnet.storage.integrity import tensor_checksum
@@ -134,16 +137,24 @@ def test_a_file_of_the_users_in_the_way_is_refused(predict, photo, capsys, name)
 
 def before_image(monkeypatch, number, action):
     """Do something as the model gets its `number`th image from now."""
-    real, calls = Predictor.__call__, []
+    real, calls = Predictor.predict, []
 
-    def call(self, image):
-        if isinstance(image, Path):
-            calls.append(image)
-            if len(calls) == number:
-                action()
-        return real(self, image)
+    def call(self, pixels, name):
+        calls.append(name)
+        if len(calls) == number:
+            action()
+        return real(self, pixels, name)
 
-    monkeypatch.setattr(Predictor, "__call__", call)
+    monkeypatch.setattr(Predictor, "predict", call)
+
+
+def only_message(capsys):
+    """The one line beside the progress, and the warning that the untrained model fills all its slots."""
+    lines = capsys.readouterr().err.splitlines()
+    (line,) = [
+        line for line in lines if not line.startswith("Segmenting") and "`test.max_instances` allows" not in line
+    ]
+    return line
 
 
 def snapshot(folder="out"):
@@ -168,7 +179,7 @@ def test_a_command_that_ends_early_lists_what_is_done(predict, photo, monkeypatc
     before_image(monkeypatch, 2, ending)
     assert predict("a.jpg", "b.jpg", "c.jpg") == code
     assert names(results()) == [f"{name}.jpg" for name in (*done, "old")]
-    (line,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Segmenting")]
+    line = only_message(capsys)
     assert words in line and signal.getsignal(signal.SIGTERM) == handler
 
 
@@ -189,7 +200,7 @@ def test_a_full_disk_gives_one_message_and_costs_no_result(predict, photo, capsy
     capsys.readouterr()
     with size_limit(room):
         code = predict("a.jpg")
-    (line,) = capsys.readouterr().err.splitlines()
+    line = only_message(capsys)
     assert code == 1 and "The disk is full" in line
     assert snapshot() == before and not list(Path("out").rglob("*.partial"))
     assert predict("a.jpg") == 0 and names(results()) == ["a.jpg"]
@@ -234,6 +245,7 @@ def test_other_weights_at_the_same_path_are_another_model(predict, weights, phot
 def test_a_kill_never_leaves_new_id_maps_listed_as_another_models(predict, photo, monkeypatch):
     save(photo, "a.jpg", "b.jpg", "c.jpg")
     assert predict("a.jpg", "b.jpg", "test.size=96") == 0
+    monkeypatch.setattr(job, "LARGE_PIXELS", 0)  # so that the first image is written before the second begins
     before_image(monkeypatch, 2, lambda: shutil.copytree("out", "killed"))
     assert predict("a.jpg", "b.jpg", "test.size=32") == 0
     assert results("killed") == []
@@ -265,6 +277,89 @@ def test_every_file_of_a_folder_is_read_or_named(predict, photo, capsys):
     assert all(words in shown for words in ("p/b.HEIC", "p/c:", "p/d\\x1b[2J.gif", "p/e09.txt and 2 more"))
     assert read_json(Path("out/panoptic.json"))["skipped"] == others
     assert names(results()) == ["p/a.jpg", "p/f.avif"]
+
+
+def test_the_options_of_overlays_are_those_of_draw(predict, weights, photo, capsys):
+    save(photo, "a.png")
+    found = upsnet.load(weights)("a.png")
+    name = max(found.segments, key=lambda segment: segment.area).name
+    seen = set()
+    for words, options in [
+        ([], {}),
+        (["--opacity", "0.9", "--no-labels"], {"opacity": 0.9, "labels": False}),
+        (["--outlines-only", "--legend"], {"outlines_only": True, "legend": True}),
+        (["--hide", name], {"hide": [name]}),
+    ]:
+        assert predict("a.png", *words) == 0
+        seen.add(content := Path("out/overlays/a.jpg").read_bytes())
+        assert content == found.save("expected.jpg", **options).read_bytes()
+    assert len(seen) == 4
+    for words, message in [(["--hide", "cra"], "Did you mean 'car'"), (["--opacity", "45"], "from 0 to 1")]:
+        assert predict("a.png", *words, output="other") == 2 and message in capsys.readouterr().err
+    assert not Path("other").exists()
+
+
+def test_without_overlays_no_old_one_stays_beside_a_new_result(predict, photo):
+    save(photo, "a.jpg", "b.jpg")
+    with write_video(Path("c.mp4"), 25, photo.shape[:2]) as append:
+        append(photo)
+    assert predict("a.jpg", "b.jpg", "c.mp4") == 0
+    before = {path: content for path, content in snapshot().items() if path.suffix == ".png"}
+    assert predict("a.jpg", "c.mp4", "--no-overlays") == 0
+    assert os.listdir("out/overlays") == ["b.jpg"] and before.items() <= snapshot().items()
+    assert not any("overlay" in image for image in read_json(Path("out/panoptic.json"))["images"])
+
+
+def test_the_model_runs_while_the_next_image_is_read_and_the_last_is_written(predict, photo, monkeypatch):
+    save(photo, "a.jpg", "b.jpg", "c.jpg")
+    all_three, read, encode, threads = (
+        threading.Barrier(3, timeout=60),
+        job.read_pixels,
+        job.encode_ids,
+        threading.enumerate(),
+    )
+
+    def meet(wanted):
+        return wanted and all_three.wait() is None
+
+    monkeypatch.setattr(job, "read_pixels", lambda path: meet(path.name == "c.jpg") or read(path))
+    monkeypatch.setattr(job, "encode_ids", lambda ids: meet(ids.shape[1] == 100) or encode(ids))
+    before_image(monkeypatch, 2, all_three.wait)
+    assert predict("a.jpg", "b.jpg", "c.jpg") == 0 and len(results()) == 3
+    assert threading.enumerate() == threads
+
+
+@pytest.mark.parametrize(("limit", "most"), [(0, 1), (1 << 24, 3)])
+def test_few_images_are_held_at_once_and_a_large_one_alone(predict, photo, monkeypatch, limit, most):
+    save(photo, *(f"p/{number}.jpg" for number in range(8)))
+    read, images, held = job.read_pixels, [], []
+
+    def counting(path):
+        images.append(weakref.ref(pixels := read(path)))
+        held.append(sum(image() is not None for image in images))
+        return pixels
+
+    monkeypatch.setattr(job, "LARGE_PIXELS", limit)
+    monkeypatch.setattr(job, "read_pixels", counting)
+    assert predict("p") == 0 and len(held) == 8 and max(held) <= most
+
+
+@pytest.mark.parametrize("failing", ["read_pixels", "encode_ids"])
+def test_a_failure_in_another_thread_gives_one_message_that_names_its_image(
+    predict, photo, monkeypatch, capsys, failing
+):
+    save(photo, "a.jpg", "b.jpg", "c.jpg", "d.jpg")
+    real = getattr(job, failing)
+
+    def fail(given):
+        if given.name == "b.jpg" if isinstance(given, Path) else given.shape[1] == 99:
+            raise MemoryError
+        return real(given)
+
+    monkeypatch.setattr(job, failing, fail)
+    assert predict("a.jpg", "b.jpg", "c.jpg", "d.jpg") == 1 and names(results()) == ["a.jpg"]
+    line = only_message(capsys)
+    assert "Out of memory. It ran out on b.jpg. Lower" in line
 
 
 def test_a_video_that_does_not_fit_on_the_disk_is_an_error(tmp_path):

@@ -5,7 +5,8 @@ from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 
 from upsnet.inference.measures import centroid, perimeter
-from upsnet.inference.outlines import as_ring, joined, signed_area, trace
+from upsnet.inference.outlines import signed_area, trace
+from upsnet.inference.rings import as_ring, joined
 
 
 def noise(seed):
@@ -85,6 +86,27 @@ def test_simplifying_takes_any_mask():
             ring = as_ring(polygon, tolerance=seed % 4 + 0.5)
             area = sum(map(signed_area, [polygon.outer, *polygon.holes]))
             assert len(ring) >= 3 and signed_area(ring) == pytest.approx(area, rel=0.1)
+
+
+@pytest.mark.parametrize("invert", [False, True])
+def test_joining_four_times_the_holes_or_parts_handles_far_fewer_than_sixteen_times_the_points(invert, monkeypatch):
+    """Work is counted as the values that NumPy searches or copies."""
+    work = []
+
+    def counting(real):
+        def call(values, *rest, **options):
+            work[-1] += values.size if isinstance(values, np.ndarray) else sum(map(np.size, values))
+            return real(values, *rest, **options)
+
+        return call
+
+    for name in ("vstack", "concatenate", "flatnonzero", "argmin", "roll"):
+        monkeypatch.setattr(np, name, counting(getattr(np, name)))
+    for side in (12, 24):
+        work.append(0)
+        mask = np.tile(np.pad(np.zeros((2, 2), bool), 2, constant_values=True), (side, side)) ^ invert
+        assert signed_area(joined([*map(as_ring, trace(mask))])) == pytest.approx(mask.sum(), rel=0.03)
+    assert work[1] < 9 * work[0]
 
 
 def test_a_disc_has_its_true_centre_and_perimeter():

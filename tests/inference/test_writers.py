@@ -18,6 +18,7 @@ from tests.evaluation.helpers import read_json, save_untrained_model
 from tests.inference.test_command import save, snapshot
 from tests.inference.test_outlines import by_pixel_centres
 from upsnet.config import DataConfig
+from upsnet.data.channels import to_rgb
 from upsnet.data.formats.brush import decode_brush
 from upsnet.data.images import read_image, read_pixels
 from upsnet.data.opening import open_training
@@ -45,13 +46,13 @@ def scene(height, width):
 
 @pytest.fixture(autouse=True)
 def model_that_finds_the_scene(monkeypatch):
-    def call(self, image):
+    def call(self, pixels, name):
         categories = self.model.categories
         classes = np.array([0, *(categories.num_stuff + n for n in (0, 0, 1))])
-        rgb = image if isinstance(image, np.ndarray) else read_image(image)
+        rgb = to_rgb(pixels)
         return Prediction(rgb, scene(*rgb.shape[:2]), classes, np.array([1, 0.9, 0.8, 0.7]), categories)
 
-    monkeypatch.setattr(Predictor, "__call__", call)
+    monkeypatch.setattr(Predictor, "predict", call)
 
 
 def read_coco(shape):

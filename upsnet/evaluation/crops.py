@@ -2,13 +2,14 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from upsnet.categories import Categories
 from upsnet.data.channels import to_rgb
 from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.split import Split
@@ -16,9 +17,9 @@ from upsnet.evaluation.examples import save_picture
 from upsnet.evaluation.records import Record
 from upsnet.evaluation.table import CAUSES
 from upsnet.evaluation.verdicts import Cause, CountedAs, points_lost
-from upsnet.inference.drawing import class_color
+from upsnet.inference.colors import class_colors
+from upsnet.inference.drawing import paint, resized, resized_ids
 from upsnet.storage.ownership import OutputFolder
-from upsnet.structures import Categories
 
 log = logging.getLogger(__name__)
 
@@ -55,24 +56,20 @@ class Window(NamedTuple):
 
         return cls(span(y + height // 2, mask.shape[0]), span(x + width // 2, mask.shape[1]))
 
-    def cut(self, values: np.ndarray, interpolation: int) -> np.ndarray:
-        """This part of an [H, W, ...] array, resized so that its longer side is `SIDE`."""
-        part = values[self.rows, self.columns]
-        size = [max(1, round(side * SIDE / max(part.shape[:2]))) for side in part.shape[1::-1]]
-        return cv2.resize(part, size, interpolation=interpolation)
-
     def photo(self, rgb: np.ndarray) -> np.ndarray:
-        shrinks = max(self.rows.stop - self.rows.start, self.columns.stop - self.columns.start) > SIDE
-        return self.cut(rgb, cv2.INTER_AREA if shrinks else cv2.INTER_CUBIC)
+        """This part of an image, resized so that its longer side is `SIDE`."""
+        return resized(rgb[self.rows, self.columns], SIDE)
 
-    def marked(self, rgb: np.ndarray, ids: np.ndarray, colors: dict[int, Sequence[int]], focus: int = 0) -> np.ndarray:
+    def marked(
+        self, rgb: np.ndarray, ids: np.ndarray, colors: Mapping[int, Sequence[int]], focus: int = 0
+    ) -> np.ndarray:
         """The photo with the segments in `colors` tinted and outlined, and the segment `focus` outlined in white."""
-        picture, ids = self.photo(rgb), self.cut(ids.astype(np.int32), cv2.INTER_NEAREST_EXACT)
-        for id_ in sorted(colors.keys() & np.unique(ids).tolist(), key=lambda id_: id_ == focus):
-            mask = ids == id_
-            picture[mask] = (1 - TINT) * picture[mask] + TINT * np.array(colors[id_])
-            contours = cv2.findContours(mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
-            for color, width in [((0, 0, 0), 3), ((255, 255, 255), 2)] if id_ == focus else [(colors[id_], 1)]:
+        photo = self.photo(rgb)
+        ids = resized_ids(ids[self.rows, self.columns], photo)
+        picture = paint(photo, ids, colors, TINT)
+        if focus:
+            contours = cv2.findContours((ids == focus).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+            for color, width in [((0, 0, 0), 3), ((255, 255, 255), 2)]:
                 cv2.drawContours(picture, contours, -1, color, width)
         return picture
 
@@ -158,6 +155,6 @@ def _draw(
     window, panels = Window.around(sides[own_side][0] == segment), []
     for side, (ids, classes) in enumerate(sides):
         involved = np.flatnonzero(np.isin(classes, [verdict["class"], verdict["other_class"]])).tolist()
-        colors: dict[int, Sequence[int]] = {n + 1: class_color(categories, int(classes[n])) for n in involved}
+        colors = {n + 1: class_colors(categories)[classes[n]] for n in involved}
         panels.append(window.marked(rgb, ids, colors, segment if side == own_side else 0))
     return side_by_side(*panels)

@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 from PIL import Image
 
@@ -13,7 +12,7 @@ from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.split import Split
 from upsnet.evaluation.identity import Identity
 from upsnet.evaluation.records import EXAMPLES_JSON, as_stored, as_text
-from upsnet.inference.drawing import draw
+from upsnet.inference.drawing import draw, resized, resized_ids
 from upsnet.inference.prediction import Segment
 from upsnet.storage.integrity import file_checksum
 from upsnet.storage.ownership import OutputFolder
@@ -87,13 +86,8 @@ class Examples:
 
     def _draw(self, candidate: _Candidate) -> list[np.ndarray]:
         truth, categories = self._split.read(candidate.index), self._split.categories
-        scale = SIDE / max(truth.ids.shape)
-        size = [max(1, round(side * scale)) for side in truth.ids.shape[::-1]]
-        image = cv2.resize(to_rgb(truth.image), size, interpolation=cv2.INTER_AREA)
-        true_ids, ids = (
-            cv2.resize(full.astype(np.int32), size, interpolation=cv2.INTER_NEAREST_EXACT)
-            for full in (truth.ids, read_ids(candidate.png))
-        )
+        image = resized(to_rgb(truth.image), SIDE)
+        true_ids, ids = resized_ids(truth.ids, image), resized_ids(read_ids(candidate.png), image)
         class_of = {category.id: index for index, category in enumerate(categories)}
         count = max((segment.id for segment in candidate.segments), default=0)
         classes, scores = np.zeros(count, np.int64), np.zeros(count)

@@ -1,13 +1,12 @@
 """Instances as COCO records, with run-length masks that are built without a full-size bitmap each."""
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
+from upsnet.categories import Categories
 from upsnet.data.labels import Labelled
 from upsnet.inference.coco_format import Record
-from upsnet.inference.measures import measure
+from upsnet.inference.measures import mask_in_box, measure, run_lengths
 from upsnet.model import Detections
-from upsnet.structures import Categories
 
 
 def detected_instances(detections: Detections, shape: tuple[int, int]) -> list[Record]:
@@ -32,7 +31,7 @@ def labelled_instances(truth: Labelled, categories: Categories) -> list[Record]:
             "category_id": int(truth.classes[id_ - 1]),
             "iscrowd": int(truth.crowd[id_ - 1]),
             "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "segmentation": encode(truth.ids[y1:y2, x1:x2] == id_, x1, y1, truth.ids.shape),
+            "segmentation": run_lengths(mask_in_box(truth.ids, id_, (x1, y1, x2, y2)), x1, y1, truth.ids.shape),
         }
         for id_, _, (x1, y1, x2, y2) in measure(truth.ids)
         if categories[truth.classes[id_ - 1]].isthing
@@ -43,7 +42,7 @@ def paste(probabilities: np.ndarray, box: tuple[float, float, float, float], sha
     """Resize an [M, M] mask bilinearly onto the pixels whose centres lie in `box`, and cut it at 0.5."""
     top, vertical = _bilinear_weights(box[1], box[3], shape[0], probabilities.shape[0])
     left, horizontal = _bilinear_weights(box[0], box[2], shape[1], probabilities.shape[1])
-    return encode(vertical @ probabilities @ horizontal.T > 0.5, left, top, shape)
+    return run_lengths(vertical @ probabilities @ horizontal.T > 0.5, left, top, shape)
 
 
 def _bilinear_weights(start: float, end: float, pixels: int, cells: int) -> tuple[int, np.ndarray]:
@@ -52,14 +51,3 @@ def _bilinear_weights(start: float, end: float, pixels: int, cells: int) -> tupl
     position = (np.arange(first, stop) + 0.5 - start) * cells / max(end - start, 1e-6) - 0.5
     distance = np.abs(position.clip(0, cells - 1)[:, None] - np.arange(cells))
     return first, (1 - distance).clip(min=0).astype(np.float32)
-
-
-def encode(crop: np.ndarray, left: int, top: int, shape: tuple[int, ...]) -> Record:
-    """The compressed RLE of an image that is empty but for a bool crop at (left, top)."""
-    height, width = shape
-    strip = np.zeros((crop.shape[1], height), bool)  # runs go down the columns
-    strip[:, top : top + crop.shape[0]] = crop.T
-    changes = np.flatnonzero(np.diff(strip.ravel(), prepend=False, append=False)) + left * height
-    runs = np.diff(changes[changes < height * width], prepend=0, append=height * width)
-    rle = coco_mask.frPyObjects({"size": [height, width], "counts": runs.tolist()}, height, width)
-    return {"size": [height, width], "counts": rle["counts"].decode("ascii")}

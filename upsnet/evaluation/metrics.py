@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from upsnet.categories import Categories
 from upsnet.data.labels import Labelled
 from upsnet.evaluation.average_precision import KINDS, THRESHOLDS, Matches, precision
 from upsnet.evaluation.panoptic_quality import Matching, Tally, count_pairs
 from upsnet.evaluation.table import CAUSES
 from upsnet.evaluation.verdicts import points_lost
 from upsnet.inference.coco_format import Record
-from upsnet.inference.drawing import class_color
-from upsnet.structures import Categories
+from upsnet.inference.colors import class_colors
 
 AREAS = ("labelled_area", "predicted_area", "predicted_on_unlabelled")  # the rows of `class_areas`
 
@@ -45,9 +45,9 @@ def class_areas(matching: Matching) -> np.ndarray:
 
 def semantic_overlap(truth: Labelled, semantic: np.ndarray, num_classes: int) -> np.ndarray:
     """Intersection and union of each class over the labelled pixels: int64 [2, C]."""
-    by_segment = count_pairs(truth.ids, semantic, (len(truth.classes) + 1, num_classes))[1:]
+    ids, predicted, pixels = count_pairs(truth.ids, semantic)
     confusion = np.zeros((num_classes, num_classes), np.int64)
-    np.add.at(confusion, truth.classes, by_segment)
+    np.add.at(confusion, (truth.classes[ids[ids > 0] - 1], predicted[ids > 0]), pixels[ids > 0])
     return np.stack([confusion.diagonal(), confusion.sum(0) + confusion.sum(1) - confusion.diagonal()])
 
 
@@ -118,7 +118,7 @@ class Totals:
             names[n]: {
                 "id": category.id,
                 "isthing": category.isthing,
-                "color": list(class_color(self._categories, n)),
+                "color": list(class_colors(self._categories)[n]),
                 **{name: mean_percent(values[n : n + 1]) for name, values in columns.items()},
                 **{name: int(getattr(self._tally, name)[n]) for name in ("tp", "fp", "fn")},
                 "lost": None if np.isnan(weights[n]) else dict(zip(CAUSES, lost[n], strict=True)),

@@ -42,10 +42,19 @@ class Tally:
         return {"pq": self.iou / weight, "sq": sq, "rq": self.tp / weight}
 
 
-def count_pairs(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """How many pixels have each pair of values in two integer maps."""
-    pairs = rows.astype(np.int64) * shape[1] + columns
-    return np.bincount(pairs.ravel(), minlength=shape[0] * shape[1]).reshape(shape)
+def count_pairs(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs of values that two [H, W] maps of natural numbers have at one pixel, in order, and their pixel counts.
+
+    It counts runs of equal pairs, so no table of all values by all values exists.
+    """
+    first, second = first.ravel(), second.ravel()
+    starts = np.append(0, np.flatnonzero((first[1:] != first[:-1]) | (second[1:] != second[:-1])) + 1)
+    pairs, of_run = np.unique(first[starts].astype(np.int64) << 32 | second[starts], return_inverse=True)
+    return pairs >> 32, pairs & 0xFFFFFFFF, _sums(of_run, np.diff(starts, append=first.size), len(pairs))
+
+
+def _sums(groups: np.ndarray, counts: np.ndarray, length: int) -> np.ndarray:
+    return np.bincount(groups, counts, minlength=length).astype(np.int64)
 
 
 class Pairs(NamedTuple):
@@ -104,23 +113,23 @@ class Matching:
 
 
 def match_segments(truth: Labelled, prediction: Prediction) -> Matching:
-    overlap = count_pairs(truth.ids, prediction.ids, (len(truth.classes) + 1, len(prediction.classes) + 1))
-    true_area, predicted_area = overlap[1:].sum(1), overlap[:, 1:].sum(0)  # [T], [P]
-    on_void, overlap = overlap[0, 1:], overlap[1:, 1:]  # [P], [T, P]
+    t, p, overlap = count_pairs(truth.ids, prediction.ids)
+    true_area = _sums(t, overlap, len(truth.classes) + 1)[1:]  # [T]
+    predicted_area = _sums(p, overlap, len(prediction.classes) + 1)[1:]  # [P]
+    on_void = _sums(p, overlap * (t == 0), len(prediction.classes) + 1)[1:]  # [P]
 
-    t, p = np.nonzero(overlap)
-    iou = overlap[t, p] / (true_area[t] + predicted_area[p] - overlap[t, p] - on_void[p])
+    t, p, overlap = (column[(t > 0) & (p > 0)] for column in (t - 1, p - 1, overlap))
+    iou = overlap / (true_area[t] + predicted_area[p] - overlap - on_void[p])
     same_class = truth.classes[t] == prediction.classes[p]
-    pairs = Pairs(t, p, overlap[t, p], iou, same_class).where(~truth.crowd[t])
+    pairs = Pairs(t, p, overlap, iou, same_class).where(~truth.crowd[t])
     matches = pairs.where(pairs.same_class & (pairs.iou > MATCH_IOU))
 
     false_negatives = (true_area > 0) & ~truth.crowd
     false_negatives[matches.true] = False
     # A prediction mostly on void or on a crowd of its class is excused. Of several such crowds the
     # benchmarks look only at the last.
-    excused = on_void.copy()
-    for index, crowd in {truth.classes[n]: n for n in np.flatnonzero(truth.crowd & (true_area > 0))}.items():
-        excused += overlap[crowd] * (prediction.classes == index)
+    last_crowds = {truth.classes[n]: n for n in np.flatnonzero(truth.crowd & (true_area > 0))}
+    excused = on_void + _sums(p, overlap * (same_class & np.isin(t, [*last_crowds.values()])), len(on_void))
     false_positives = (predicted_area > 0) & (2 * excused <= predicted_area)
     false_positives[matches.predicted] = False
     return Matching(

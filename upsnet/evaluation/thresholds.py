@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
+from upsnet.categories import Categories
 from upsnet.config import TestConfig
 from upsnet.data.channels import to_rgb
 from upsnet.data.labels import Labelled
 from upsnet.evaluation.panoptic_quality import Matching, Tally, match_segments
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.model import Raw
-from upsnet.structures import Categories
 
 THRESHOLDS = (0.2, 0.35, 0.5, 0.65, 0.8)  # each adds about a tenth to an image's time on a CPU
 MOST_IMAGES = 100  # they are tried on a subset, so that a large split takes hardly longer

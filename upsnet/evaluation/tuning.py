@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from upsnet.categories import Categories
 from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
 from upsnet.data.labels import Labelled
@@ -20,7 +21,6 @@ from upsnet.evaluation.ranks import Alone, Ranks, map_images
 from upsnet.evaluation.thresholds import match_at_thresholds
 from upsnet.inference.predictor import Predictor
 from upsnet.model import Raw
-from upsnet.structures import Categories
 
 THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 AREA_LIMITS = (0, *(2**power for power in range(4, 21)))

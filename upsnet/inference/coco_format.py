@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from upsnet import __version__
-from upsnet.inference.drawing import class_color
+from upsnet.categories import Categories
+from upsnet.inference.colors import class_colors
+from upsnet.inference.json_text import json_pieces
 from upsnet.inference.prediction import Segment
-from upsnet.structures import Categories
 
 FORMAT_VERSION = 1
 PANOPTIC_JSON = "panoptic.json"
@@ -29,7 +30,8 @@ def json_list(path: Path, opening: str = "", closing: Callable[[], str] = str) -
 
         def append(record: Record) -> None:
             nonlocal separator
-            file.write(separator + json.dumps(record))
+            file.write(separator)
+            file.writelines(json_pieces(record))
             separator = ",\n"
 
         file.write(f"{opening}[")
@@ -61,8 +63,8 @@ def info_record(origin: Record) -> Record:
 
 def category_records(categories: Categories) -> list[Record]:
     return [
-        {"id": c.id, "name": c.name, "isthing": int(c.isthing), "color": list(class_color(categories, index))}
-        for index, c in enumerate(categories)
+        {"id": c.id, "name": c.name, "isthing": int(c.isthing), "color": list(color)}
+        for c, color in zip(categories, class_colors(categories), strict=True)
     ]
 
 

@@ -1,34 +1,49 @@
-"""Overlays: segments tinted by class, instances outlined, and names where they fit."""
+"""Overlays: segments tinted and outlined in their class's colour, with names where they fit."""
 
-import colorsys
+import difflib
 import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from PIL import Image, ImageDraw
 
-from upsnet.console import printable
-from upsnet.inference.fonts import Font, font_for
-from upsnet.inference.measures import PixelBox, measure
-from upsnet.structures import Categories
+from upsnet.categories import Categories
+from upsnet.data.classes import is_background
+from upsnet.errors import InputError, UpsnetError
+from upsnet.inference.captions import Caption, write_captions
+from upsnet.inference.colors import class_colors, shade
+from upsnet.inference.measures import Measure, measure
 
-Color = tuple[int, int, int]
-Box = tuple[float, float, float, float]
-
-TINT = 0.5  # the colour's fraction of a pixel
-GOLDEN = (math.sqrt(5) - 1) / 2  # multiples of it, modulo 1, stay far apart
-LONGEST_NAME = 32
+_BAND_PIXELS = 1 << 20  # painted at a time, so that a huge image needs little more than its copy
+_USUAL_SIDE = 512  # pixels; lines and letters grow with an image beyond it
+_USUAL_LINE = 1.6  # pixels wide, at that side
+_STUFF, _OBJECT = 1, 2
 
 
 @dataclass(frozen=True)
-class _Label:
-    text: str
-    font: Font
-    group: int  # the class
-    segment: int
-    box: PixelBox  # the segment's
-    color: Color
+class Style:
+    """How an overlay looks."""
+
+    opacity: float = 0.45  # of the tint
+    outlines_only: bool = False
+    hide: Collection[str] = ()  # names of classes; a text may hold several, with commas between
+    labels: bool = True
+    legend: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.opacity <= 1:
+            raise InputError(f"The opacity cannot be {self.opacity}. Give a number from 0 to 1, such as 0.45.")
+
+    def shown(self, categories: Categories) -> np.ndarray:
+        """bool [C]: which classes are drawn. `background` never is."""
+        names, hidden = [c.name for c in categories], set[str]()
+        for text in [self.hide] if isinstance(self.hide, str) else map(str, self.hide):
+            hidden |= {text} if text in names else {name.strip() for name in text.split(",")}
+        for name in sorted(hidden - set(names)):
+            (nearest,) = difflib.get_close_matches(name, names, n=1, cutoff=0)
+            raise InputError(f"The model has no class {name!r} to hide. Did you mean {nearest!r}?")
+        return np.array([c.name not in hidden and (c.isthing or not is_background(c.name)) for c in categories])
 
 
 def draw(
@@ -37,112 +52,114 @@ def draw(
     classes: np.ndarray,
     categories: Categories,
     scores: np.ndarray | None = None,
+    style: Style = Style(),
     *,
     steady: bool = False,
 ) -> np.ndarray:
     """Draw `ids` ([H, W]; 0 is void, and 1..S have `classes` and `scores`) over a copy of `image` (uint8 RGB).
 
-    Instances of one class differ in shade unless `steady`, which keeps a video from flickering.
+    Objects of one class differ in shade and the legend takes the emptiest corner, unless `steady`, which keeps a video
+    from flickering.
     """
-    things = [categories[index].isthing for index in classes]
-    colors = [class_color(categories, int(index)) for index in classes]
+    shown, of_class = style.shown(categories), class_colors(categories)
+    segments = [segment for segment in measure(ids) if shown[classes[segment.id - 1]]]
+    objects = [segment for segment in segments if classes[segment.id - 1] >= categories.num_stuff]
+    colors = {segment.id: of_class[classes[segment.id - 1]] for segment in segments}
     if not steady:
-        colors = [_shade(color, n) if things[n] else color for n, color in enumerate(colors)]
-    scale = math.sqrt(ids.size) / 512
-    picture = _paint(image, ids, np.array([(0, 0, 0), *colors], np.uint8), np.array([False, *things]), scale)
-
-    labels, size = [], max(10, round(11 * scale))
-    for id_, _, box in sorted(measure(ids), key=lambda segment: -segment[1]):
-        n = id_ - 1
-        name = printable(" ".join(categories[classes[n]].name.split()))
-        font, is_legible = font_for(name, size)
-        if not is_legible:
-            name = f"class {categories[classes[n]].id}"
-        text = name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}..."
-        if scores is not None and things[n]:
-            text += f" {scores[n]:.0%}"
-        labels.append(_Label(text, font, int(classes[n]), id_, box, colors[n]))
-    return _write_labels(picture, ids, labels, size)
-
-
-def class_color(categories: Categories, index: int) -> Color:
-    """The data set's own colour for a class, or else one that stands apart from its neighbours'."""
-    category = categories[index]
-    if category.color is not None:
-        return category.color
-    saturation, value = (0.8, 1.0) if category.isthing else (0.6, 0.85)
-    return _rgb(0.58 + index * GOLDEN, saturation, value)
-
-
-def _rgb(hue: float, saturation: float, value: float) -> Color:
-    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(hue % 1, saturation, value))
-    return red, green, blue
-
-
-def _shade(color: Color, number: int) -> Color:
-    hue, saturation, value = colorsys.rgb_to_hsv(*(part / 255 for part in color))
-    turn, dim = number * GOLDEN % 1 - 0.5, number * math.sqrt(2) % 1
-    return _rgb(hue + 0.07 * turn, saturation, value * (1 - 0.25 * dim))
-
-
-def _paint(image: np.ndarray, ids: np.ndarray, palette: np.ndarray, is_thing: np.ndarray, scale: float) -> np.ndarray:
-    """Tint and outline the segments. `palette` and `is_thing` are indexed by id. Void is black, so it is dimmed."""
-    # The photo's own colours are muted, so that one class looks alike everywhere.
-    grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    picture = cv2.addWeighted(cv2.addWeighted(image, 0.5, grey, 0.5, 12), 1 - TINT, palette[ids], TINT, 0)
-
-    reach = max(1, round(scale))
-    kernel = np.ones((2 * reach + 1, 2 * reach + 1), np.uint8)
-    edge = cv2.morphologyEx(ids.astype(np.float32), cv2.MORPH_GRADIENT, kernel) > 0
-    outlines = np.where(is_thing[:, None], 255 - (255 - palette) // 3, palette * 0.6).astype(np.uint8)
-    edge &= ids > 0
-    picture[edge] = outlines[ids[edge]]
+        colors |= {segment.id: shade(colors[segment.id], segment.id) for segment in objects}
+    scale = math.sqrt(ids.size) / _USUAL_SIDE
+    width = _line_width(scale, [] if steady else objects)
+    stuff = colors.keys() - {segment.id for segment in objects}
+    picture = paint(image, ids, colors, 0 if style.outlines_only else style.opacity, width, stuff)
+    captions = [
+        Caption(segment, categories[index], of_class[index], None if scores is None else float(scores[segment.id - 1]))
+        for segment in segments
+        for index in [classes[segment.id - 1]]
+    ]
+    write_captions(picture, ids, captions, scale, labels=style.labels, legend=style.legend, steady=steady)
     return picture
 
 
-def _write_labels(picture: np.ndarray, ids: np.ndarray, labels: list[_Label], size: int) -> np.ndarray:
-    """Name the largest segment of each class, then each other that its label would not hide. No two labels overlap."""
-    canvas = Image.fromarray(picture)
-    pen = ImageDraw.Draw(canvas, "RGBA")
-    largest = {label.group: label for label in reversed(labels)}
-    height = 1.45 * size
-    taken: list[Box] = []
-    for label in sorted(labels, key=lambda label: largest[label.group] is not label):
-        x1, y1, x2, y2 = label.box
-        width = height + label.font.getlength(label.text)
-        crowded = (x2 - x1) * (y2 - y1) < 3 * width * height
-        if (crowded and largest[label.group] is not label) or width > canvas.width or 3 * height > canvas.height:
-            continue
-        x, y = _innermost(ids[y1:y2, x1:x2] == label.segment)
-        beside = [y1 - height - 1, y2 + 1]
-        inside = [y1 + y - height / 2]
-        left = min(max(x1 + x - width / 2, 0), canvas.width - width)
-        for top in beside + inside if crowded else inside + beside:
-            top = min(max(top, 0), canvas.height - height)
-            place = (left, top, left + width, top + height)
-            if not any(_overlap(place, other) for other in taken):
-                taken.append(place)
-                _draw_label(pen, label, place)
-                break
-    return np.array(canvas)
+def resized(image: np.ndarray, side: int) -> np.ndarray:
+    """A uint8 RGB image with its longer side at `side`."""
+    factor = side / max(image.shape[:2])
+    size = [max(1, round(length * factor)) for length in image.shape[1::-1]]
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_CUBIC)
 
 
-def _draw_label(pen: ImageDraw.ImageDraw, label: _Label, place: Box) -> None:
-    """Draw a dark tag. Its dot ties the name to a colour where the tag lies beside its segment."""
-    left, top, _, bottom = place
-    height, middle = bottom - top, (top + bottom) / 2
-    pen.rounded_rectangle(place, height / 4, fill=(16, 18, 24, 200))
-    pen.ellipse((left + 0.2 * height, middle - 0.2 * height, left + 0.6 * height, middle + 0.2 * height), label.color)
-    pen.text((left + 0.78 * height, middle), label.text, fill="white", font=label.font, anchor="lm")
+def resized_ids(ids: np.ndarray, image: np.ndarray) -> np.ndarray:
+    """An id map at the size of an image. Drawing after resizing keeps lines and letters sharp."""
+    return cv2.resize(ids.astype(np.int32, copy=False), image.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
 
 
-def _innermost(mask: np.ndarray) -> tuple[int, int]:
-    """The (x, y) farthest from a mask's edge; among equals, the middle one."""
-    depth = cv2.distanceTransform(np.pad(mask, 1).astype(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1]
-    rows, columns = np.nonzero(depth >= 0.98 * depth.max())
-    middle = np.argmin((rows - rows.mean()) ** 2 + (columns - columns.mean()) ** 2)
-    return int(columns[middle]), int(rows[middle])
+def paint(
+    image: np.ndarray,
+    ids: np.ndarray,
+    colors: Mapping[int, Sequence[int]],
+    opacity: float,
+    line_width: float = _USUAL_LINE,
+    stuff: Collection[int] = (),
+) -> np.ndarray:
+    """A copy of the image with the segments in `colors` tinted, and outlined on the inside. No other pixel changes.
+
+    The segments in `stuff` stand back: their tint is lighter, and beside an object they have no line of their own.
+    """
+    fills = np.zeros((max(colors, default=0) + 2, 4), np.uint8)  # R, G, B and the kind, by id; higher ids take the last
+    rows = [(*color, _STUFF if id_ in stuff else _OBJECT) for id_, color in colors.items()]
+    fills[list(colors)] = np.reshape(rows, (-1, 4))
+    # Against a tint a line must be lighter to show. Against the bare photo the full colour shows best.
+    lines = 255 - (255 - fills[:, :3].astype(np.float32)) * (1 - 0.7 * opacity)
+    picture, margin = np.array(image, order="C"), math.ceil(line_width) + 3
+    height = max(4 * margin, _BAND_PIXELS // ids.shape[1])
+    for top in range(0, len(ids), height):
+        band, above = picture[top : top + height], min(top, margin)
+        around, own = ids[top - above : top + height + margin], slice(above, above + height)
+        fill = fills.view(np.uint32)[:, 0].take(around, mode="clip").view(np.uint8).reshape(*around.shape, 4)
+        is_stuff, is_object = (cv2.extractChannel(fill, 3) == kind for kind in (_STUFF, _OBJECT))
+        for where, strength in ((is_stuff[own], opacity**1.4), (is_object[own], opacity)):
+            if strength and where.any():
+                cv2.copyTo(_tinted(band, fill[own], strength), where.view(np.uint8), band)
+        reach = np.ones((2 * math.ceil(line_width) + 1,) * 2, np.uint8)
+        is_lone_stuff = is_stuff & ~cv2.dilate(is_object.view(np.uint8), reach).view(bool)
+        cover = _line_cover(around, line_width)
+        cover = (cover * is_object + cover // 3 * 2 * is_lone_stuff)[own]
+        on_line = np.flatnonzero(cover)
+        pixels, weights = band.reshape(-1, 3), cover.reshape(-1, 1)[on_line] / np.float32(255)
+        pixels[on_line] = np.rint(pixels[on_line] * (1 - weights) + lines[around[own].ravel()[on_line]] * weights)
+    return picture
 
 
-def _overlap(a: Box, b: Box) -> bool:
-    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
+def encode(overlay: np.ndarray, suffix: str) -> bytes:
+    """A uint8 RGB picture as a JPEG or PNG file. The array is spoilt, which saves a copy of it."""
+    full_color = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]  # keeps thin lines sharp
+    settings = [] if suffix == ".png" else [cv2.IMWRITE_JPEG_QUALITY, 92, *full_color]
+    for band in np.array_split(overlay, -(-overlay[..., 0].size // _BAND_PIXELS)):
+        band[:] = cv2.cvtColor(band, cv2.COLOR_RGB2BGR)
+    worked, content = cv2.imencode(suffix, overlay, settings)
+    if not worked:
+        raise UpsnetError(f"OpenCV cannot encode {overlay.shape[1]}x{overlay.shape[0]} pixels as {suffix}.")
+    return content.tobytes()
+
+
+def _tinted(photo: np.ndarray, fill: np.ndarray, opacity: float) -> np.ndarray:
+    """The photo under a fill. Its colours fade faster than its detail, so that one class looks alike everywhere."""
+    grey = cv2.cvtColor(cv2.cvtColor(photo, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    muted = cv2.addWeighted(photo, 1 - math.sqrt(opacity), grey, math.sqrt(opacity), 0)
+    return cv2.addWeighted(muted, 1 - opacity, cv2.cvtColor(fill, cv2.COLOR_RGBA2RGB), opacity, 0)
+
+
+def _line_cover(ids: np.ndarray, width: float) -> np.ndarray:
+    """uint8 [H, W]: how much of each pixel a smoothed line covers that reaches `width` to each side of all borders."""
+    across, down = ids[:, 1:] != ids[:, :-1], ids[1:] != ids[:-1]
+    inner = np.ones(ids.shape, bool)
+    for side, differs in ((inner[:, 1:], across), (inner[:, :-1], across), (inner[1:], down), (inner[:-1], down)):
+        side &= ~differs
+    depth = cv2.distanceTransform(inner.view(np.uint8), cv2.DIST_L2, 3)
+    depth = cv2.GaussianBlur(np.minimum(depth, width + 2), (3, 3), 0.7)
+    return cv2.convertScaleAbs(np.clip(width + 0.1 - depth, 0, 1), alpha=255)
+
+
+def _line_width(scale: float, objects: list[Measure]) -> float:
+    """Lines grow with the image, but never so far that they would fill a typical object."""
+    typical_side = math.sqrt(np.median([segment.area for segment in objects])) if objects else math.inf
+    return max(1.2, min(_USUAL_LINE * scale, typical_side / 10))

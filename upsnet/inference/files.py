@@ -7,6 +7,7 @@ from pathlib import Path
 
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON
+from upsnet.inference.drawing import Style
 from upsnet.inference.inputs import find_inputs
 from upsnet.inference.job import Job
 from upsnet.inference.listing import OVERLAY_FOLDER, Listing
@@ -36,11 +37,13 @@ def predict_files(
     device: Device = None,
     formats: Sequence[str] = (),
     tolerance: float = 0,
+    style: Style | None = Style(),  # noqa: B008 - it is frozen
     check_stop: Callable[[], None] = lambda: None,
 ) -> Summary:
     """Segment every input that can be read, and write the results.
 
-    `tolerance` is how many pixels simplified polygons may stray. `check_stop` is called between images, and may raise.
+    `tolerance` is how many pixels simplified polygons may stray. With no `style` there are no overlays. `check_stop` is
+    called between images, and may raise.
     """
     inputs = find_inputs(paths, output)
     for message in inputs.describe_skipped():
@@ -50,6 +53,8 @@ def predict_files(
     writers = {name: find_writer(name) for name in formats}
     stored = read_model(weights)
     config, categories = configure(stored, stored.config, overrides), stored.categories
+    if style:
+        style.shown(categories)  # refuses an unknown class before any work
     predictor = build_predictor(stored, config, device)
     origin = Origin(str(weights.expanduser().absolute()), stored.checksum, inference_settings(config))
     del stored  # the predictor has its own copy of the weights
@@ -64,7 +69,7 @@ def predict_files(
         for target in targets.values():
             target.check(item.location for item in inputs.media)
         listing = Listing(folder, origin, categories, [str(path) for path in inputs.skipped])
-        problems = Job(predictor, folder, listing, check_stop).run(inputs.media)
+        problems = Job(predictor, folder, listing, style, check_stop).run(inputs.media)
         if listing.added:
             for name, target in targets.items():
                 with target.rewriting(listing) as entries:

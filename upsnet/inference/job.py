@@ -1,6 +1,5 @@
 """Segmenting files into a folder of results."""
 
-import io
 import itertools
 import logging
 import time
@@ -8,38 +7,55 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
-from PIL import Image
+import numpy as np
 
 from upsnet.console import progress
-from upsnet.data.images import encode_ids
+from upsnet.data.images import encode_ids, read_header, read_pixels
 from upsnet.errors import InputError, is_out_of_memory
+from upsnet.inference.background import Background
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record
-from upsnet.inference.drawing import draw
+from upsnet.inference.drawing import Style, draw, encode
 from upsnet.inference.georeference import read_georeference
 from upsnet.inference.inputs import Input
 from upsnet.inference.listing import OVERLAY_FOLDER, Listing
 from upsnet.inference.prediction import Prediction
-from upsnet.inference.predictor import Predictor
 from upsnet.inference.video import read_video, write_video
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 30.0  # of the listing, so that a kill loses little
+LARGE_PIXELS = 1 << 24  # a larger image is worked on alone, so that memory never holds two
+
+
+class Model(Protocol):
+    """What a job needs of a predictor."""
+
+    def predict(self, pixels: np.ndarray, name: object = ...) -> Prediction: ...
 
 
 class Job:
     """Writes an id map and an overlay for each input, and lists them however the work ends.
 
-    `check_stop` is called before each image and frame, and ends the job by raising.
+    While the model runs on an image, one thread reads the next, and another draws and writes the last. Only that
+    thread touches the folder meanwhile. With no `style` there are no overlays. `check_stop` is called before each image
+    and frame, and ends the job by raising.
     """
 
     def __init__(
-        self, predictor: Predictor, folder: OutputFolder, listing: Listing, check_stop: Callable[[], None]
+        self,
+        predictor: Model,
+        folder: OutputFolder,
+        listing: Listing,
+        style: Style | None,
+        check_stop: Callable[[], None],
     ) -> None:
         self._predictor, self._folder, self._listing, self._check_stop = predictor, folder, listing, check_stop
+        self._style = style
         self._taken = {f"{PANOPTIC_FOLDER}/{Path(PREDICTIONS_MARK).stem}.png"}  # its labels would replace the mark
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
         self._problems: list[str] = []
@@ -48,10 +64,7 @@ class Job:
         """Segment every input that can be read, and return a message for each of the others."""
         images = [item for item in inputs if not item.is_video]
         try:
-            with progress(len(images), "Segmenting", visible=bool(images)) as bar:
-                for item in images:
-                    self._image(item)
-                    bar.advance()
+            self._images(images)
             for item in inputs:
                 if item.is_video:
                     self._video(item)
@@ -74,44 +87,76 @@ class Job:
 
     @contextmanager
     def _attempting(self, item: Input) -> Iterator[None]:
-        self._check_stop()
         try:
             yield
         except InputError as error:
             log.warning("%s", error)
             self._problems.append(str(error))
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) and not hasattr(error, "__notes__"):  # the writer has named its own image
                 error.add_note(f"It ran out on {item.path}.")
             raise
 
-    def _image(self, item: Input) -> None:
+    def _images(self, images: list[Input]) -> None:
+        with (
+            progress(len(images), "Segmenting", visible=bool(images)) as bar,
+            Background[np.ndarray | None]() as reader,
+            Background[None]() as writer,
+        ):
+            for item, following in itertools.zip_longest(images, images[1:]):
+                self._check_stop()
+                self._image(item, following, reader, writer)
+                bar.advance()
+
+    def _image(
+        self, item: Input, following: Input | None, reader: Background[np.ndarray | None], writer: Background[None]
+    ) -> None:
+        pixels = reader.wait()
+        if following:
+            reader.start(partial(_read_ahead, following.path))
         with self._attempting(item):
-            prediction, picture = self._predictor(item.path), io.BytesIO()
-            Image.fromarray(prediction.draw()).save(picture, "JPEG", quality=92, subsampling=0)
+            if pixels is None:
+                writer.wait()
+                pixels = read_pixels(item.path)
+            found = self._predictor.predict(pixels, item.path)
+            writer.start(partial(self._store_image, item, found))
+            if found.ids.size > LARGE_PIXELS:
+                writer.wait()
+
+    def _store_image(self, item: Input, found: Prediction) -> None:
+        with self._attempting(item):
             name = self._free_name(item.stem, (PANOPTIC_FOLDER, ".png"), (OVERLAY_FOLDER, ".jpg"))
-            details: Record = {"overlay": f"{name}.jpg"}
+            details: Record = {"overlay": f"{name}.jpg"} if self._style else {}
             if georeference := read_georeference(item.path):
                 details["georeference"] = asdict(georeference)
-            self._store(item, name, prediction, details, picture.getvalue())
+            self._store(item, name, found, details, self._style and encode(_drawn(found, self._style), ".jpg"))
+            if not self._style:
+                self._folder.remove(f"{OVERLAY_FOLDER}/{name}.jpg")  # it shows the result that was just replaced
 
     def _video(self, item: Input) -> None:
+        self._check_stop()
         with self._attempting(item), read_video(item.path) as video:
             stem = self._free_name(item.stem, (OVERLAY_FOLDER, ".mp4"))
-            overlay = f"{OVERLAY_FOLDER}/{stem}.mp4"
+            overlay, details = f"{OVERLAY_FOLDER}/{stem}.mp4", {"overlay": f"{stem}.mp4"} if self._style else {}
             self._folder.remove(overlay)  # it may be a hard link of a copy
-            with (
-                write_video(self._folder.claim(overlay), video.rate, video.shape) as append,
-                progress(video.count or None, item.path.name) as bar,
-            ):
+
+            def store(number: int, found: Prediction) -> None:
+                if self._style:
+                    append(_drawn(found, self._style, steady=True))
+                name = self._free_name(f"{stem}_{number:06d}", (PANOPTIC_FOLDER, ".png"))
+                self._store(item, name, found, {"frame": number, **details})
+
+            with ExitStack() as stack:
+                if self._style:
+                    append = stack.enter_context(write_video(self._folder.claim(overlay), video.rate, video.shape))
+                bar = stack.enter_context(progress(video.count or None, item.path.name))
+                writer = stack.enter_context(Background[None]())
                 for number, frame in enumerate(video.frames):
-                    found = self._predictor(frame)
-                    append(draw(frame, found.ids, found.classes, found.categories, found.scores, steady=True))
-                    name = self._free_name(f"{stem}_{number:06d}", (PANOPTIC_FOLDER, ".png"))
-                    self._store(item, name, found, {"frame": number, "overlay": f"{stem}.mp4"})
+                    writer.start(partial(store, number, self._predictor.predict(frame, item.path)))
                     bar.advance()
                     self._check_stop()
-            self._folder.seal([overlay])
+            if self._style:
+                self._folder.seal([overlay])
 
     def _store(self, item: Input, name: str, found: Prediction, details: Record, overlay: bytes | None = None) -> None:
         if not self._listing.added and self._listing.from_other_models:
@@ -141,3 +186,17 @@ class Job:
                 log.warning("%s has changed since upsnet wrote it, so it stays.", self._folder.root / file)
         self._taken.update(file.casefold() for file in files)
         return name
+
+
+def _read_ahead(path: Path) -> np.ndarray | None:
+    """An image's pixels, or None if it is large or cannot be read. It is then read in its turn, with any error."""
+    try:
+        header = read_header(path)
+        return read_pixels(path) if header.height * header.width <= LARGE_PIXELS else None
+    except Exception as error:
+        log.debug("%s could not be read ahead: %s", path, error)
+        return None
+
+
+def _drawn(found: Prediction, style: Style, steady: bool = False) -> np.ndarray:
+    return draw(found.image, found.ids, found.classes, found.categories, found.scores, style, steady=steady)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
+from upsnet.categories import Categories
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import (
     FORMAT_VERSION,
@@ -23,7 +24,6 @@ from upsnet.inference.origin import Origin
 from upsnet.inference.prediction import Segment
 from upsnet.storage.integrity import file_checksum
 from upsnet.storage.ownership import OutputFolder
-from upsnet.structures import Categories
 
 log = logging.getLogger(__name__)
 

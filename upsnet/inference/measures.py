@@ -1,19 +1,43 @@
 """The sizes and places of the segments of an id map, as plain Python numbers."""
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
+from pycocotools import mask as coco_mask
 
 from upsnet.data.regions import Regions
 
 PixelBox = tuple[int, int, int, int]  # x1 y1 x2 y2, so that `ids[y1:y2, x1:x2]` holds the segment
 
 
-def measure(ids: np.ndarray) -> list[tuple[int, int, PixelBox]]:
+class Measure(NamedTuple):
+    id: int
+    area: int  # in pixels
+    box: PixelBox
+
+
+def measure(ids: np.ndarray) -> list[Measure]:
     """The id, area and box of each segment in an [H, W] map, by id and without void."""
     regions = Regions(ids)
     rows = zip(regions.values.tolist(), regions.areas.tolist(), regions.boxes.astype(int).tolist(), strict=True)
-    return [(id_, area, tuple(box)) for id_, area, box in rows if id_]
+    return [Measure(id_, area, tuple(box)) for id_, area, box in rows if id_]
+
+
+def mask_in_box(ids: np.ndarray, id_: int, box: PixelBox) -> np.ndarray:
+    """A segment's pixels within its box: bool [y2 - y1, x2 - x1]."""
+    return ids[box[1] : box[3], box[0] : box[2]] == id_
+
+
+def run_lengths(crop: np.ndarray, left: int, top: int, shape: tuple[int, ...]) -> dict[str, Any]:
+    """COCO's compressed RLE of an image that is empty but for a bool crop at (left, top). Only the crop costs time."""
+    height, width = shape
+    rows, columns = np.nonzero(np.diff(crop, axis=0, prepend=False, append=False))
+    changes, repeats = np.unique((left + columns) * height + top + rows, return_counts=True)
+    # A run that ends one column and begins the next is one run.
+    counts = np.diff(changes[(repeats == 1) & (changes < height * width)], prepend=0, append=height * width)
+    encoded = coco_mask.frPyObjects({"size": [height, width], "counts": counts.tolist()}, height, width)
+    return {"size": [height, width], "counts": encoded["counts"].decode()}
 
 
 def centroid(mask: np.ndarray) -> tuple[float, float]:

@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from upsnet.categories import VOID
 from upsnet.config import Config
 from upsnet.data.channels import to_rgb
 from upsnet.data.labels import Labelled
@@ -19,12 +20,11 @@ from upsnet.evaluation.crops import Window, side_by_side
 from upsnet.evaluation.disputes import Dispute, find_disputes
 from upsnet.evaluation.identity import Data, Weights
 from upsnet.evaluation.records import Record, as_stored, as_text
-from upsnet.inference.drawing import class_color
+from upsnet.inference.colors import class_colors
 from upsnet.inference.origin import inference_settings
 from upsnet.inference.predictor import Device, build_predictor
 from upsnet.report.templates import fill_template, jpeg_url
 from upsnet.storage.ownership import open_output
-from upsnet.structures import VOID
 from upsnet.weights.model_file import read_model
 
 LISTED = 200
@@ -73,7 +73,7 @@ def _describe(disputes: list[Dispute], split: Split) -> tuple[list[Record], list
             }
             described[dispute] = (
                 row,
-                _close_up(truth, mask, dispute.segment, class_color(split.categories, dispute.label)),
+                _close_up(truth, mask, dispute.segment, class_colors(split.categories)[dispute.label]),
             )
     return [described[dispute][0] for dispute in disputes], [described[dispute][1] for dispute in disputes]
 

@@ -20,7 +20,7 @@ ANEW = "Choose another `output` to start anew; `train.init_from` can carry a mod
 # Where things lie and how the work is spread. The data's identity stands in for its paths.
 _LOCAL_KEYS = {
     *("output", "data.root", "data.train_labels", "data.train_images", "data.val_labels", "data.val_images"),
-    "data.workers",
+    *("data.workers", "data.cache_megabytes"),
 }
 _BOOKKEEPING_KEYS = {
     *("format_version", "auto", "train.log_every", "train.trackers", "train.timeout", "train.final_eval"),

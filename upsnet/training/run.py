@@ -14,9 +14,11 @@ from upsnet.config import Config
 from upsnet.data.loader import Loader
 from upsnet.data.opening import open_training
 from upsnet.data.reuse import ReusedSamples
+from upsnet.inference.colors import Color
 from upsnet.training.callbacks.events import Callback, Callbacks
 from upsnet.training.callbacks.standard import standard_callbacks
 from upsnet.training.callbacks.trackers import check_trackers
+from upsnet.training.colors import inherited_colors, recolored
 from upsnet.training.conclusion import conclude
 from upsnet.training.context import Context
 from upsnet.training.folder import FORMAT_VERSION, FolderInUse, RunFolder
@@ -84,6 +86,7 @@ class _Rank:
         self.state: TrainingState | None = None
         self.folder: RunFolder | None = None
         self.callbacks = Callbacks([])
+        self.colors: dict[str, Color] = {}  # of the classes, where they are inherited
 
     def work(self) -> TrainingResult:
         cluster = self.cluster
@@ -94,10 +97,11 @@ class _Rank:
             return config
         self.state = self.state or TrainingState(config, self.train.categories, self.data, cluster)
         self.state.broadcast(cluster)
-        context = Context(
-            self.state, cluster, self.train, self.val, self.tuning, self.requests, self.callbacks, self.folder
-        )
-        validation = Validation(context, self.val) if self.val is not None and self.val.labelled else None
+        self.colors = cluster.broadcast(self.colors)
+        self.state.categories = recolored(self.train, self.colors).categories
+        val = None if self.val is None else recolored(self.val, self.colors)
+        context = Context(self.state, cluster, self.train, val, self.tuning, self.requests, self.callbacks, self.folder)
+        validation = Validation(context, val) if val is not None and val.labelled else None
         hooks = [Reporting(context), Saving(context), Stopping(context), validation, Resizing(context)]
         try:
             with closing(self._loader(self.state)) as loader, self.requests.listening(signal.SIGTERM, signal.SIGINT):
@@ -138,6 +142,7 @@ class _Rank:
         folder.begin(self.state.config, self.state.progress.step)
         self.cluster.watchdog.log_file = (folder.path / "train.log").resolve()
         self.train_log.open(self.cluster.watchdog.log_file)
+        self.colors = inherited_colors(self.config.train.init_from, self.train.categories, folder)
         self._announce(self.state, folder, resized)
         if not self.callbacks.members:
             self.callbacks.members = [*standard_callbacks(self.state, folder), *self.user_callbacks]
@@ -155,7 +160,8 @@ class _Rank:
         )
         log.info("%s", message)
         kind = "resized" if resized else "resumed" if step else "started"
-        folder.record(step, kind, message, format_version=FORMAT_VERSION)
+        colors = {"colors": {name: list(color) for name, color in self.colors.items()}} if self.colors else {}
+        folder.record(step, kind, message, format_version=FORMAT_VERSION, **colors)
         for split in filter(None, (self.train, self.val)):
             for repair, count in split.repairs.items():
                 folder.record(0, "data_repair", f"{split.name}: {count} x {repair}", count=count)

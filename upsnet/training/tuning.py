@@ -55,7 +55,7 @@ def tune_best_model(run: Context, final: Config) -> None:
     if earlier := cluster.broadcast(best if is_earlier else None):
         cluster.watchdog.note(f"tuning {BEST}", slow=True)
         model = replace(earlier, config=state.config).build().to(cluster.device)
-        final = _tuned(run, Predictor(model, state.config.test), BEST)
+        final = _tuned(run, Predictor(model, state.config.test, warns=False), BEST)
     if best:
         run.folder.rewrite_best(replace(best, config=final))
 

@@ -28,10 +28,10 @@ TRIAL_IMAGES = 2  # on each rank, to time
 
 @contextmanager
 def predictor_for(run: Context, activity: str, test: TestConfig | None = None) -> Iterator[Predictor]:
-    """The live model as a predictor for a block, under `test` or else the run's settings."""
+    """The live model as a predictor for a block: under the final settings `test`, or else quietly under the run's."""
     run.cluster.watchdog.note(activity, slow=True)
     try:
-        yield Predictor(run.state.model.eval(), test or run.state.config.test)
+        yield Predictor(run.state.model.eval(), test or run.state.config.test, warns=test is not None)
     finally:
         run.state.model.train()
 

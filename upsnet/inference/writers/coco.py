@@ -3,13 +3,10 @@
 import itertools
 import json
 
-import numpy as np
-from pycocotools import mask as coco_mask
-
 from upsnet.inference.coco_format import Record, info_record, json_list, segment_record
-from upsnet.inference.prediction import Segment
+from upsnet.inference.measures import run_lengths
 from upsnet.inference.writers.folder import FormatFolder
-from upsnet.inference.writers.results import Result, Results
+from upsnet.inference.writers.results import Results
 
 
 def write(results: Results, folder: FormatFolder) -> None:
@@ -30,16 +27,5 @@ def write(results: Results, folder: FormatFolder) -> None:
             file_name, (height, width) = folder.add_image(result, "images"), result.ids.shape
             images.append({"id": image_id, "file_name": file_name, "height": height, "width": width})
             for segment in result.segments:
-                own = {"id": next(ids), "image_id": image_id, "segmentation": _run_lengths(result, segment)}
-                append(segment_record(segment) | own)
-
-
-def _run_lengths(result: Result, segment: Segment) -> Record:
-    """The segment as a compressed RLE. It is found within the box, so that its cost does not grow with the image."""
-    (height, width), (left, top) = result.ids.shape, segment.box[:2]
-    columns, rows = np.nonzero(np.diff(result.mask(segment).T, axis=1, prepend=False, append=False))
-    changes, repeats = np.unique((left + columns) * height + top + rows, return_counts=True)
-    # A run that ends one column and begins the next is one run.
-    counts = np.diff(changes[(repeats == 1) & (changes < height * width)], prepend=0, append=height * width)
-    encoded = coco_mask.frPyObjects({"size": [height, width], "counts": counts.tolist()}, height, width)
-    return {"size": [height, width], "counts": encoded["counts"].decode()}
+                mask = run_lengths(result.mask(segment), *segment.box[:2], result.ids.shape)
+                append(segment_record(segment) | {"id": next(ids), "image_id": image_id, "segmentation": mask})

@@ -4,11 +4,13 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from upsnet.data.originals import ORIGINALS_KEY, Content, Originals
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import Record, info_record
+from upsnet.inference.json_text import json_pieces
 from upsnet.inference.listing import Entry, Listing
 from upsnet.inference.origin import Origin
 from upsnet.inference.writers.image_copies import ImageCopier
@@ -38,8 +40,19 @@ class FormatFolder:
         self._written.add(name)
 
     def write_text(self, name: str, text: str) -> None:
-        with self.writing(name) as partial:
-            partial.write_bytes(text.encode(errors="backslashreplace"))
+        self.write_pieces(name, [text])
+
+    def write_pieces(self, name: str, pieces: Iterable[str]) -> None:
+        """Write a text as its pieces come, so that it is never held whole."""
+        with (
+            self.writing(name) as path,
+            path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            file.writelines(pieces)
+
+    def write_json(self, name: str, content: Record) -> None:
+        """Write what `json_pieces` takes."""
+        self.write_pieces(name, chain(json_pieces(content), "\n"))
 
     def add_image(self, result: Result, subfolder: str = "", *, for_browser: bool = False) -> str:
         """Put the result's own image, upright, into a subfolder, and return its file name there."""

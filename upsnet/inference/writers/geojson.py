@@ -1,16 +1,15 @@
 """GeoJSON for QuPath and QGIS: a file for each image, in map coordinates if it is a GeoTIFF and else in pixels."""
 
-import json
 import logging
 
 import numpy as np
 
+from upsnet.categories import Category
 from upsnet.inference.coco_format import Record
 from upsnet.inference.outlines import signed_area
 from upsnet.inference.prediction import Segment
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Result, Results
-from upsnet.structures import Category
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +27,8 @@ def write(results: Results, folder: FormatFolder) -> None:
                 unnamed.append(result.source)
             else:
                 collection["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{epsg}"}}
-        collection["features"] = [_feature(result, s, categories[s.category_id]) for s in result.segments]
-        folder.write_text(f"{result.name}.geojson", json.dumps(collection) + "\n")
+        collection["features"] = (_feature(result, s, categories[s.category_id]) for s in result.segments)
+        folder.write_json(f"{result.name}.geojson", collection)
     if unnamed:
         log.warning(
             "The coordinate system of %s%s has no EPSG code, so the GeoJSON cannot name it. "
@@ -41,10 +40,10 @@ def write(results: Results, folder: FormatFolder) -> None:
 
 def _feature(result: Result, segment: Segment, category: Category) -> Record:
     parts = [
-        [_ring(result, polygon.outer, is_hole=False), *(_ring(result, hole, is_hole=True) for hole in polygon.holes)]
+        (_ring(result, ring, is_hole=number > 0) for number, ring in enumerate([polygon.outer, *polygon.holes]))
         for polygon in result.polygons(segment)
     ]
-    kind, coordinates = ("MultiPolygon", parts) if parts[1:] else ("Polygon", parts[0])
+    kind, coordinates = ("MultiPolygon", iter(parts)) if parts[1:] else ("Polygon", parts[0])
     return {
         "type": "Feature",
         "geometry": {"type": kind, "coordinates": coordinates},
@@ -64,9 +63,9 @@ def _feature(result: Result, segment: Segment, category: Category) -> Record:
     }
 
 
-def _ring(result: Result, ring: np.ndarray, *, is_hole: bool) -> list[list[float]]:
+def _ring(result: Result, ring: np.ndarray, *, is_hole: bool) -> np.ndarray:
     """The ring closed, and wound as the standard asks: with y upwards, outer ones anticlockwise and holes clockwise."""
     points = result.georeference.to_map(ring) if result.georeference else ring.astype(int)
     if (signed_area(points) < 0) != is_hole:
         points = points[::-1]
-    return np.vstack([points, points[0]]).tolist()
+    return np.vstack([points, points[0]])

@@ -3,13 +3,13 @@
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from upsnet.categories import Category
 from upsnet.console import printable
 from upsnet.data.formats.brush import encode_brush
 from upsnet.inference.coco_format import Record, json_list
 from upsnet.inference.prediction import Segment
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Result, Results
-from upsnet.structures import Category
 
 IMAGE_TAG, LABEL_TAG = "image", "label"
 
@@ -21,16 +21,18 @@ def write(results: Results, folder: FormatFolder) -> None:
             file_name = folder.add_image(result, "images", for_browser=True)
             prediction: Record = {
                 "model_version": f"upsnet {results.origin.checksum}",
-                "result": [_region(result, segment) for segment in result.segments],
+                "result": (_region(result, segment) for segment in result.segments),
             }
             if scores := [segment.score for segment in result.segments if segment.isthing]:
                 prediction["score"] = round(sum(scores) / len(scores), 4)  # for sorting the doubtful tasks first
-            append({"data": {"image": f"/data/local-files/?d=images/{quote(file_name)}"}, "predictions": [prediction]})
+            data = {"image": f"/data/local-files/?d=images/{quote(file_name)}"}
+            append({"data": data, "predictions": iter([prediction])})
     folder.write_text("config.xml", _interface(results.categories))
 
 
 def _region(result: Result, segment: Segment) -> Record:
     label = printable(segment.name)  # as in the interface, whose XML cannot hold control characters
+    rle = encode_brush(result.mask(segment), segment.box[:2], result.ids.shape)
     return {
         "id": f"segment{segment.id}",
         "type": "brushlabels",
@@ -40,7 +42,7 @@ def _region(result: Result, segment: Segment) -> Record:
         "original_height": result.ids.shape[0],
         "image_rotation": 0,
         "score": segment.score,
-        "value": {"format": "rle", "rle": encode_brush(result.ids == segment.id), "brushlabels": [label]},
+        "value": {"format": "rle", "rle": rle, "brushlabels": [label]},
     }
 
 

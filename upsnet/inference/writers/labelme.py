@@ -1,6 +1,6 @@
 """labelme: a JSON file beside each image, with a polygon for each part of an object."""
 
-import json
+from collections.abc import Iterator
 
 from upsnet.inference.coco_format import Record
 from upsnet.inference.writers.folder import FormatFolder
@@ -21,14 +21,14 @@ def write(results: Results, folder: FormatFolder) -> None:
             "imageHeight": result.ids.shape[0],
             "imageWidth": result.ids.shape[1],
         }
-        folder.write_text(f"{result.name}.json", json.dumps(content) + "\n")
+        folder.write_json(f"{result.name}.json", content)
 
 
-def _shapes(result: Result) -> list[Record]:
-    return [
+def _shapes(result: Result) -> Iterator[Record]:
+    return (
         {
             "label": segment.name,
-            "points": ring.round(2).tolist(),
+            "points": ring.round(2),
             "group_id": segment.id,
             "description": f"score {segment.score}" if segment.isthing else "",
             "shape_type": "polygon",
@@ -36,4 +36,4 @@ def _shapes(result: Result) -> list[Record]:
         }
         for segment in result.segments
         for ring in result.rings(segment)
-    ]
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from upsnet.categories import Categories, Category
 from upsnet.console import progress
 from upsnet.data.classes import BACKGROUND
 from upsnet.data.images import read_ids
@@ -14,11 +15,12 @@ from upsnet.errors import InputError
 from upsnet.inference.coco_format import Record, category_records
 from upsnet.inference.georeference import Georeference
 from upsnet.inference.listing import Entry
+from upsnet.inference.measures import mask_in_box
 from upsnet.inference.origin import Origin
-from upsnet.inference.outlines import Polygon, as_ring, trace
+from upsnet.inference.outlines import Polygon, trace
 from upsnet.inference.prediction import Segment
+from upsnet.inference.rings import as_ring
 from upsnet.storage.integrity import file_checksum
-from upsnet.structures import Categories, Category
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +37,7 @@ class Result:
 
     def mask(self, segment: Segment) -> np.ndarray:
         """The segment's pixels within its box: bool [y2 - y1, x2 - x1]."""
-        x1, y1, x2, y2 = segment.box
-        return self.ids[y1:y2, x1:x2] == segment.id
+        return mask_in_box(self.ids, segment.id, segment.box)
 
     def polygons(self, segment: Segment) -> list[Polygon]:
         """The segment's parts, each exactly outlined, with its holes."""

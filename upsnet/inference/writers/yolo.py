@@ -1,10 +1,13 @@
 """YOLO segmentation: a line for each object, which holds its class and one polygon."""
 
+from collections.abc import Iterator
+
 import yaml
 
-from upsnet.inference.outlines import joined
+from upsnet.inference.json_text import ROWS_AT_A_TIME
+from upsnet.inference.rings import joined
 from upsnet.inference.writers.folder import FormatFolder
-from upsnet.inference.writers.results import Results
+from upsnet.inference.writers.results import Result, Results
 
 
 def write(results: Results, folder: FormatFolder) -> None:
@@ -12,11 +15,7 @@ def write(results: Results, folder: FormatFolder) -> None:
     numbers = {category.id: number for number, category in enumerate(results.categories)}
     for result in results:
         folder.add_image(result, "images")
-        lines = []
-        for segment in result.segments:
-            points = joined(result.rings(segment)) / result.ids.shape[::-1]
-            lines.append(f"{numbers[segment.category_id]} {' '.join(f'{value:.7f}' for value in points.flat)}\n")
-        folder.write_text(f"labels/{result.name}.txt", "".join(lines))
+        folder.write_pieces(f"labels/{result.name}.txt", _lines(result, numbers))
     description = {
         "train": "images",
         "val": "images",  # Ultralytics refuses a file without it
@@ -24,3 +23,13 @@ def write(results: Results, folder: FormatFolder) -> None:
         "stuff": [category.name for category in results.categories if not category.isthing],
     }
     folder.write_text("data.yaml", yaml.safe_dump(description, sort_keys=False, allow_unicode=True))
+
+
+def _lines(result: Result, numbers: dict[int, int]) -> Iterator[str]:
+    """The text of a label file, in pieces. `numbers` has the class's number for each category's id."""
+    for segment in result.segments:
+        points = joined(result.rings(segment)) / result.ids.shape[::-1]
+        yield str(numbers[segment.category_id])
+        for start in range(0, len(points), ROWS_AT_A_TIME):
+            yield "".join(f" {value:.7f}" for value in points[start : start + ROWS_AT_A_TIME].ravel().tolist())
+        yield "\n"
