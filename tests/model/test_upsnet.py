@@ -87,7 +87,9 @@ def test_parameter_groups():
     for name, group in groups.items():
         is_matrix, in_backbone = model.get_parameter(name).ndim > 1, name.startswith("backbone.")
         is_output = name.split(".")[-2] in ("objectness", "deltas", "scores", "logits", "offset")
-        assert group == (in_backbone, 1, name.endswith("bias"), is_matrix, is_matrix and not (is_output or in_backbone))
+        is_hidden = is_matrix and not (is_output or in_backbone)
+        stages_above = 3 - int(name.split(".")[2]) if in_backbone else 0
+        assert group == (in_backbone, 1, name.endswith("bias"), is_matrix, is_hidden, stages_above)
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from tests.model.examples import PUBLISHED, TINY
+from tests.model.examples import BALANCED, PUBLISHED, TINY
 from tests.weights.examples import categories, vary
 from upsnet.config import load_config
 from upsnet.errors import InputError
@@ -87,3 +87,11 @@ def test_conventions_are_taken_over_in_both_directions_and_never_ignored(start, 
     assert "model.pixel_format=rgb" in caplog.text
     with pytest.raises(InputError, match="other conventions"):
         start(source=PUBLISHED, adopt=lambda config: config)
+
+
+def test_layers_that_all_classes_share_carry_over_whole(start, caplog):
+    trained, _, state = start(BALANCED, BALANCED)
+    changed = {name.rpartition(".")[0] for name in state if not torch.equal(state[name], trained[name])}
+    assert changed == {"box_head.scores", "semantic_head.logits"}
+    start(BALANCED)
+    assert "model.class_agnostic=true model.fpn.hidden_channels=24 model.box_head.layer_norm=true" in caplog.text

@@ -27,9 +27,12 @@ _BACKBONE_KEYS = tuple(f"model.backbone.{key}" for key in ("name", "options", "d
 _LAYER_KEYS = (
     "model.backbone.deformable_from",
     "model.head_norm",
+    "model.class_agnostic",
     "model.fpn.channels",
+    "model.fpn.hidden_channels",
     "model.fpn.global_context",
     "model.box_head.width",
+    "model.box_head.layer_norm",
     "model.mask_head.channels",
     "model.mask_head.layers",
 )
