@@ -18,7 +18,7 @@ demo: horovod  ## train on two ranks on generated scenes, score unseen ones and 
 	$(PYTHON) tools/demo.py
 
 test-tools: horovod
-	$(PYTHON) -m pip install --quiet --no-build-isolation --editable '.[dev,test]'
+	$(PYTHON) -m pip install --quiet --no-build-isolation --editable '.[dev,test,onnx,timm]'
 
 # A worker that runs out of tests takes over some of another's, so every core is busy to the end.
 test: test-tools  ## all but the slow tests

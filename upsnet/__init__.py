@@ -9,13 +9,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from upsnet.inference.predictor import load
+    from upsnet.inference.loading import load
     from upsnet.report.evaluate import evaluate
     from upsnet.training.api import train
 
 __version__ = "0.2.0"
 __all__ = ["evaluate", "load", "train"]
-_HOMES = {"evaluate": "report.evaluate", "load": "inference.predictor", "train": "training.api"}
+_HOMES = {"evaluate": "report.evaluate", "load": "inference.loading", "train": "training.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -24,6 +24,7 @@ COMMANDS = {  # and their modules
     "eval": "evaluate",
     "compare": "compare",
     "predict": "predict",
+    "export": "export",
     "check-data": "check_data",
     "import": "import_checkpoint",
     "replay": "replay",

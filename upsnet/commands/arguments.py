@@ -14,15 +14,19 @@ def add_settings(parser: ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help=SETTINGS_HELP)
 
 
-def add_paths_and_settings(parser: ArgumentParser, metavar: str, meaning: str) -> None:
+def add_paths_and_settings(parser: ArgumentParser, metavar: str, meaning: str, required: bool = True) -> None:
     """Take paths and settings in any order. They arrive as `args.paths` and `args.settings`."""
-    parser.add_argument("words", nargs="+", metavar=metavar, help=f"{meaning}; and {SETTINGS_HELP}")
+    count = "+" if required else "*"
+    parser.add_argument("words", nargs=count, default=[], metavar=metavar, help=f"{meaning}; and {SETTINGS_HELP}")
+
+
+def add_weights(parser: ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--weights", "--weight_path", required=True, type=Path, metavar="W", help=meaning)
 
 
 def add_model(parser: ArgumentParser) -> None:
-    weights_help = "a model.safetensors, or a published .pth checkpoint"
-    parser.add_argument("--weights", "--weight_path", required=True, type=Path, metavar="W", help=weights_help)
-    parser.add_argument("--device", help="such as cpu or cuda:1; unless given, a GPU where there is one")
+    add_weights(parser, "a model.safetensors, an exported .onnx file, or a published .pth checkpoint")
+    parser.add_argument("--device", help="such as cpu or cuda:1; unless given, a GPU where there is one, but for ONNX")
 
 
 def check_settings(settings: Sequence[str], experiment: str | Path | None = None) -> None:

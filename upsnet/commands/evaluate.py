@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from upsnet.commands.arguments import add_model, add_settings
+from upsnet.evaluation import MEMORY_ADVICE
 
 SUMMARY = "score a model on a validation split"
-MEMORY_ADVICE = "Lower `test.size` or `test.max_instances`, or leave out `test.extra_sizes`."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,8 +20,10 @@ def run(args: Namespace) -> None:
 
     request = Request.checked(args.weights, args.settings, args.cfg)  # before the seconds that torch takes to import
     from upsnet.cluster.job import join
+    from upsnet.weights.onnx_file import is_exported
 
-    with join(args.device, memory_advice=MEMORY_ADVICE) as cluster:
+    device = args.device or ("cpu" if is_exported(args.weights) else None)
+    with join(device, memory_advice=MEMORY_ADVICE) as cluster:
         metrics = Evaluation.open(request).run(cluster, cluster.device)
         if cluster.rank == 0:
             print_scores(metrics)

@@ -7,8 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from upsnet.config import Config
 from upsnet.console import progress
+from upsnet.data.channels import for_training
 from upsnet.data.fitting import unlabelled_advice
 from upsnet.data.images import encode_ids
 from upsnet.data.labels import Labelled
@@ -26,11 +29,17 @@ from upsnet.evaluation.records import SUBMISSION, as_stored
 from upsnet.evaluation.results import Output, has_room, open_results
 from upsnet.evaluation.table import summary
 from upsnet.evaluation.verdicts import judge
+from upsnet.inference.onnx_predictor import OnnxPredictor
 from upsnet.inference.origin import inference_settings
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.storage.integrity import tensor_checksum
 
 log = logging.getLogger(__name__)
+
+_ID_MAPS_ONLY = (
+    "An ONNX file gives only id maps, so AP, mIoU and other score thresholds are left out. For those, evaluate the "
+    ".safetensors file."
+)
 
 
 class Quality(NamedTuple):
@@ -73,16 +82,24 @@ def evaluate_run(predictor: Predictor, split: Split, config: Config, cluster: Ra
     return evaluate_split(predictor, split, identity, folder, cluster)
 
 
-def evaluate_split(predictor: Predictor, split: Split, identity: Identity, folder: Path, cluster: Ranks) -> Metrics:
+def evaluate_split(
+    predictor: Predictor | OnnxPredictor, split: Split, identity: Identity, folder: Path, cluster: Ranks
+) -> Metrics:
     """Score a split in full, and write the results to `folder`. Returns what `metrics.json` holds.
 
     Every rank must call it, and gets the same metrics. Only the `folder` of rank 0 counts.
     """
-    has_objects = split.labelled and split.categories.num_things > 0
-    swept = set(evenly_spaced(len(split), thresholds.MOST_IMAGES if has_objects else 0))
-    outcomes = map_images(partial(_score, predictor, split, swept), split, range(len(split)), cluster)
+    if isinstance(predictor, OnnxPredictor):
+        score, model, notes = partial(_score_id_map, predictor, split), predictor.exported.config.model, [_ID_MAPS_ONLY]
+    else:
+        has_objects = split.labelled and split.categories.num_things > 0
+        swept = set(evenly_spaced(len(split), thresholds.MOST_IMAGES if has_objects else 0))
+        score, model, notes = partial(_score, predictor, split, swept), predictor.model.config, []
+    outcomes = map_images(score, split, range(len(split)), cluster)
     if cluster.rank == 0:
-        metrics = _collect(outcomes, split, identity, folder, predictor.model.config.learn_unlabelled)
+        metrics = _collect(outcomes, split, identity, folder, model.learn_unlabelled, notes)
+        for note in notes:
+            log.info("%s", note)
         _log_outcome(metrics, split, folder)
     else:
         metrics = {}
@@ -115,8 +132,33 @@ def _score(predictor: Predictor, split: Split, swept: set[int], index: int, trut
     return Scored(index, scores, output)
 
 
+def _score_id_map(predictor: OnnxPredictor, split: Split, index: int, truth: Labelled) -> Scored:
+    """`_score` for an exported file, which gives neither detections nor semantic classes."""
+    for_training(truth.image, predictor.exported.config.model.pixel_ranges)  # refuses what `Predictor.raw` refuses
+    prediction, shape = predictor.predict(truth.image), (truth.image.shape[0], truth.image.shape[1])
+    output = Output(shape, encode_ids(prediction.ids), prediction.classes, prediction.segments, [])
+    if not split.labelled:
+        return Scored(index, None, output)
+    matching = match_segments(truth, prediction)
+    scores = Scores(
+        tally=matching.tally(),
+        verdicts=judge(matching),
+        areas=class_areas(matching),
+        unlabelled=(int((truth.ids == 0).sum()), truth.ids.size),
+        semantic=np.zeros((2, len(split.categories)), np.int64),
+        matches={},
+        by_threshold={},
+    )
+    return Scored(index, scores, output)
+
+
 def _collect(
-    outcomes: Iterator[Scored | Skipped], split: Split, identity: Identity, folder: Path, learns_unlabelled: bool
+    outcomes: Iterator[Scored | Skipped],
+    split: Split,
+    identity: Identity,
+    folder: Path,
+    learns_unlabelled: bool,
+    notes: list[str],
 ) -> Metrics:
     totals, problems = Totals(split.categories), []
     with open_results(folder, split, identity) as results:
@@ -136,7 +178,7 @@ def _collect(
             "images": len(split) - len(problems),
             "unreadable": len(problems) + split.repairs.get(UNREADABLE, 0),  # some were left out on opening it
             "problems": problems,
-            "notes": list(split.notes),
+            "notes": [*split.notes, *notes],
             "advice": None if learns_unlabelled else unlabelled_advice((figures["unlabelled"] or 0) / 100),
         }
         metrics = as_stored(identity.as_record() | facts | figures)

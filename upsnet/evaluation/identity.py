@@ -63,11 +63,11 @@ class Identity:
 
 
 def holds_weights(path: Path, checksum: str) -> bool:
-    """Whether `path` is a sound model file with these tensors."""
-    from upsnet.weights.model_file import read_model  # imports torch
+    """Whether `path` is a sound model file or ONNX file with this checksum."""
+    from upsnet.inference.loading import read_weights  # slow to import
 
     try:
-        return path.is_file() and read_model(path).checksum == checksum
+        return path.is_file() and read_weights(path).checksum == checksum
     except InputError as error:
         log.debug("%s", error)
         return False

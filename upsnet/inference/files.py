@@ -1,9 +1,12 @@
 """Predicting on files: from the paths that the user names to a folder of results in the formats asked for."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON
@@ -11,13 +14,15 @@ from upsnet.inference.drawing import Style
 from upsnet.inference.inputs import find_inputs
 from upsnet.inference.job import Job
 from upsnet.inference.listing import OVERLAY_FOLDER, Listing
+from upsnet.inference.loading import build_predictor, configure, read_weights
 from upsnet.inference.origin import Origin, inference_settings
-from upsnet.inference.predictor import Device, build_predictor, configure
 from upsnet.inference.writers import find_writer
 from upsnet.inference.writers.folder import FormatFolder, read_mark
 from upsnet.inference.writers.results import Results
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, open_output
-from upsnet.weights.model_file import read_model
+
+if TYPE_CHECKING:
+    from upsnet.inference.predictor import Device
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +56,7 @@ def predict_files(
     if not inputs.media:
         raise InputError("\n".join(inputs.problems))
     writers = {name: find_writer(name) for name in formats}
-    stored = read_model(weights)
+    stored = read_weights(weights)
     config, categories = configure(stored, stored.config, overrides), stored.categories
     if style:
         style.shown(categories)  # refuses an unknown class before any work

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from pathlib import Path
 from typing import TypedDict, Unpack, overload
 
 import numpy as np
@@ -31,7 +30,7 @@ from upsnet.model.tiling import Tiling
 from upsnet.model.upsampling import spans
 from upsnet.operators.boxes import centres, clip
 from upsnet.structures import Images
-from upsnet.weights.model_file import StoredModel, read_model
+from upsnet.weights.model_file import StoredModel
 
 Device = str | torch.device | None
 
@@ -215,15 +214,6 @@ class Predictor:
 
     def _resized(self, pixels: np.ndarray, size: Size) -> Tensor:
         return torch.from_numpy(resize(pixels, *size)).to(self.device)
-
-
-def load(path: str | os.PathLike[str], device: Device = None, overrides: Overrides = ()) -> Predictor:
-    """Load a model file onto `device`, or else onto a GPU where there is one.
-
-    `overrides` are like `["test.size=512"]` or `{"test.size": 512}`.
-    """
-    stored = read_model(Path(path))
-    return build_predictor(stored, configure(stored, stored.config, overrides), device)
 
 
 def configure(stored: StoredModel, config: Config, overrides: Overrides) -> Config:

@@ -82,9 +82,17 @@ class Conv(nn.Conv2d):
             return self._convolve(input, self.weight, None).mul_(scale[:, None, None]).add_(shift[:, None, None])
         return self._convolve(input, self.weight * scale[:, None, None, None], shift)
 
+    @torch.no_grad()
+    def fold_norm(self) -> None:
+        """Make a frozen norm part of the weights for good. The layer's tensors then no longer fit a model file."""
+        if isinstance(self.norm, FrozenNorm):
+            scale, shift = self.norm.affine()
+            self.weight = nn.Parameter(self.weight * scale[:, None, None, None])
+            self.bias, self.norm = nn.Parameter(shift), None
+
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         stride, padding = self.stride[0], self.kernel_size[0] // 2
-        if self.kernel_size[0] == 1 and stride > 1 and input.device.type == "cpu":
+        if self.kernel_size[0] == 1 and stride > 1 and input.device.type == "cpu" and not torch.jit.is_tracing():
             # With few channels, oneDNN's weight gradient of a strided 1x1 convolution writes out of bounds.
             input, stride = input[:, :, ::stride, ::stride].contiguous(memory_format=torch.channels_last), 1
         if self.offset is None:

@@ -32,11 +32,12 @@ class Normalise(nn.Module):
 
     def forward(self, pixels: Tensor, sizes: Tensor) -> Tensor:
         """[B, H, W, C] pixels -> float32 [B, C, H, W], channels-last, with zeros beyond each of the [B, 2] sizes."""
+        values = pixels.permute(0, 3, 1, 2)  # only a view here, but an exported graph is far quicker in this order
         if self.ranges is not None:
-            low, high = self.ranges.unbind(1)
-            pixels = (pixels - low).mul_(255 / (high - low)).nan_to_num_(0).clamp_(*_LIMITS)
-        values = (pixels.flip(3) if self.bgr else pixels).float().sub(self.mean).div_(self.std)
-        rows, columns = (torch.arange(side, device=values.device) for side in values.shape[1:3])
-        heights, widths = sizes[:, :, None, None].unbind(1)
-        padding = (rows[:, None] >= heights) | (columns >= widths)
-        return values.masked_fill_(padding[..., None], 0).permute(0, 3, 1, 2)
+            low, high = self.ranges[:, :, None, None].unbind(1)
+            values = (values - low).mul_(255 / (high - low)).nan_to_num_(0).clamp_(*_LIMITS)
+        values = (values.flip(1) if self.bgr else values).float()
+        values = values.sub(self.mean[:, None, None]).div_(self.std[:, None, None])
+        rows, columns = (torch.arange(side, device=values.device) for side in values.shape[2:])
+        heights, widths = sizes[:, :, None, None, None].unbind(1)
+        return values.mul_((rows[:, None] < heights) & (columns < widths))

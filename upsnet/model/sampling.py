@@ -97,9 +97,10 @@ def sum_of_means(values: Tensor, counted: Tensor, over: Tensor) -> Tensor:
 def slots_to_compute(counts: Tensor, slots: int) -> list[int]:
     """For each image, how many of its slots to work on, of which the first `counts` [B] are filled.
 
-    A CPU reads the counts for free and skips the empty slots. A GPU would wait for them, and a traced graph would
-    depend on them, so those work on all.
+    A CPU reads the counts for free and skips the empty slots, and so does an exported graph. A GPU would wait for
+    them, and a compiled graph would depend on them, so those work on all.
     """
-    return (
-        counts.tolist() if counts.device.type == "cpu" and not torch.compiler.is_compiling() else [slots] * len(counts)
-    )
+    if torch.jit.is_tracing():  # it records tensors that stand for integers; not every runtime takes empty batches
+        return list(counts.clamp(min=1).unbind())  # type: ignore[arg-type]
+    is_free = counts.device.type == "cpu" and not torch.compiler.is_compiling()
+    return counts.tolist() if is_free else [slots] * len(counts)

@@ -18,7 +18,7 @@ from upsnet.structures import ANCHOR_STRIDES
 
 # As in lib/cpu/roi_align.h.
 PYRAMID_STRIDES = list(ANCHOR_STRIDES[:-1])
-_SIDE_IN_CELLS = 14  # a box goes to the coarsest level on which sqrt(area) is at least this: 224 pixels on P4
+SIDE_IN_CELLS = 14  # a box goes to the coarsest level on which sqrt(area) is at least this: 224 pixels on P4
 _MAX_COORDINATE = 1e9
 
 
@@ -74,7 +74,7 @@ def _torch_roi_align(
     boxes = boxes.to(dtype)
     usable = (boxes.abs() <= _MAX_COORDINATE).all(1) & (image_index >= 0) & (image_index < levels[0].shape[0])
     area = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
-    chosen = sum(area >= (_SIDE_IN_CELLS * stride) ** 2 for stride in strides[1:])
+    chosen = sum(area >= (SIDE_IN_CELLS * stride) ** 2 for stride in strides[1:])
     if inclusive:
         boxes = torch.cat([boxes[:, :2], boxes[:, 2:] - 1], 1)
     images = image_index.where(usable, 0).to(dtype)[:, None]

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from upsnet.data.split import Split
     from upsnet.inference.predictor import Device
     from upsnet.weights.model_file import StoredModel
+    from upsnet.weights.onnx_file import ExportedModel
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Evaluation:
     """A request with its weights read and its data opened."""
 
     request: Request
-    stored: StoredModel
+    stored: StoredModel | ExportedModel
     config: Config
     split: Split
 
@@ -77,10 +78,9 @@ class Evaluation:
     def open(cls, request: Request) -> Evaluation:
         """The weights give the network and its classes. The experiment, or else their stored config, gives the rest."""
         from upsnet.data.opening import open_validation
-        from upsnet.inference.predictor import configure
-        from upsnet.weights.model_file import read_model
+        from upsnet.inference.loading import configure, read_weights
 
-        stored = read_model(request.weights)
+        stored = read_weights(request.weights)
         config = configure(stored, request.experiment or stored.config, request.overrides)
         return cls(request, stored, config, open_validation(config.data, stored.categories, stored.config.data))
 
@@ -103,7 +103,7 @@ class Evaluation:
     def run(self, cluster: Ranks, device: Device) -> dict[str, Any]:
         """Score the split, write the results and their report, and return the metrics. Every rank must call it."""
         from upsnet.evaluation.evaluate import evaluate_split
-        from upsnet.inference.predictor import build_predictor
+        from upsnet.inference.loading import build_predictor
 
         predictor = build_predictor(self.stored, self.config, device)
         identity, folder = cluster.allgather(self.place() if cluster.rank == 0 else None)[0]

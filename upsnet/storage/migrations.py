@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from upsnet.errors import InputError
 
-Kind = Literal["model", "checkpoint", "config", "bad step", "results"]
+Kind = Literal["model", "checkpoint", "config", "bad step", "results", "onnx"]
 Record = dict[str, Any]
 
 
@@ -46,6 +46,7 @@ MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
     "config": [],
     "bad step": [_gained_a_checksum],
     "results": [_gained_a_checksum],
+    "onnx": [],
 }
 
 

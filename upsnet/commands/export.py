@@ -1,0 +1,38 @@
+"""`upsnet export`."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from pathlib import Path
+
+from upsnet.commands.arguments import add_paths_and_settings, add_weights, check_settings
+from upsnet.errors import InputError
+
+log = logging.getLogger(__name__)
+
+SUMMARY = "write a model as one ONNX file, from pixels to id map"
+MEMORY_ADVICE = "Lower `test.size` or `test.scale`, or check on smaller images."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_weights(parser, "a model.safetensors, or a published .pth checkpoint")
+    parser.add_argument("--output", required=True, type=Path, metavar="M.onnx", help="the file to write")
+    meaning = "images or folders to check the file on; unless given, some of the model's validation images"
+    add_paths_and_settings(parser, "IMAGE", meaning, required=False)
+
+
+def run(args: Namespace) -> None:
+    from upsnet.weights.onnx_file import INSTALL
+
+    check_settings(args.settings)
+    for package in ("onnx", "onnxruntime"):
+        if find_spec(package) is None:
+            raise InputError(f"`upsnet export` needs `{package}`. {INSTALL}")
+    from upsnet.export.exporter import export_model
+
+    checked = export_model(args.weights, args.output, args.settings, args.paths)
+    log.info(
+        "Wrote %s (%.0f MB). It agrees with the PyTorch model on %.2f%% of the pixels of %d images, with %d instances.",
+        *(args.output, args.output.expanduser().stat().st_size / 1e6),
+        *(100 * checked.agreement, checked.images, checked.instances),
+    )

@@ -1,0 +1,279 @@
+"""The panoptic head inside the graph. `model/panoptic_head.py` states its formula.
+
+The formula is applied as it stands, but to one block of pixels at a time and to the instances that reach into it. So
+memory grows with the pixels plus the instances, and not with their product. Bilinear resizing is a product of matrices.
+
+A channel is 0 for void, then a stuff class, then an instance. A vote is the stuff class that the semantic head gives a
+pixel, or S for any thing.
+Shapes: K classes of which S are stuff, D slots, N instances, H x W pixels of the grid that the head works on.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from upsnet.categories import Categories
+from upsnet.config import ModelConfig, TestConfig
+from upsnet.export.graph import BOOL, FLOAT, INT32, INT64, Value
+from upsnet.export.resizing import Size
+from upsnet.model.geometry import SEMANTIC_STRIDE
+from upsnet.model.outputs import MASK_SIZE
+
+_BLOCK = (64, 128)  # rows and columns
+_NEVER = -1e30  # a logit that cannot win; unlike minus infinity, it may be multiplied by 0
+
+
+class Slots(NamedTuple):
+    """One image's detections, best first."""
+
+    boxes: Value  # float32 [D, 4], in input pixels
+    scores: Value  # float32 [D]
+    classes: Value  # int64 [D]
+    mask_logits: Value  # float32 [D, 28, 28]
+
+
+class _Spans(NamedTuple):
+    """Where instances lie along one axis of the grid, as `Geometry.footprints` has it. Each field is float32 [N]."""
+
+    start: Value
+    stop: Value
+    mask_stop: Value
+    mask_origin: Value
+    mask_extent: Value
+
+    def take(self, rows: Value) -> "_Spans":
+        return _Spans(*(column[rows] for column in self))
+
+    def at(self, length: Value) -> tuple[Value, Value]:
+        """float32 [N, length] each: 1 in the pixels that an instance covers, and where each pixel lies in its mask.
+
+        A pixel that the mask does not cover lies so far outside it that `_weights` gives it none.
+        """
+        pixel = self.start.graph.arange(length).to(FLOAT)
+        start, stop, mask_stop, origin, extent = (column[:, None] for column in self)
+        position = ((pixel + 0.5 - origin) * (MASK_SIZE / extent) - 0.5).maximum(0).minimum(MASK_SIZE - 1)
+        covered = (pixel >= start) & (pixel < stop)
+        return covered.to(FLOAT), position.where(covered & (pixel < mask_stop), -1)
+
+
+class _Instances(NamedTuple):
+    """The instances that enter the argmax, and then a blank that covers nothing, so that there is always one."""
+
+    found: Slots
+    spans: list[_Spans]  # down and across
+    is_real: Value  # bool [N + 1]
+
+
+def fuse(
+    semantic: Value,
+    found: Slots | None,
+    size: Size,
+    original: Size,
+    categories: Categories,
+    model: ModelConfig,
+    test: TestConfig,
+) -> tuple[Value, Value, Value]:
+    """Fuse stride-4 logits [K, ., .] with the detections on an input of `size`. A model without things has none.
+
+    Returns int32 ids at the `original` size, and the category id and the score of each segment.
+    """
+    graph, num_stuff, smooth = semantic.graph, categories.num_stuff, test.smooth_outlines
+    grid, instances = original if smooth else size, None
+    classes, scores = graph.constant(np.arange(num_stuff), INT64), graph.constant(np.ones(num_stuff))
+    if found is not None:
+        spans = [
+            _spans(found.boxes, axis, size[axis], grid[axis], model.inclusive_boxes and not smooth) for axis in (0, 1)
+        ]
+        thresholds = [1] * num_stuff + test.thresholds([category.name for category in categories if category.isthing])
+        is_kept = _apply_overlap_rule(
+            found, spans, found.scores > found.scores.like(thresholds)[found.classes], grid, test
+        )
+        instances = _with_a_blank(found, spans, is_kept.nonzero())
+        classes, scores = (
+            graph.concat([of_stuff, of_things] if num_stuff else [of_things])
+            for of_stuff, of_things in ((classes, instances.found.classes), (scores, instances.found.scores))
+        )
+
+    cells = _argmax(semantic, instances, size, grid, categories, model.learn_unlabelled, smooth)
+    channels = classes.size(0) + 1
+    votes = counts = _count(cells, channels, num_stuff + 1)
+    if not smooth:
+        y, x = ((2 * graph.arange(new) + 1) * old / (2 * new) for old, new in zip(size, original, strict=True))
+        cells = cells.permute(1, 0)[x].permute(1, 0)[y]  # whole rows are gathered far quicker than single values
+        counts = _count(cells, channels, num_stuff + 1)
+    owner = _yield_to_stuff(votes, num_stuff)
+    areas = (owner * 0).op("ScatterElements", owner, counts.reduce("Sum", 1), reduction="add")[1:]
+    present = (areas > 0) & ((classes >= num_stuff) | (areas >= test.stuff_area_limit))
+    numbers = (present.to(INT64).op("CumSum", 0) * present.to(INT64)).op("Pad", [1, 0])
+    id_of_cell = numbers[owner][:, None].op("Expand", [1, num_stuff + 1]).reshape(-1).to(INT32)
+    category_ids, segments = graph.constant([category.id for category in categories]), present.nonzero()
+    ids = id_of_cell.op("GatherElements", cells.reshape(-1)).reshape(*original)  # far quicker than Gather
+    return ids, category_ids[classes][segments], scores[segments]
+
+
+def _spans(boxes: Value, axis: int, side: Value, length: Value, inclusive: bool) -> _Spans:
+    """Lay boxes on one axis of a grid of `length`, which spans an input of `side`. Axis 0 runs down."""
+    limit = length.to(FLOAT)
+    low, high = (boxes[:, column - axis] * (limit / side.to(FLOAT)) for column in (1, 3))
+    if inclusive:
+        start, stop, mask_stop = low.op("Floor"), (high - 1).op("Round") + 1, (high - 1).op("Floor") + 1
+    else:
+        start = (low - 0.5).op("Ceil").minimum(((low + high) / 2).op("Floor"))
+        stop = mask_stop = (high - 0.5).op("Ceil")
+    start = start.maximum(0).minimum(limit - 1)
+    stop, mask_stop = (end.maximum(start + 1).minimum(limit) for end in (stop, mask_stop))
+    if inclusive:
+        low, high = start, mask_stop
+    return _Spans(start, stop, mask_stop, low, (high - low).maximum(1e-3))
+
+
+def _weights(positions: Value, cells: Value) -> Value:
+    """[..., cells]: the weights of linear interpolation at `positions` [..., 1] between the float32 `cells`."""
+    return (1 - (positions - cells).op("Abs")).op("Relu")
+
+
+def _apply_overlap_rule(found: Slots, spans: list[_Spans], passes: Value, grid: Size, test: TestConfig) -> Value:
+    """bool [D]: those of `passes` whose masks are neither empty nor too far covered by better ones of their class.
+
+    The instances come class by class, so one map of the pixels that are taken serves all classes.
+    """
+    graph, slots = passes.graph, passes.size(0)
+    rank = (found.classes * slots + graph.arange(slots)).to(FLOAT)
+    count = passes.to(INT64).reduce("Sum").maximum(1)
+    _, order = (-1 * rank).where(passes, _NEVER).padded(test.max_instances, 2 * _NEVER).top(test.max_instances)
+    order = order[:count]
+    classes, masks = found.classes[order], found.mask_logits[order]
+    follows_its_class = classes.equals(classes.op("Pad", [1, 0], -1)[:-1])
+    down, across = (each.take(order) for each in spans)
+    (_, y), (_, x) = down.at(grid[0]), across.at(grid[1])
+    starts = graph.concat([down.start[:, None], across.start[:, None]], 1).to(INT64)
+    stops = graph.concat([down.stop[:, None], across.stop[:, None]], 1).to(INT64)
+    margins = graph.concat([starts, graph.vector(*grid) - stops], 1)
+    mask_cells = graph.constant(np.arange(MASK_SIZE), FLOAT)
+
+    def place(number: Value, taken: Value) -> list[Value]:
+        start, stop = starts[number], stops[number]
+        rows, columns = (
+            _weights(positions[number].op("Slice", start[[axis]], stop[[axis]])[:, None], mask_cells)
+            for axis, positions in enumerate((y, x))
+        )
+        mask, taken = rows @ masks[number] @ columns.permute(1, 0) > 0, taken & follows_its_class[number]
+        area, overlap = (
+            each.to(INT32).reduce("Sum").to(FLOAT) for each in (mask, mask & taken.op("Slice", start, stop))
+        )
+        is_kept = (area > 0) & (overlap / area.maximum(1) <= test.overlap_limit)
+        return [taken | (mask & is_kept).op("Pad", margins[number]), is_kept.to(INT64)[None]]
+
+    _, is_kept = graph.loop(count, place, [(graph.full(grid, False, BOOL), 2)])
+    return passes & ((found.classes * 0).op("ScatterElements", order, is_kept.reshape(-1)) > 0)
+
+
+def _with_a_blank(found: Slots, spans: list[_Spans], kept: Value) -> _Instances:
+    rows = kept.padded(1)
+    is_real = kept.graph.arange(rows.size(0)) < kept.size(0)
+    spans = [each.take(rows) for each in spans]
+    spans = [each._replace(stop=each.stop.where(is_real, 0)) for each in spans]
+    return _Instances(Slots(*(column[rows] for column in found)), spans, is_real)
+
+
+def _argmax(
+    semantic: Value,
+    instances: _Instances | None,
+    size: Size,
+    grid: Size,
+    categories: Categories,
+    has_unlabelled: bool,
+    smooth: bool,
+) -> Value:
+    """int32 [H, W]: each pixel's cell in the table of votes, which is its channel * (S + 1) + its vote."""
+    graph, num_stuff = semantic.graph, categories.num_stuff
+    blocks = [(length + (side - 1)) / side for length, side in zip(grid, _BLOCK, strict=True)]
+    lengths = [count * side for count, side in zip(blocks, _BLOCK, strict=True)]
+    positions = []
+    for axis in (0, 1):
+        step = size[axis].to(FLOAT) / (SEMANTIC_STRIDE * grid[axis]).to(FLOAT)
+        position = (graph.arange(lengths[axis]).to(FLOAT) + 0.5) * step - 0.5
+        positions.append(position.maximum(0).minimum(semantic.size(1 + axis).to(FLOAT) - 1).reshape(-1, _BLOCK[axis]))
+    tables = []  # for each axis, `_Spans.at` as [blocks, N + 1, pixels of a block]
+    for axis, spans in enumerate(instances.spans if instances else ()):
+        tables.append([table.reshape(0, -1, _BLOCK[axis]).permute(1, 0, 2) for table in spans.at(lengths[axis])])
+
+    def block(number: Value) -> list[Value]:
+        row, column = number / blocks[1], number % blocks[1]
+        logits = _upsampled(semantic, positions[0][row], positions[1][column])
+        stuff = void = strongest_thing = graph.full(_BLOCK, _NEVER, FLOAT)
+        stuff_class = graph.full(_BLOCK, 0, INT32)
+        if num_stuff:
+            stuff, stuff_class = _peak(logits[:num_stuff], graph.constant(np.arange(num_stuff), FLOAT))
+        best, channel = stuff, stuff_class + 1
+        if instances:
+            strongest_thing = logits[num_stuff : len(categories)].reduce("Max", 0)
+            down, across = [table[row] for table in tables[0]], [table[column] for table in tables[1]]
+            instance, index, semantic_term = _best_instance(logits, instances, down, across, smooth)
+            channel = channel + (instance > stuff).to(INT32) * (index + (1 + num_stuff) - channel)
+            best, void = best.maximum(instance), strongest_thing - semantic_term
+        if has_unlabelled:
+            void = void.maximum(logits[len(categories)])
+        vote = stuff_class + (strongest_thing > stuff).to(INT32) * (num_stuff - stuff_class)
+        return [channel * (void <= best).to(INT32) * (num_stuff + 1) + vote]
+
+    (cells,) = graph.loop(blocks[0] * blocks[1], block)
+    return cells.reshape(*blocks, *_BLOCK).permute(0, 2, 1, 3).reshape(*lengths)[: grid[0], : grid[1]]
+
+
+def _upsampled(semantic: Value, y: Value, x: Value) -> Value:
+    """[K, rows, columns]: the logits at the rising positions of a block's rows and columns, counted in cells."""
+    (top, bottom), (left, right) = ((each[0].to(INT64), each[-1].to(INT64) + 2) for each in (y, x))
+    window = semantic[:, top:bottom, left:right]
+    rows, columns = (
+        _weights(positions[:, None], (first + semantic.graph.arange(window.size(axis))).to(FLOAT))
+        for axis, positions, first in ((1, y, top), (2, x, left))
+    )
+    return rows @ (window @ columns.permute(1, 0))
+
+
+def _best_instance(
+    logits: Value, instances: _Instances, down: list[Value], across: list[Value], smooth: bool
+) -> tuple[Value, Value, Value]:
+    """For each pixel of a block: the largest Z[i], its i, and the largest S[i]."""
+    graph = logits.graph
+    is_away = (down[0].reduce("Max", 1) * across[0].reduce("Max", 1)).equals(0)
+    # All instances that lie elsewhere have the same channel here, so the first stands for them all.
+    takes_part = ~is_away | is_away.to(INT64).op("CumSum", 0).equals(1)
+    if not smooth:  # the blank's S of 0 counts only where there are no instances
+        takes_part = takes_part & (instances.is_real | ~instances.is_real[0])
+    chosen, cells = takes_part.nonzero(), graph.constant(np.arange(MASK_SIZE), FLOAT)
+    (in_rows, y), (in_columns, x) = ([table[chosen] for table in tables] for tables in (down, across))
+    in_rows, in_columns = in_rows[:, :, None], in_columns[:, None, :]
+    semantic_term = logits[instances.found.classes[chosen]] * in_rows * in_columns
+    rows, columns = _weights(y[:, :, None], cells), _weights(x[:, None, :], cells[:, None])
+    channels = semantic_term + rows @ instances.found.mask_logits[chosen] @ columns
+    for may_win in (in_rows, in_columns) if smooth else [instances.is_real[chosen].to(FLOAT)[:, None, None]]:
+        channels = channels + (1 - may_win) * _NEVER
+    return *_peak(channels, chosen.to(FLOAT)), semantic_term.reduce("Max", 0)
+
+
+def _peak(channels: Value, numbers: Value) -> tuple[Value, Value]:
+    """The maximum over [N, rows, columns] channels, and as int32 the least of the `numbers` [N] of those that have it.
+
+    This takes a fraction of the time of ONNX Runtime's ArgMax.
+    """
+    best, last = channels.reduce("Max", 0), numbers[-1]
+    return best, (last - ((channels >= best).to(FLOAT) * (last - numbers)[:, None, None]).reduce("Max", 0)).to(INT32)
+
+
+def _count(cells: Value, rows: Value, columns: int) -> Value:
+    """int64 [rows, columns]: how many pixels each cell has."""
+    graph, flat = cells.graph, cells.reshape(-1)
+    ones, zeros = graph.full([flat.size(0)], 1, INT32), graph.full([rows * columns], 0, INT32)
+    return zeros.op("ScatterElements", flat, ones, reduction="add").reshape(-1, columns).to(INT64)
+
+
+def _yield_to_stuff(votes: Value, num_stuff: int) -> Value:
+    """The channel that gets each channel's pixels. An instance yields to a stuff class that has half of its votes."""
+    own = votes.graph.arange(votes.size(0))
+    if not num_stuff:
+        return own
+    for_stuff = votes[:, :num_stuff]
+    favourite = for_stuff.to(FLOAT).op("ArgMax", axis=1, keepdims=0)
+    return (favourite + 1).where((own > num_stuff) & (2 * for_stuff.reduce("Max", 1) >= votes.reduce("Sum", 1)), own)
