@@ -64,9 +64,9 @@ class Window(NamedTuple):
         self, rgb: np.ndarray, ids: np.ndarray, colors: Mapping[int, Sequence[int]], focus: int = 0
     ) -> np.ndarray:
         """The photo with the segments in `colors` tinted and outlined, and the segment `focus` outlined in white."""
-        photo = self.photo(rgb)
-        ids = resized_ids(ids[self.rows, self.columns], photo)
-        picture = paint(photo, ids, colors, TINT)
+        picture = self.photo(rgb)
+        ids = resized_ids(ids[self.rows, self.columns], picture)
+        paint(picture, ids, colors, TINT)
         if focus:
             contours = cv2.findContours((ids == focus).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
             for color, width in [((0, 0, 0), 3), ((255, 255, 255), 2)]:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import NamedTuple
 
 import cv2
@@ -70,7 +69,6 @@ class _Page:
         self._picture, self._size, self._line = picture, size, round(1.5 * size)
         self._height, self._width = picture.shape[:2]
         self._taken = np.zeros((0, 4), int)
-        self._name = cache(self._name_and_font)
 
     def write_labels(self, ids: np.ndarray, captions: list[Caption]) -> None:
         """Name the largest segment of each class, then each other that its label would not hide. None overlap."""
@@ -131,7 +129,7 @@ class _Page:
                 pen.text((pad + 1.4 * size, middle), name, fill=_PAPER, font=font, anchor="lm")
                 pen.text((width - pad, middle), count, fill=(190, 196, 208), font=plain, anchor="rm")
 
-    def _name_and_font(self, category: Category) -> tuple[str, Font]:
+    def _name(self, category: Category) -> tuple[str, Font]:
         name = printable(" ".join(category.name.split()))
         font, is_legible = font_for(name, self._size)
         if not is_legible:

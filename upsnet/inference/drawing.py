@@ -15,7 +15,7 @@ from upsnet.inference.captions import Caption, write_captions
 from upsnet.inference.colors import class_colors, shade
 from upsnet.inference.measures import Measure, measure
 
-_BAND_PIXELS = 1 << 20  # painted at a time, so that a huge image needs little more than its copy
+_BAND_PIXELS = 1 << 20  # painted at a time, so that a huge image needs little more memory
 _USUAL_SIDE = 512  # pixels; lines and letters grow with an image beyond it
 _USUAL_LINE = 1.6  # pixels wide, at that side
 _STUFF, _OBJECT = 1, 2
@@ -55,8 +55,9 @@ def draw(
     style: Style = Style(),
     *,
     steady: bool = False,
+    in_place: bool = False,
 ) -> np.ndarray:
-    """Draw `ids` ([H, W]; 0 is void, and 1..S have `classes` and `scores`) over a copy of `image` (uint8 RGB).
+    """Draw `ids` ([H, W]; 0 is void, and 1..S have `classes` and `scores`) over `image` (uint8 RGB), or a copy of it.
 
     Objects of one class differ in shade and the legend takes the emptiest corner, unless `steady`, which keeps a video
     from flickering.
@@ -70,7 +71,8 @@ def draw(
     scale = math.sqrt(ids.size) / _USUAL_SIDE
     width = _line_width(scale, [] if steady else objects)
     stuff = colors.keys() - {segment.id for segment in objects}
-    picture = paint(image, ids, colors, 0 if style.outlines_only else style.opacity, width, stuff)
+    picture = np.array(image, order="C", copy=None if in_place and image.flags.writeable else True)
+    paint(picture, ids, colors, 0 if style.outlines_only else style.opacity, width, stuff)
     captions = [
         Caption(segment, categories[index], of_class[index], None if scores is None else float(scores[segment.id - 1]))
         for segment in segments
@@ -93,14 +95,14 @@ def resized_ids(ids: np.ndarray, image: np.ndarray) -> np.ndarray:
 
 
 def paint(
-    image: np.ndarray,
+    picture: np.ndarray,
     ids: np.ndarray,
     colors: Mapping[int, Sequence[int]],
     opacity: float,
     line_width: float = _USUAL_LINE,
     stuff: Collection[int] = (),
-) -> np.ndarray:
-    """A copy of the image with the segments in `colors` tinted, and outlined on the inside. No other pixel changes.
+) -> None:
+    """Tint the segments in `colors` on a contiguous picture, and outline them on the inside. No other pixel changes.
 
     The segments in `stuff` stand back: their tint is lighter, and beside an object they have no line of their own.
     """
@@ -109,7 +111,7 @@ def paint(
     fills[list(colors)] = np.reshape(rows, (-1, 4))
     # Against a tint a line must be lighter to show. Against the bare photo the full colour shows best.
     lines = 255 - (255 - fills[:, :3].astype(np.float32)) * (1 - 0.7 * opacity)
-    picture, margin = np.array(image, order="C"), math.ceil(line_width) + 3
+    margin = math.ceil(line_width) + 3
     height = max(4 * margin, _BAND_PIXELS // ids.shape[1])
     for top in range(0, len(ids), height):
         band, above = picture[top : top + height], min(top, margin)
@@ -126,7 +128,6 @@ def paint(
         on_line = np.flatnonzero(cover)
         pixels, weights = band.reshape(-1, 3), cover.reshape(-1, 1)[on_line] / np.float32(255)
         pixels[on_line] = np.rint(pixels[on_line] * (1 - weights) + lines[around[own].ravel()[on_line]] * weights)
-    return picture
 
 
 def encode(overlay: np.ndarray, suffix: str) -> bytes:

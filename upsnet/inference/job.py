@@ -22,7 +22,7 @@ from upsnet.inference.drawing import Style, draw, encode
 from upsnet.inference.georeference import read_georeference
 from upsnet.inference.inputs import Input
 from upsnet.inference.listing import OVERLAY_FOLDER, Listing
-from upsnet.inference.prediction import Prediction
+from upsnet.inference.prediction import Prediction, Segment
 from upsnet.inference.video import read_video, write_video
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
 
@@ -118,9 +118,10 @@ class Job:
             if pixels is None:
                 writer.wait()
                 pixels = read_pixels(item.path)
-            found = self._predictor.predict(pixels, item.path)
-            writer.start(partial(self._store_image, item, found))
-            if found.ids.size > LARGE_PIXELS:
+            found, is_large = [self._predictor.predict(pixels, item.path)], pixels[..., 0].size > LARGE_PIXELS
+            del pixels
+            writer.start(lambda: self._store_image(item, found.pop()))  # so that it alone holds the image
+            if is_large:
                 writer.wait()
 
     def _store_image(self, item: Input, found: Prediction) -> None:
@@ -129,7 +130,10 @@ class Job:
             details: Record = {"overlay": f"{name}.jpg"} if self._style else {}
             if georeference := read_georeference(item.path):
                 details["georeference"] = asdict(georeference)
-            self._store(item, name, found, details, self._style and encode(_drawn(found, self._style), ".jpg"))
+            overlay = self._style and encode(_drawn(found, self._style), ".jpg")
+            ids, segments = found.ids, found.segments
+            del found  # the image makes room for encoding the ids
+            self._store(item, name, ids, segments, details, overlay)
             if not self._style:
                 self._folder.remove(f"{OVERLAY_FOLDER}/{name}.jpg")  # it shows the result that was just replaced
 
@@ -144,7 +148,7 @@ class Job:
                 if self._style:
                     append(_drawn(found, self._style, steady=True))
                 name = self._free_name(f"{stem}_{number:06d}", (PANOPTIC_FOLDER, ".png"))
-                self._store(item, name, found, {"frame": number, **details})
+                self._store(item, name, found.ids, found.segments, {"frame": number, **details})
 
             with ExitStack() as stack:
                 if self._style:
@@ -158,15 +162,23 @@ class Job:
             if self._style:
                 self._folder.seal([overlay])
 
-    def _store(self, item: Input, name: str, found: Prediction, details: Record, overlay: bytes | None = None) -> None:
+    def _store(
+        self,
+        item: Input,
+        name: str,
+        ids: np.ndarray,
+        segments: list[Segment],
+        details: Record,
+        overlay: bytes | None = None,
+    ) -> None:
         if not self._listing.added and self._listing.from_other_models:
             self._listing.save()  # so that no kill leaves our id maps listed as the other model's results
-        png, segments = encode_ids(found.ids), found.segments
+        png = encode_ids(ids)
         with ExitStack() as files:  # neither is replaced until both are written
             files.enter_context(self._folder.writing(f"{PANOPTIC_FOLDER}/{name}.png")).write_bytes(png)
             if overlay is not None:
                 files.enter_context(self._folder.writing(f"{OVERLAY_FOLDER}/{name}.jpg")).write_bytes(overlay)
-        height, width = found.ids.shape
+        height, width = ids.shape
         image = {"file_name": str(item.path), "path": item.location, **details, "height": height, "width": width}
         self._listing.add(name, image, zlib.crc32(png), segments)
         if (start := time.monotonic()) >= self._next_save:
@@ -199,4 +211,7 @@ def _read_ahead(path: Path) -> np.ndarray | None:
 
 
 def _drawn(found: Prediction, style: Style, steady: bool = False) -> np.ndarray:
-    return draw(found.image, found.ids, found.classes, found.categories, found.scores, style, steady=steady)
+    """The overlay, drawn on the prediction's own image, which nothing needs afterwards."""
+    return draw(
+        found.image, found.ids, found.classes, found.categories, found.scores, style, steady=steady, in_place=True
+    )
