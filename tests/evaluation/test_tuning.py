@@ -57,6 +57,11 @@ def test_only_what_is_asked_for_and_has_evidence_is_tuned():
     assert [*best_settings(trials([0] * 4, [0.5] * 4), CLASSES, by_hand, BOTH)] == ["test.stuff_area_limit"]
 
 
+def test_of_equally_good_area_limits_the_nearest_to_the_untuned_one_is_taken():
+    flat = Tally(*np.ones((4, len(THRESHOLDS), len(AREA_LIMITS), len(CLASSES))))
+    assert best_settings(flat, CLASSES, TestConfig(stuff_area_limit=500), BOTH)["test.stuff_area_limit"] == 512
+
+
 def test_the_trials_are_what_predicting_with_those_settings_scores(predictor, split):
     seen = set()
     for truth in map(split.read, range(2)):

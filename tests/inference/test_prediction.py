@@ -1,14 +1,17 @@
 import io
 import json
+import multiprocessing
 import subprocess
 import sys
 import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from pycocotools import mask as coco_mask
 
+import upsnet
 from tests.inference.test_outlines import by_pixel_centres
 from tests.inference.test_writers import scene
 from tests.storage.full_disk import size_limit
@@ -92,6 +95,27 @@ def test_drawing_and_outlining_take_a_few_bytes_a_pixel(categories, monkeypatch)
             assert tracemalloc.get_traced_memory()[1] < 4.5 * ids.size
         finally:
             tracemalloc.stop()
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_worker_forked_after_several_threads_predicts_on_one_and_returns_the_result(weights, photo):
+    def work():
+        torch.set_num_threads(1)
+        results.put(predictor(photo))
+
+    fork, threads = multiprocessing.get_context("fork"), torch.get_num_threads()
+    results, worker = fork.Queue(), fork.Process(target=work)
+    torch.set_num_threads(2)
+    try:
+        predictor = upsnet.load(weights, "cpu")
+        expected = predictor(photo)
+        worker.start()
+        assert (results.get(timeout=120).ids == expected.ids).mean() > 0.99
+    finally:
+        torch.set_num_threads(threads)
+        if worker.pid:
+            worker.kill()
+            worker.join()
 
 
 def test_everything_after_the_model_needs_no_torch():

@@ -96,7 +96,8 @@ def best_settings(trials: Tally, categories: Categories, test: TestConfig, confi
         nearest = np.abs(np.array(THRESHOLDS) - settings.get("test.score_threshold", test.score_threshold)).argmin()
         curve = np.pad(weighted[nearest, :, stuff].sum(1), 1, mode="edge")
         smoothed = curve[:-2] + 2 * curve[1:-1] + curve[2:]
-        settings["test.stuff_area_limit"] = AREA_LIMITS[smoothed.argmax()]  # the lowest of equals
+        best_limits = np.compress(np.isclose(smoothed, smoothed.max()), AREA_LIMITS).tolist()
+        settings["test.stuff_area_limit"] = min(best_limits, key=lambda limit: abs(limit - test.stuff_area_limit))
     return settings
 
 
