@@ -38,13 +38,16 @@ _BANDS: dict[int, Bands] = {
 _FINE = 4  # shapes are drawn at this many times the resolution
 
 
-def write_aerial_scenes(root: Path, train: int, val: int, size: int = 1024, seed: int = 0, vehicles: int = 6) -> None:
+def write_aerial_scenes(
+    root: Path, train: int, val: int, size: int = 1024, seed: int = 0, *, vehicles: int = 6, sheds: int = 50
+) -> None:
     """Write the splits `train` and `val` in COCO's panoptic format; one with no images is left out.
 
     Images are `size` pixels square, and have about `vehicles` vehicles each. Those are 8 to 20 pixels long at any
-    `size`, so a larger image shows more ground.
+    `size`, so a larger image shows more ground. Each 1024x1024 pixels have about `sheds` unlabelled sheds, which
+    differ from the vehicles only in having no windows.
     """
-    write_splits(root, train, val, seed, _CATEGORIES, lambda rng: _Aerial(size, rng).photograph(vehicles))
+    write_splits(root, train, val, seed, _CATEGORIES, lambda rng: _Aerial(size, rng).photograph(vehicles, sheds))
 
 
 class _Aerial:
@@ -64,7 +67,7 @@ class _Aerial:
         for road in roads:
             cv2.polylines(self.image, list(road[: len(road) // 4 * 4].reshape(-1, 4, 2)[:, :2]), False, (190, 190, 185))
 
-    def photograph(self, vehicles: int) -> Scene:
+    def photograph(self, vehicles: int, sheds: int) -> Scene:
         """Put buildings, clutter and vehicles on the ground, and add a camera's exposure, blur and noise."""
         rng, megapixels = self.rng, self.size**2 / 2**20
         for _ in range(rng.poisson(14 * megapixels)):
@@ -73,7 +76,7 @@ class _Aerial:
         for _ in range(rng.poisson(160 * megapixels)):  # bushes and rocks
             colour = _GROUND_COLOURS[FOREST - GRASS] if rng.random() < 0.6 else rng.uniform(110, 200) * np.ones(3)
             self._draw(self._place(), rng.uniform((5, 4), (14, 9)), colour, [], is_round=True)
-        for _ in range(rng.poisson(50 * megapixels)):  # sheds and containers, of the vehicles' sizes and paints
+        for _ in range(rng.poisson(sheds * megapixels)):
             colour, start = rng.choice(_PAINTS), rng.uniform(0, 0.8)
             bands: Bands = [(start, start + 0.2, 1, tuple(rng.uniform(0.7, 1.1) * colour))]
             self._draw(self._place(), rng.uniform((8, 4.5), (20, 8)), colour, bands)
