@@ -75,10 +75,19 @@ def test_long_images_keep_their_shorter_side_and_are_tiled(tmp_path):
 
 def test_what_is_set_is_kept_and_the_rest_follows_it(tmp_path):
     split = squares(tmp_path, [(400, 400)] * 8, 3, lambda _: 4)
-    assert fitted(split, "data.sizes=200").test.trained_scale == 0.5
+    config = fit_to_data(load_config("small", ["data.sizes=200"]), split)
+    assert (config.data.scale, config.test.scale, config.test.size) == (None, None, 200)
     config = fitted(split, "data.scale=2", "data.crop=[96,80]", "data.flip=false")
     assert (config.test.resize_factor, config.test.size, config.test.tile) == (2, 800, 192)
     assert config.data.quarter_turns and not config.data.vertical_flip
+
+
+@pytest.mark.parametrize(
+    ("scale", "crop", "stride"), [(0.5, 64, 16), (1, 64, 16), (1.5, 64, 24), (3, 64, 32), (1, 32, 32), (1, None, 16)]
+)
+def test_tokens_lie_further_apart_in_enlarged_images_and_small_crops(tmp_path, scale, crop, stride):
+    settings = f"data.scale={scale}", f"data.crop=[{crop},{crop}]" if crop else "data.crop=null"
+    assert fitted(squares(tmp_path, [(80, 80)], 2, lambda _: 8), *settings).model.backbone.token_stride == stride
 
 
 def test_data_with_no_objects(tmp_path):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from upsnet.config import Config
 
 SUMMARY = "check every image and label of a data set"
-RECIPE = "small_r18"  # whose training size and anchors the objects are held against, unless overridden
+RECIPE = "small"  # whose training size, crops and anchors the objects are held against, unless overridden
 MEMORY_ADVICE = "Check one export or one split at a time."
 # With `--weights`, the labels are read as they were for that model, unless a setting says otherwise.
 READING_KEYS = (

@@ -144,8 +144,9 @@ def _crop_lines(objects: dict[str, Any]) -> list[str]:
         lines[0] += " `data.object_crops=auto` would place more of training's crops on objects."
     if objects["tile"]:
         lines.append(f"Larger images are predicted in tiles of {objects['tile']} px, after resizing (`test.tile`).")
-    if keys := [f"`data.{key}`" for key in ("vertical_flip", "quarter_turns") if objects[key]]:
-        lines.append(f"Training turns images upside down too. If they have a top, set {' and '.join(keys)} to false.")
+    if objects["vertical_flip"] or objects["quarter_turns"]:
+        upright = "data.vertical_flip=false data.quarter_turns=false data.rotation=0"
+        lines.append(f"Training turns images upside down too. If they have a top, set `{upright}`.")
     return lines
 
 

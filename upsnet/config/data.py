@@ -85,9 +85,9 @@ class DataConfig(Section):
     max_size: Count = 1333
     """Cap on the longer side under `data.sizes`, in pixels. Accepts `auto`, which leaves room for long images."""
     scale: Annotated[Positive, Field(le=32)] | None = None
-    """Resize every training image by this factor in place of `data.sizes`; 1 keeps its own scale. Accepts `auto`
-    together with `data.sizes=auto`, and then sets a factor where objects keep their size in pixels whatever the image's
-    size, as in aerial photos and micrographs."""
+    """Resize every training image by this factor in place of `data.sizes`; 1 keeps its own scale. Setting
+    `data.sizes` alone unsets it. Accepts `auto`, which sets a factor where objects keep their size in pixels whatever
+    the image's size, as in aerial photos and micrographs."""
     scale_jitter: Annotated[Positive, Field(ge=1, le=8)] = 1
     """Enlarge or shrink each training image further, by a random factor of up to this. With 1, none is."""
     object_size: Annotated[Positive, Field(le=1024)] = 24

@@ -131,7 +131,7 @@ def _fit_to_objects(config: Config, train: Split) -> Config:
     # Recipes that leave the scale to `data.sizes` have bounded images, and count their objects in whole images.
     any_size = "data.scale" in config.auto or config.data.scale is not None
     rules: Rules = {
-        "data.scale": lambda c: framing.fitted_scale(objects, c.data, no_up) if "data.sizes" in c.auto else None,
+        "data.scale": lambda c: framing.fitted_scale(objects, c.data, no_up),
         "data.sizes": lambda c: framing.fitted_sizes(objects, c.data, may_be_large=any_size),
         "data.max_size": lambda c: framing.fitted_max_size(objects, max(c.data.sizes)),
         "data.crop": lambda c: framing.fitted_crop(objects, c.data),

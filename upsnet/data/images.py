@@ -160,7 +160,7 @@ def _in_bands(image: Image.Image, convert: Callable[[Image.Image], np.ndarray]) 
 
 def encode_ids(ids: np.ndarray) -> bytes:
     """An id map [H, W] as a PNG in COCO's panoptic format."""
-    rgba = np.ascontiguousarray(ids, "<u4").view(np.uint8).reshape(*ids.shape, 4)
+    rgba = np.ascontiguousarray(ids, "<i4").view(np.uint8).reshape(*ids.shape, 4)
     return cv2.imencode(".png", cv2.cvtColor(rgba, cv2.COLOR_RGBA2BGR))[1].tobytes()
 
 
