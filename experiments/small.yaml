@@ -37,7 +37,8 @@ train:
   batch_size: 2
   sample_reuse: 2
   optimizer: muon
-  lr: 6e-3
+  lr: 8e-3
+  momentum: 0.85
   backbone_lr_factor: 0.01  # for those who unfreeze it
   bias_lr_factor: 1
   weight_decay: 0.05
