@@ -3,7 +3,7 @@ ENV := $(or $(VIRTUAL_ENV),$(filter-out $(CONDA_PREFIX_1) $(CONDA_EXE:/bin/conda
 PYTHON := $(ENV)/bin/python
 export PATH := $(ENV)/bin:$(PATH)
 
-.PHONY: all horovod demo test-tools test test-slow lint clean
+.PHONY: all horovod demo test-tools test test-slow lint bench bench-export bench-tiles clean
 
 all: $(PYTHON)  ## build the kernels and install the package
 	$(PYTHON) -m pip install --quiet --editable '.[dev]'
@@ -32,6 +32,18 @@ lint: all
 	$(PYTHON) -m ruff format --check .
 	$(ENV)/bin/lint-imports --no-cache
 	$(PYTHON) -m mypy
+
+# WEIGHTS is a trained small_r18; without it, one is trained for a minute. DATA replaces its data in bench-export.
+# BASELINE is a built checkout or a commit, whose predictor the ONNX file is timed against.
+bench: bench-export bench-tiles  ## the figures of docs/deployment.md
+
+bench-export: all
+	$(PYTHON) -m pip install --quiet --no-build-isolation --editable '.[onnx]'
+	$(PYTHON) tools/bench_deployment.py $(addprefix --weights ,$(WEIGHTS)) $(addprefix --data ,$(DATA)) \
+		$(addprefix --baseline ,$(BASELINE))
+
+bench-tiles: all
+	$(PYTHON) tools/bench_tiles.py $(addprefix --weights ,$(WEIGHTS))
 
 clean:
 	rm -rf build dist *.egg-info

@@ -4,12 +4,12 @@ NATIVE_TESTS := tests/nms/test_suppression.py tests/nms/test_emulation.py \
 	$(addprefix tests/operators/test_,proposals.py deform_conv.py roi_pooling.py cross_entropy.py)
 MODEL ?= runs/demo/model.safetensors
 
-.PHONY: kernels bench sanitize gpu-check
+.PHONY: kernels bench-operators sanitize gpu-check
 
 kernels:  ## rebuild what changed of the extensions, in place and without pip
 	$(KERNEL_PYTHON) -m lib.compile
 
-bench: all  ## time the operators against torchvision; MODEL gives the trained RPN, and DEVICE=cuda a GPU
+bench-operators: all  ## time the operators against torchvision; MODEL gives the trained RPN, and DEVICE=cuda a GPU
 	$(PYTHON) tools/bench_operators.py --device $(or $(DEVICE),cpu) --model $(MODEL)
 
 sanitize: all  ## run the C++ and the emulated CUDA under ASan and UBSan

@@ -1,4 +1,4 @@
-"""`make bench`: our operators against torchvision's, in one run on the same threads, after checking that they agree."""
+"""`make bench-operators`: our operators against torchvision's, on the same threads, after checking that they agree."""
 
 import argparse
 import statistics

@@ -145,8 +145,9 @@ def test_built_in_settings_are_refused_by_name(released, photos):
     for key, value in {"test.size": 99, "test.flip": True, "model.rpn.test_proposals": 7}.items():
         with pytest.raises(InputError, match=f"`{key}` is built into the file"):
             upsnet.load(released, overrides={key: value})
-    with pytest.raises(InputError, match=r"`test\.score_threshold` is built into the file"):
-        upsnet.load(released)(photos[0], score_threshold=0.2)
+    for name, value in {"score_threshold": 0.2, "class_thresholds": {"car": 0.2}, "stuff_area_limit": 0}.items():
+        with pytest.raises(InputError, match=f"`test.{name}` is built into the file"):
+            upsnet.load(released)(photos[0], **{name: value})
     with pytest.raises(InputError, match="no device `tpu`"):
         upsnet.load(released, "tpu")
 

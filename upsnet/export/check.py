@@ -18,6 +18,7 @@ _SCORE_TOLERANCE, _BOX_TOLERANCE, _MASK_TOLERANCE = 0.02, 0.5, 0.05  # boxes in 
 _EXACT_STEPS = 2048  # in a logit of 1; such logits up to 128 are upsampled fourfold without rounding
 # Height and width, in units of the model's usual side: tall and enlarged, wide and shrunk by areas, and nearly as is.
 _GENERATED_SHAPES = ((0.83, 0.61), (1.63, 2.41), (1.07, 1.11))
+_MOST_SIDE = 1280  # pixels; a small `test.scale` would lead to huge images
 
 
 class CheckFailedError(UpsnetError):
@@ -118,7 +119,7 @@ def check_detections(
 def generated_images(config: Config) -> Iterator[NamedImage]:
     """Ovals on a textured ground, of the model's depth and channels, in shapes that take each way of resizing."""
     random, ranges = np.random.default_rng(0), config.model.pixel_ranges
-    side, channels = config.test.size / (config.test.resize_factor or 1), config.model.image_channels
+    side, channels = min(config.test.size / (config.test.resize_factor or 1), _MOST_SIDE), config.model.image_channels
     for shape in _GENERATED_SHAPES:
         height, width = (max(1, round(side * factor)) for factor in shape)
         regions = np.zeros((height, width), np.uint8)

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from upsnet import __version__
@@ -53,11 +52,11 @@ def export_model(weights: Path, output: Path, overrides: Overrides = (), images:
     if sum(tensor.nbytes for tensor in stored.state.values()) > _MOST_BYTES:
         raise InputError(f"{weights}: one ONNX file cannot hold over 2 GB of weights. Train with a smaller backbone.")
     stored = replace(stored, config=_exportable(configure(stored, stored.config, overrides), overrides))
-    own_images = _given_images(images, output) if images else _validation_images(stored)
-    own_images = [_fitted(image, stored.config) for image in own_images]
+    found = _given_images(images, output) if images else _validation_images(stored)
+    own_images = [_fitted(image, stored.config) for image in found]
     try:
         with replacing(output) as partial:
-            partial.write_bytes(onnx_bytes(stored))
+            partial.write_bytes(_content(stored))
             checked = _check(stored, partial, own_images)
     except CheckFailedError as error:
         raise CheckFailedError(
@@ -67,7 +66,7 @@ def export_model(weights: Path, output: Path, overrides: Overrides = (), images:
     return checked
 
 
-def onnx_bytes(stored: StoredModel) -> bytes:
+def _content(stored: StoredModel) -> bytes:
     """The content of the ONNX file, not yet checked."""
     model = assemble(stored.build(), stored.config.test)
     model.producer_name, model.producer_version = "upsnet", __version__
@@ -149,7 +148,7 @@ def _fitted(image: NamedImage, config: Config) -> NamedImage:
 def _check(stored: StoredModel, file: Path, own_images: list[NamedImage]) -> Checked:
     stored = replace(stored, unfinished=False)  # building it for the graph has warned of that
     model, test = stored.build(), stored.config.test.model_copy(update={"tile": _WHOLE})
-    images = list(chain(own_images, generated_images(stored.config)))
+    images = [*own_images, *generated_images(stored.config)]
     try:
         exported = OnnxPredictor(read_exported(file), warns=False)
         checked = check_segments(Predictor(model, test, warns=False), exported.predict, images)
