@@ -114,17 +114,19 @@ class ViT(Backbone):
         The resizing is two matrix products, whose gradient is the same in every run on a GPU too.
         """
         antialias = self.options.registers  # as each kind of model was trained
-        down, across = (_bicubic_weights(side, antialias, self.pos_embed.device) for side in (rows, columns))
+        down, across = (
+            bicubic_weights(TRAINED_GRID, side, antialias, self.pos_embed.device) for side in (rows, columns)
+        )
         return across @ (down @ self.pos_embed.flatten(1)).unflatten(1, (TRAINED_GRID, -1))
 
 
-def _bicubic_weights(size: int, antialias: bool, device: torch.device) -> Tensor:
-    """[size, 37]: the matrix of `F.interpolate(mode="bicubic")` from 37 values, in operators that every runtime has."""
+def bicubic_weights(old: int, size: int, antialias: bool, device: torch.device) -> Tensor:
+    """[size, old]: the matrix of `F.interpolate(mode="bicubic")` along an axis, in operators that all runtimes have."""
     a, margin = (-0.5, 0) if antialias else (-0.75, 2)  # taps in the margin repeat the border
-    taps = torch.arange(-margin, TRAINED_GRID + margin, device=device)
-    spacing = torch.full((1,), float(TRAINED_GRID), device=device) / size
+    taps = torch.arange(-margin, old + margin, device=device)
+    spacing = torch.full((1,), float(old), device=device) / size
     centres = (torch.arange(size, device=device) + 0.5) * spacing - 0.5
     x = (taps - centres[:, None]).abs() / (spacing.clamp(min=1) if antialias else 1)
     weights = torch.where(x < 1, ((a + 2) * x - a - 3) * x * x + 1, a * (x - 1) * (x - 2).clamp(max=0) ** 2)
-    sources = taps.clamp(0, TRAINED_GRID - 1)[:, None] == torch.arange(TRAINED_GRID, device=device)
+    sources = taps.clamp(0, old - 1)[:, None] == torch.arange(old, device=device)
     return weights / weights.sum(1, keepdim=True) @ sources.float()

@@ -67,12 +67,7 @@ def initialise(model: UPSNet, config: Config) -> None:
     if config.train.init_from is not None:
         warm_start(model, config, _read_source(config.train.init_from))
     elif (weights := config.model.backbone.weights) is not None:
-        for part, source in _sources(model.backbone, weights):
-            state, metadata = read_tensors(locate(source))
-            if is_published(state):  # a published experiment may name a whole checkpoint as `pretrained`
-                warm_start(model, config, model_from(state, metadata, source))
-            else:
-                _load_backbone(part, config.model, state, source)
+        _load_pretrained(model, config, _sources(model.backbone, weights))
     elif model.backbone.batch_norms():
         log.warning(
             "Batch norm keeps its first statistics, so this backbone will learn poorly without pretrained weights."
@@ -102,6 +97,16 @@ def _sources(backbone: Backbone, weights: str) -> list[tuple[Backbone, str]]:
     return sources
 
 
+def _load_pretrained(model: UPSNet, config: Config, sources: list[tuple[Backbone, str]]) -> None:
+    for part, source in sources:
+        state, metadata = read_tensors(locate(source))
+        if is_published(state):  # a published experiment may name a whole checkpoint as `pretrained`
+            warm_start(model, config, model_from(state, metadata, source))
+            return
+        _load_backbone(part, config.model, state, source)
+    log.info("Loaded the backbone from %s; all else starts afresh", " and ".join(source for _, source in sources))
+
+
 def _load_backbone(backbone: Backbone, config: ModelConfig, state: State, source: str) -> None:
     fresh = backbone.state_dict()
     if isinstance(backbone, ResNet):
@@ -115,7 +120,6 @@ def _load_backbone(backbone: Backbone, config: ModelConfig, state: State, source
     remedy = "Set `model.backbone.weights` to weights for it, or to null"
     check_tensors(fresh | tensors, shapes_of(fresh), problem, remedy)
     backbone.load_state_dict(fresh | tensors)
-    log.info("Loaded the backbone from %s; all else starts afresh", source)
     if lacking := [name for name, _ in backbone.named_parameters() if name not in tensors and ".offset." not in name]:
         log.warning("%s lacks these weights of the backbone, which start afresh too: %s", source, listing(lacking))
 
