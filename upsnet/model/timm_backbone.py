@@ -39,20 +39,21 @@ class TimmBackbone(Backbone):
     def __init__(self, config: BackboneConfig, image_channels: int) -> None:
         super().__init__(config, image_channels)
         self.name = config.name
-        self._arguments = parse_options(TimmOptions, config).model_dump() | {"in_chans": image_channels}
+        options = parse_options(TimmOptions, config)
+        self._arguments: dict[str, Any] = options.model_dump() | {"in_chans": image_channels}
         with torch.device("meta"):  # only the whole classifier states its layers; it needs no memory for that
             whole = self._create(out_indices=None)
         self._arguments |= (any_size := _any_size_arguments(whole)) | {"features_only": True}
         self.net = self._create()
         maps = self.net.feature_info
-        wanted = self._arguments["out_indices"] or _pyramid_indices([entry["reduction"] for entry in maps.info])
+        wanted = sorted(set(options.out_indices or _pyramid_indices([entry["reduction"] for entry in maps.info])))
         if not set(wanted) <= set(maps.out_indices):
             self._arguments["out_indices"] = wanted
             self.net = self._create()
             maps = self.net.feature_info
-        self._outputs = [sorted(maps.out_indices).index(index) for index in sorted(set(wanted))]
-        self.channels = [maps.info[index]["num_chs"] for index in sorted(set(wanted))]
-        self.strides = [maps.info[index]["reduction"] for index in sorted(set(wanted))]
+        self._outputs = [sorted(maps.out_indices).index(index) for index in wanted]
+        self.channels = [maps.info[index]["num_chs"] for index in wanted]
+        self.strides = [maps.info[index]["reduction"] for index in wanted]
         self._channels_last = getattr(self.net, "output_fmt", "NCHW") == "NHWC"
         # Without batch norm, a stage ends in a residual sum whose values reach the hundreds.
         self._normalises = not self.batch_norms()

@@ -1,7 +1,7 @@
 """The weights that a run starts from: those of `train.init_from`, or else pretrained weights for the backbone."""
 
 import logging
-from itertools import zip_longest
+from itertools import chain, repeat
 from pathlib import Path
 
 from upsnet.compat.checkpoints import is_published
@@ -86,7 +86,7 @@ def _read_source(path: Path) -> StoredModel:
 def _sources(backbone: Backbone, weights: str) -> list[tuple[Backbone, str]]:
     """Each pretrained part with its file or hub name. A part that `weights` does not name takes its default."""
     parts, sources = backbone.pretrained_parts(), []
-    for part, given in zip_longest(parts, weights.split(",", len(parts) - 1), fillvalue="auto"):
+    for part, given in zip(parts, chain(weights.split(",", len(parts) - 1), repeat("auto")), strict=False):
         source = part.default_weights if given.strip() == "auto" else given.strip()
         if source is None:
             raise InputError(
