@@ -8,7 +8,6 @@ take their semantic class if that is stuff.
 
 import argparse
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,14 +45,11 @@ def both_ways(
 ) -> dict[tuple[float, str], Segmentation]:
     raw, num_stuff = predictor.raw(pixels, min(thresholds)), predictor.model.categories.num_stuff
     size = pixels.shape[0], pixels.shape[1]
-    scale = (raw.sizes.new_tensor(size) / raw.sizes[0]).flip(0).repeat(2)
     results = {}
     for threshold in thresholds:
-        test, found = (
-            predictor.test.model_copy(update={"score_threshold": threshold}),
-            raw.instances.detections(0, threshold),
-        )
-        fused, enlarged = predictor.fuse(raw, size, test), replace(found, boxes=found.boxes * scale)
+        test = predictor.test.model_copy(update={"score_threshold": threshold, "class_thresholds": {}})
+        fused = predictor.fuse(raw, size, test)
+        enlarged = raw.instances.detections(0, threshold).resized(predictor.input_size(size), size)
         results[threshold, "panoptic head"] = fused
         results[threshold, "overlay"] = overlay(fused.semantic, enlarged, num_stuff, test.stuff_area_limit)
     return results

@@ -20,6 +20,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -201,23 +202,26 @@ def memory(folder: Path, classes: int) -> None:
     header("100 megapixels", "Classes", "Segments", "Peak, GB", "CPU seconds")
     image, weights = folder / "huge.jpg", untrained_model(folder / "model.safetensors", classes)
     cv2.imwrite(str(image), discs(HUGE)[..., ::-1])
-    cases = {"In tiles, with the stand-in": [__file__, "--predict"], "Resized, with the network": ["-m", "upsnet"]}
-    for number, (name, program) in enumerate(cases.items()):
-        output, settings = folder / f"results-{number}", ("predict",) if "-m" in program else TILES
-        command = [*program, *settings, "--weights", weights, "--device", "cpu", "--output", output, image]
-        child = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-        if child.returncode:
-            sys.exit(f"`upsnet predict` ended with {child.returncode}.")
-        segments = len(re.findall('"area"', (output / "panoptic.json").read_text()))
-        row(name, classes, segments, usage.ru_maxrss * 1024 / 1e9, round(usage.ru_utime + usage.ru_stime))
+    for name, settings in {"In tiles, with the stand-in": TILES, "Resized, with the network": ()}.items():
+        output = folder / f"results-{len(settings)}"
+        arguments = ["--weights", weights, "--device", "cpu", "--output", output, image, *settings]
+        command = [sys.executable, __file__, "--predict", *map(str, arguments)]
+        peak, seconds = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()[-2:]
+        row(name, classes, (output / "panoptic.json").read_text().count('"area"'), float(peak), seconds)
+
+
+def measured_prediction(arguments: list[str]) -> int:
+    """Run `upsnet predict`, and print this process's peak in GB and its CPU seconds."""
+    with patch.object(UPSNet, "forward", stand_in) if TILES[0] in arguments else nullcontext():
+        code = cli.main(["predict", *arguments])
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())  # getrusage counts the parent's too
+    print(int(peak) * 1024 / 1e9, round(time.process_time()))
+    return code
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["--predict"]:  # the process whose memory is measured
-        with patch.object(UPSNet, "forward", stand_in):
-            sys.exit(cli.main(["predict", *sys.argv[2:]]))
+    if sys.argv[1:2] == ["--predict"]:
+        sys.exit(measured_prediction(sys.argv[2:]))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; unless given, all")
     parser.add_argument("--weights", type=Path, nargs="+", metavar="MODEL")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import upsnet
+from tests.release.conftest import RELEASE
 from upsnet.data.transforms import resize
 from upsnet.errors import InputError
 from upsnet.inference.predictor import Predictor
@@ -99,6 +100,16 @@ def test_a_list_may_mix_tiled_and_whole_images(load, photo):
     predictor, images = load(TILES), [photo[:60, :60], photo, photo[9:, 9:], photo[9:69, :60]]
     for together, image in zip(predictor(images), images, strict=True):
         assert (together.ids == predictor(image).ids).mean() > 0.999
+
+
+def test_evaluation_in_tiles_scores_about_what_whole_images_do(tmp_path):
+    def scores(name, overrides):
+        places = {"data.root": RELEASE / "scenes", "output": tmp_path / name}
+        return upsnet.evaluate(RELEASE / "finished/model.safetensors", places | overrides, device="cpu")
+
+    whole, tiled = scores("whole", {}), scores("tiled", {"test.scale": 1, "test.tile": 56})
+    for key in ("pq_things", "pq_stuff", "box_ap", "mask_ap"):
+        assert whole[key] / 2 < tiled[key] != whole[key], key
 
 
 def test_thresholds_hold_for_one_call(load, photo):

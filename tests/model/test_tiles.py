@@ -124,6 +124,13 @@ def test_no_instance_wins_pixels_far_from_its_box():
     assert torch.equal(segmented(stitched(Tiling.over((64, 200), 64, 0.25), logits, ids), (64, 200)).ids == 2, ids == 1)
 
 
+def test_a_model_without_stuff_works_in_tiles():
+    ids = torch.zeros(64, 100)
+    ids[8:24, 40:60] = 1
+    raw = stitched(Tiling.over((64, 100), 64, 0.25), torch.ones(2, 16, 25), ids)
+    assert torch.equal(segmented(raw, (64, 100), num_stuff=0, num_things=2).ids, ids.int())
+
+
 def test_specks_of_stuff_do_not_add_up_and_a_patch_stays():
     logits = torch.tensor([1.0, 0, 0])[:, None, None].repeat(1, 96, 96)
     logits[1, ::16, ::16] = logits[2, 20:28, 44:52] = 2

@@ -39,12 +39,12 @@ class Cautions:
         """Warn if an image of (height, width) is shrunk far more than the training images were."""
         factor, trained = max(resized) / max(size), test.trained_scale
         setting = "`test.size`" if test.scale is None else "`test.scale`"
-        shrunk = f"{setting} shrinks {name} from {size[1]}x{size[0]} pixels by a factor of {factor:.2g}"
+        shrunk = f"{setting} shrinks {name} ({size[1]}x{size[0]} pixels) to {factor:.2g} times its size"
         if trained is not None and factor < min(1, trained / _FAR_SMALLER):
             self._warn(
                 "scale",
-                f"{shrunk}, where training used {trained:.2g}. Unless its objects are that much larger, most will be "
-                "missed. Set `test.scale=trained` to work through it in tiles.",
+                f"{shrunk}, where training used {trained:.2g} times. Unless its objects are that much larger, most will "
+                "be missed. Set `test.scale=trained` to work through it in tiles.",
             )
         elif trained is None and test.scale is None and factor < 1 / _MUCH_SHRUNK:
             self._warn(
