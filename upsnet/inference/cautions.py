@@ -43,8 +43,8 @@ class Cautions:
         if trained is not None and factor < min(1, trained / _FAR_SMALLER):
             self._warn(
                 "scale",
-                f"{shrunk}, where training used {trained:.2g} times. Unless its objects are that much larger, most will "
-                "be missed. Set `test.scale=trained` to work through it in tiles.",
+                f"{shrunk}, where training used {trained:.2g} times. Unless its objects are that much larger, most "
+                "will be missed. Set `test.scale=trained` to work through it in tiles.",
             )
         elif trained is None and test.scale is None and factor < 1 / _MUCH_SHRUNK:
             self._warn(
