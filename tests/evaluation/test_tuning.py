@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import upsnet
-from tests.evaluation.helpers import RELEASE, validation
+from tests.evaluation.helpers import RELEASE, category, segments, validation, write_split
 from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
 from upsnet.data.scenes import write_scenes
@@ -47,6 +47,23 @@ def test_common_classes_get_their_own_threshold_and_rare_ones_the_common():
     assert 0.45 < common < 0.6 and found["test.stuff_area_limit"] == 256
     assert (own["a"], own["b"]) == pytest.approx((0.45, 0.6), abs=0.011)
     assert common < own["c"] < common + 0.05 and "d" not in own
+
+
+@pytest.mark.parametrize(("count", "low", "high"), [(3, 0.42, 0.5), (3000, 0.15, 0.16)])
+def test_a_few_matches_hardly_move_any_threshold(count, low, high):
+    found = best_settings(trials([count] * 4, [0.15] * 4), CLASSES, TestConfig(score_threshold=0.5), BOTH)
+    assert low <= found["test.score_threshold"] <= high and not found["test.class_thresholds"]
+
+
+@pytest.mark.parametrize(("objects", "images"), [(1, 4), (40, 3), (60, 2)])
+def test_images_with_objects_come_first_and_more_are_taken_while_objects_are_few(predictor, tmp_path, objects, images):
+    def image(count):
+        return np.arange(1, 65).reshape(8, 8).clip(max=count + 1), segments(*[2] * count, 1)
+
+    classes = [category(1, "sky", 0), category(2, "boat", 1)]
+    write_split(tmp_path, "val", classes, [image(objects * (number % 3 == 0)) for number in range(18)])
+    chosen = tuning._sample(predictor, validation(tmp_path), 2 * tuning.IMAGE_PIXELS, tuning.WINDOW_PIXELS)
+    assert len(chosen) == images and all(index % 3 == 0 for index in chosen)
 
 
 def test_only_what_is_asked_for_and_has_evidence_is_tuned():
@@ -100,6 +117,7 @@ def test_any_number_of_ranks_finds_the_same(predictor, split):
 def test_the_work_is_bounded_in_images_and_in_pixels(tmp_path, monkeypatch, settings, images, side):
     """Here 60x60 pixels count as one image. Each is scored at no more pixels than the network sees."""
     monkeypatch.setattr(tuning, "IMAGE_PIXELS", 60 * 60)
+    monkeypatch.setattr(tuning, "ENOUGH_OBJECTS", 0)
     monkeypatch.setattr(tuning, "WINDOW_PIXELS", 80 * 80)
     write_scenes(tmp_path, train=1, val=6, size=128)
     predictor, runs, sizes = upsnet.load(MODEL, "cpu", settings), [], []

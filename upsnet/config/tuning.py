@@ -14,7 +14,8 @@ class TuneConfig(Section):
     """At the end of training, tune `test.stuff_area_limit` for PQ on training images, and store it with the model.
     Setting `test.stuff_area_limit` alone turns this off."""
     images: Count = 48
-    """Most training images to tune on. One that is over 400x400 pixels, as the network sees it, counts as several."""
+    """Most training images to tune on. One that is over 400x400 pixels, as the network sees it, counts as several.
+    While they hold under 100 objects, up to twice as many are taken."""
     holdout: bool = False
     """Keep the images to tune on out of training, up to a tenth of all. This suits a long run, which comes to know its
     training images far better than new ones."""

@@ -25,6 +25,8 @@ from upsnet.model import Raw
 THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 AREA_LIMITS = (0, *(2**power for power in range(4, 21)))
 PRIOR_MATCHES = 20  # a class with this many matches goes half the way from the common threshold to its own
+COMMON_PRIOR_MATCHES = 50  # as many of all classes take the common threshold half the way from the untuned one
+ENOUGH_OBJECTS = 100  # a sample with fewer may take twice the budget
 IMAGE_PIXELS = 400 * 400  # what `tune.images` counts as one image
 WINDOW_PIXELS = 1024 * 1024  # no image is cut to fewer
 _SMOOTHING = 0.1  # the std of the Gaussian that smooths a curve over thresholds
@@ -42,7 +44,7 @@ def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks 
     window = max(WINDOW_PIXELS, budget // max(1, len(split)))
 
     def try_image(index: int, truth: Labelled) -> Tally:
-        part = _window(predictor, *truth.ids.shape, window, index)
+        part = _window(predictor, truth.ids.shape[0], truth.ids.shape[1], window, index)
         truth = truth._replace(image=np.ascontiguousarray(truth.image[part]), ids=truth.ids[part])
         return try_settings(predictor, predictor.raw(truth.image, min(THRESHOLDS)), truth, split.categories)
 
@@ -74,7 +76,10 @@ def try_settings(predictor: Predictor, raw: Raw, truth: Labelled, categories: Ca
 def best_settings(trials: Tally, categories: Categories, test: TestConfig, config: TuneConfig) -> Settings:
     """The settings that `config` asks for, from the sum of `try_settings`. Those without evidence are left out.
 
-    A class with n matches at its own best threshold t gets `common + (t - common) * n / (n + PRIOR_MATCHES)`.
+    With N matches at the best common threshold p, and n of a class at its own best threshold t:
+
+        common = untuned + (p - untuned) * N / (N + COMMON_PRIOR_MATCHES)
+        own    = common  + (t - p) * n / (n + PRIOR_MATCHES), but never beyond t
     """
     stuff, things = slice(categories.num_stuff), slice(categories.num_stuff, None)
     labelled = (trials.tp + trials.fn)[0, 0]  # [C]
@@ -82,14 +87,13 @@ def best_settings(trials: Tally, categories: Categories, test: TestConfig, confi
     weighted = pq * labelled / (labelled + PRIOR_MATCHES)  # the PQ of a rare class is mostly noise
     settings: Settings = {}
     if config.score_threshold and trials.tp[..., things].any():
-        common = _best_threshold(weighted[:, 0].sum(1))
-        own = {}
-        for category, curve, matches in zip(
-            categories.members[things], pq[:, 0, things].T, trials.tp[:, 0, things].T, strict=True
-        ):
+        matches, peak = trials.tp[:, 0, things], _best_threshold(weighted[:, 0].sum(1))  # [T, things]
+        trust = _trust(peak, matches.sum(1), COMMON_PRIOR_MATCHES)
+        common, own = round(test.score_threshold + (peak - test.score_threshold) * trust, 2), {}
+        for category, curve, counts in zip(categories.members[things], pq[:, 0, things].T, matches.T, strict=True):
             best = _best_threshold(curve)
-            count = np.interp(best, THRESHOLDS, matches)
-            own[category.name] = round(float(common + (best - common) * count / (count + PRIOR_MATCHES)), 2)
+            moved = common + (best - peak) * _trust(best, counts, PRIOR_MATCHES)
+            own[category.name] = round(min(max(moved, min(common, best)), max(common, best)), 2)
         own = {name: threshold for name, threshold in own.items() if threshold != common}
         settings = {"test.score_threshold": common, "test.class_thresholds": own | test.class_thresholds}
     if config.stuff_area_limit and trials.tp[..., stuff].any():
@@ -116,18 +120,27 @@ def _best_threshold(curve: np.ndarray) -> float:
     return float(peak[len(peak) // 2])
 
 
+def _trust(threshold: float, matches: np.ndarray, prior: int) -> float:
+    """How far to go towards a threshold, from 0 to 1, given the matches [T] that speak for it."""
+    count = float(np.interp(threshold, THRESHOLDS, matches))
+    return count / (count + prior)
+
+
 def _sample(predictor: Predictor, split: Split, budget: int, window: int) -> list[int]:
-    """As many images as fit a budget of pixels, and at least one."""
+    """As many images as fit a budget of pixels, and at least one. Those that have objects come first."""
+    table, sizes = split.segment_table(), split.image_sizes()
+    counts = np.bincount(table.image[table.is_object], minlength=len(split))
     chosen: list[int] = []
-    sizes, spent = split.image_sizes(), 0.0
-    for index in sampling_order(split).tolist():
+    spent = objects = 0.0
+    for index in sorted(sampling_order(split).tolist(), key=lambda index: not counts[index]):
         height, width = sizes[index].tolist()
         rows, columns = _window(predictor, height, width, window, index)
-        seen = math.prod(predictor.input_size((rows.stop - rows.start, columns.stop - columns.start)))
-        spent += max(IMAGE_PIXELS, seen, height * width * _DECODING_COST)
-        if chosen and spent > budget:
+        part = rows.stop - rows.start, columns.stop - columns.start
+        spent += max(IMAGE_PIXELS, math.prod(predictor.input_size(part)), height * width * _DECODING_COST)
+        if chosen and spent > budget * (2 if counts[index] and objects < ENOUGH_OBJECTS else 1):
             break
         chosen.append(index)
+        objects += counts[index] * math.prod(part) / (height * width)
     return chosen
 
 

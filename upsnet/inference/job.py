@@ -130,7 +130,7 @@ class Job:
             details: Record = {"overlay": f"{name}.jpg"} if self._style else {}
             if georeference := read_georeference(item.path):
                 details["georeference"] = asdict(georeference)
-            overlay = self._style and encode(_drawn(found, self._style), ".jpg")
+            overlay = encode(_drawn(found, self._style), ".jpg") if self._style else None
             ids, segments = found.ids, found.segments
             del found  # the image makes room for encoding the ids
             self._store(item, name, ids, segments, details, overlay)
