@@ -34,6 +34,8 @@ MODELS = {
     "dinov2": ["model.backbone.name=dinov2", DINO],
     "hybrid": ["model.backbone.name=dinov2_hybrid", "model.backbone.options={width: 64, blocks: [1, 2]}"],
     "convnext": ["model.backbone.name=timm/test_convnext"],
+    "vit": ["model.backbone.name=timm/test_vit"],
+    "batch norm": ["model.backbone.name=timm/test_efficientnet"],
     "swin": ["model.backbone.name=timm/swin_tiny_patch4_window7_224", SWIN],
 }
 CLASSES = {"stuff only": {"things": 0}, "things only": {"stuff": 0}, "crowded": {"stuff": 0, "things": 5}}

@@ -25,6 +25,7 @@ def assemble(model: UPSNet, test: TestConfig, *, stop_at_detections: bool = Fals
     pixels = resize(image, original, size).op("Pad", graph.vector(0, 0, 0, *margins, 0))
     semantic, *columns = _insert(graph, network, [pixels[None], graph.vector(*size)[None]])
     found = Slots(*columns) if columns else None
+    outputs: dict[str, tuple[Value, Sequence[int | str | None] | None]]
     if stop_at_detections:
         shapes: list[list[int]] = [[4], [], [], [MASK_SIZE, MASK_SIZE]]
         outputs = {

@@ -26,6 +26,7 @@ from upsnet.export.graph import OPSET
 from upsnet.export.operators import DOMAIN
 from upsnet.model import UPSNet
 from upsnet.model.layers import Conv
+from upsnet.model.vit import bicubic_weights
 
 _EXAMPLE_SIDES = (288, 352)  # pixels at least
 _EXAMPLE_BOXES = 3
@@ -156,6 +157,15 @@ def _sort(tensor: Tensor, dim: int = -1, descending: bool = False) -> Any:
     return tensor.topk(int(tensor.shape[dim]), dim, largest=descending)
 
 
+def _interpolate(input: Tensor, size: Any = None, **named: Any) -> Tensor:
+    """Antialiased bicubic resizing, which timm's transformers apply to their position embedding, as matrix products."""
+    if not (named.get("antialias") and named.get("mode") == "bicubic" and size and not named.get("align_corners")):
+        return F.interpolate(input, size, **named)
+    sides = zip(input.shape[2:], size, strict=True)
+    down, across = (bicubic_weights(int(old), new, True, input.device) for old, new in sides)
+    return down @ input @ across.transpose(0, 1)
+
+
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     torch.ops.upsnet.deform_conv2d.default: _deform_conv2d,
     torch.ops.upsnet.roi_align.default: _roi_align,
@@ -166,4 +176,5 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     F.layer_norm: lambda input, shape, *rest, **named: F.layer_norm(input, list(map(int, shape)), *rest, **named),
     Tensor.topk: lambda tensor, k, *rest, **named: tensor.topk(int(k), *rest, **named),
     Tensor.sort: _sort,
+    F.interpolate: _interpolate,
 }
