@@ -6,7 +6,7 @@ data:
   workers: 8
   cache_megabytes: 0
 model:
-  backbone: {options: {size: base}, frozen_stages: 0}
+  backbone: {options: {size: base}, token_stride: 16, frozen_stages: 0}
   fpn: {channels: 256, hidden_channels: null}
   box_head: {width: 1024, sampled_rois: 256}
   mask_head: {channels: 256, layers: 4, max_rois: 64}
@@ -23,3 +23,4 @@ train:
   backbone_delay: 0.03
   warmup_steps: 200
   checkpoint_every: 2000
+tune: {holdout: true, images: 400}
