@@ -39,6 +39,13 @@ def seen_in(ids, thing=1, score=0.9):
     return Detections(torch.cat(boxes), torch.full((count,), score), torch.full((count,), thing), torch.cat(masks))
 
 
+def joined(by_tile, tiling, per_class):
+    """`by_tile` has a list of detections for each tile."""
+    columns = zip(*(vars(found).values() for tile in by_tile for found in tile), strict=True)
+    counts = [sum(map(len, tile)) for tile in by_tile]
+    return join(Detections(*map(torch.cat, columns)), counts, tiling, per_class)
+
+
 def segmented(raw, size, num_stuff=1, num_things=1, limit=0):
     found, test = raw.instances.detections(0), TestConfig(stuff_area_limit=limit)
     semantic = raw.semantic[0]
@@ -104,7 +111,7 @@ def test_each_object_is_found_once_and_whole(shift):
 def test_what_one_tile_sees_counts_only_on_its_own_side():
     tiling, ids = Tiling.over((64, 96), 64, 0.5), torch.zeros(64, 64)
     ids[10:20, 40:46], ids[30:40, 50:56] = 1, 2
-    assert join([seen_in(ids), seen_in(0 * ids)], tiling, per_class=False).boxes.tolist() == [[40, 10, 46, 20]]
+    assert joined([[seen_in(ids)], [seen_in(0 * ids)]], tiling, per_class=False).boxes.tolist() == [[40, 10, 46, 20]]
 
 
 @pytest.mark.parametrize(("per_class", "classes"), [(False, [1]), (True, [1, 2, 3])])
@@ -113,7 +120,7 @@ def test_tiles_may_disagree_on_the_class(per_class, classes):
     ids[10:20, 43:52] = 1
     first = [seen_in(ids[:, :64], 1), seen_in(ids[:, :64], 3, 0.5)][: 1 + per_class]
     second = [seen_in(ids[:, 32:].roll(1, 1), 2, 0.8), seen_in(ids[:, 32:], 1, 0.7)][: 1 + per_class]
-    assert join([Detections.cat(first), Detections.cat(second)], tiling, per_class).classes.tolist() == classes
+    assert joined([first, second], tiling, per_class).classes.tolist() == classes
 
 
 def test_no_instance_wins_pixels_far_from_its_box():
@@ -140,16 +147,17 @@ def test_specks_of_stuff_do_not_add_up_and_a_patch_stays():
     assert segmented(raw, (384, 384), 3, 0, limit=200).classes.tolist() == [0, 2]
 
 
-def test_a_huge_map_of_many_classes_keeps_only_the_strongest(monkeypatch):
+@pytest.mark.parametrize(("classes", "cell_bytes"), [(40, 24), (11, 22)])
+def test_a_huge_map_is_kept_in_little_memory(monkeypatch, classes, cell_bytes):
     torch.manual_seed(0)
     tiling, logits = (
         Tiling.over((150, 170), 64, 0.25),
-        F.interpolate(4 * torch.randn(1, 40, 4, 4), (38, 43), mode="bicubic")[0],
+        F.interpolate(4 * torch.randn(1, classes, 4, 4), (38, 43), mode="bicubic")[0],
     )
     dense = stitched(tiling, logits)
-    monkeypatch.setattr(blending, "_DENSE_BYTES", 1000)
+    monkeypatch.setattr(blending, "_HUGE_VALUES", 1000)
     thin = stitched(tiling, logits)
-    assert thin.semantic.nbytes + thin.top_channels.nbytes == dense.semantic.nbytes / 5
-    ours, wanted = (segmented(raw, tiling.size, 30, 10) for raw in (thin, dense))
+    assert sum(part.nbytes for part in (thin.semantic, thin.top_channels) if part is not None) == cell_bytes * 38 * 43
+    ours, wanted = (segmented(raw, tiling.size, classes - 3, 3) for raw in (thin, dense))
     assert np.mean((ours.semantic == wanted.semantic).numpy()) > 0.999
     assert np.mean((ours.ids == wanted.ids).numpy()) > 0.999

@@ -10,15 +10,16 @@ from upsnet.model.geometry import SEMANTIC_STRIDE, semantic_grid
 from upsnet.model.outputs import TopLogits
 from upsnet.model.tiling import Tiling
 
-_DENSE_BYTES = 1 << 28  # of a map, beyond which it keeps only the strongest channels of each cell
-_TOP_CHANNELS = 8
+_HUGE_VALUES = 1 << 24  # in a map
+_TOP_CHANNELS = 6  # each takes the room of two in float16
 
 
 class Blend:
     """The weighted mean of the tiles' logits. A tile's weight falls toward its edges, where it lacks context.
 
     The map is cut into blocks where tiles start. Tiles come in order, so each completes the block at its own corner,
-    and only unfinished blocks are held in full. With `may_thin`, a huge map of many channels becomes `TopLogits`.
+    and only unfinished blocks are held in full. With `may_thin`, a huge map is kept in float16, and as `TopLogits`
+    where that is smaller.
     """
 
     def __init__(self, tiling: Tiling, channels: int, device: torch.device, *, may_thin: bool) -> None:
@@ -27,10 +28,11 @@ class Blend:
         self._rows, self._columns = _Axis(tiling.rows, device), _Axis(tiling.columns, device)
         self._unfinished: dict[tuple[int, int], Tensor] = {}
         self.logits: Tensor | TopLogits
-        if may_thin and channels > _TOP_CHANNELS and 4 * channels * grid[0] * grid[1] > _DENSE_BYTES:
+        thins = may_thin and channels * grid[0] * grid[1] > _HUGE_VALUES
+        if thins and channels > 2 * _TOP_CHANNELS:
             self.logits = TopLogits.empty(channels, _TOP_CHANNELS, grid, device)
         else:
-            self.logits = torch.empty(channels, *grid, device=device)
+            self.logits = torch.empty(channels, *grid, dtype=torch.float16 if thins else torch.float32, device=device)
 
     def add(self, logits: Tensor) -> None:
         """Take the next tile's [K, h, w] logits, which may be padded."""

@@ -24,18 +24,17 @@ _SAMPLES = 16  # along each side of two masks, to compare them
 _OUTSIDE = -5.0  # the mask logit beyond a box
 
 
-def join(by_tile: Sequence[Detections], tiling: Tiling, per_class: bool) -> Detections:
-    """The objects of the whole input, best first, from each tile's detections in its own pixels.
+def join(found: Detections, counts: Sequence[int], tiling: Tiling, per_class: bool) -> Detections:
+    """The objects of the whole input, best first, from so many detections of each tile in turn, in its own pixels.
 
     With `per_class`, only detections of one class can be the same object.
     """
-    tiles = tiling.boxes().to(by_tile[0].boxes.device)
-    counts = torch.tensor([len(each) for each in by_tile])
-    tile, found = torch.repeat_interleave(counts).to(tiles.device), Detections.cat(by_tile)
     if not len(found):
         return found
+    tiles = tiling.boxes().to(found.boxes.device)
+    tile = torch.repeat_interleave(torch.tensor(counts)).to(tiles.device)
     found = replace(found, boxes=found.boxes + tiles[tile, :2].repeat(1, 2))
-    of_tile = torch.arange(len(found), device=tiles.device).split(counts.tolist())
+    of_tile = torch.arange(len(found), device=tiles.device).split(list(counts))
     matches = [
         match
         for a, b in tiling.later_neighbours()

@@ -28,30 +28,50 @@ def merge(views: Iterable[Raw], mirrored: Iterable[bool]) -> Raw:
 
 def stitch(batches: Iterable[Raw], tiling: Tiling) -> Raw:
     """One image from batches of its tiles, in the order of `tiling.windows`. They are taken one at a time."""
-    blend, instances, for_ap = None, [], []
+    blend, instances, for_ap = None, _Sightings(), None
     for raw in batches:
         blend = blend or Blend(tiling, raw.semantic.shape[1], raw.semantic.device, may_thin=True)
         for tile, logits in enumerate(raw.semantic):
             blend.add(logits)
-            instances.append(_filled(raw.instances, tile))
+            instances.add(raw.instances.detections(tile))
             if raw.for_ap is not None:
-                for_ap.append(_filled(raw.for_ap, tile))
+                for_ap = for_ap or _Sightings()
+                for_ap.add(raw.for_ap.detections(tile))
     assert blend is not None
     whole = blend.logits
     semantic, top_channels = (whole, None) if isinstance(whole, Tensor) else (whole.values, whole.channels[None])
     return Raw(
         semantic[None],
         torch.tensor([tiling.size], device=semantic.device),
-        Slots.of(join(instances, tiling, per_class=False)),
-        Slots.of(join(for_ap, tiling, per_class=True)) if for_ap else None,
+        instances.joined(tiling, per_class=False),
+        for_ap.joined(tiling, per_class=True) if for_ap else None,
         tiling.side,
         top_channels,
     )
 
 
-def _filled(slots: Slots, image: int) -> Detections:
-    """A copy of an image's detections, as a view would keep the empty slots alive."""
-    return Detections(*(column[image][slots.scores[image] > 0] for column in slots))
+class _Sightings:
+    """The detections of tiles, end to end. Keeping small tensors for each tile would fragment the heap."""
+
+    def __init__(self) -> None:
+        self._columns: list[Tensor] = []
+        self._counts: list[int] = []
+        self._total = 0
+
+    def add(self, found: Detections) -> None:
+        new, start = list(vars(found).values()), self._total
+        self._counts.append(len(found))
+        self._total += len(found)
+        if not self._columns or self._total > len(self._columns[0]):
+            old, self._columns = self._columns, [part.new_empty(2 * self._total, *part.shape[1:]) for part in new]
+            for column, part in zip(self._columns, old, strict=False):
+                column[:start] = part[:start]
+        for column, part in zip(self._columns, new, strict=True):
+            column[start : self._total] = part
+
+    def joined(self, tiling: Tiling, per_class: bool) -> Slots:
+        found = Detections(*(column[: self._total] for column in self._columns))
+        return Slots.of(join(found, self._counts, tiling, per_class))
 
 
 def _resampled(view: Raw, mirrored: bool, onto: Raw) -> Tensor:

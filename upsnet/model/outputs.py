@@ -1,6 +1,5 @@
 """What the model finds. Classes index its `Categories`. Shapes: B images, K classes, H x W padded pixels."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -21,10 +20,6 @@ class Detections:
     scores: Tensor  # float32 [N]
     classes: Tensor  # int64 [N]
     mask_logits: Tensor  # float32 [N, 28, 28], each spanning its box
-
-    @classmethod
-    def cat(cls, parts: Sequence[Self]) -> Self:
-        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -108,5 +103,5 @@ class Segmentation:
     ids: Tensor  # int32 [h, w]: 0 is void, and id i has row i - 1 below
     classes: Tensor  # int64 [S]
     scores: Tensor  # float32 [S]; 1 for stuff
-    semantic: Tensor  # int16 [h, w]: the semantic head's own class for each pixel
+    semantic: Tensor  # int16 [h, w]: the semantic head's own class for each pixel; empty where it was not wanted
     detections: Detections | None = None  # `Raw.for_ap`, in the pixels of `ids`

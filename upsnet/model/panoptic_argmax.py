@@ -24,7 +24,7 @@ class Winners(NamedTuple):
     """Channel 0 is void, the stuff classes follow, and then all the instances, also those that were dropped."""
 
     channel: Tensor  # int32 [H, W]
-    semantic: Tensor  # int16 [H, W]: the semantic head's own class
+    semantic: Tensor  # int16 [H, W]: the semantic head's own class; empty unless asked for
     votes: Tensor  # int64 [1 + S + N, S + 1]: each channel's pixels by that class, with all things in the last column
 
 
@@ -36,6 +36,7 @@ def panoptic_argmax(
     categories: Categories,
     overlap_limit: float,
     output: Size | None,
+    with_semantic: bool,
 ) -> Winners:
     """Drop the instances that overlap better ones, and find the winning channel of each pixel.
 
@@ -48,7 +49,7 @@ def panoptic_argmax(
     (left, top), (right, bottom) = covered.start[kept].T, covered.stop[kept].T
     winners = Winners(
         torch.empty(shape, dtype=torch.int32, device=device),
-        torch.empty(shape, dtype=torch.int16, device=device),
+        torch.empty(shape if with_semantic else (0, 0), dtype=torch.int16, device=device),
         torch.zeros(1 + num_stuff + len(found), num_stuff + 1, dtype=torch.long, device=device),
     )
     if output is None:
@@ -66,7 +67,9 @@ def panoptic_argmax(
         classes = torch.where(stuff.logit >= things.logit, stuff.channel, things.channel + num_stuff)
 
         channels = torch.cat([torch.arange(1 + num_stuff, device=device), 1 + num_stuff + here])
-        winners.channel[block.window], winners.semantic[block.window] = channels.int().take(local), classes
+        winners.channel[block.window] = channels.int().take(local)
+        if with_semantic:
+            winners.semantic[block.window] = classes
         pairs = local.mul_(num_stuff + 1).add_(classes.clamp_(max=num_stuff)).flatten()
         votes = torch.bincount(pairs, minlength=len(channels) * (num_stuff + 1))
         winners.votes[channels] += votes.view(len(channels), -1)

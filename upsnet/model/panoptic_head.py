@@ -40,10 +40,12 @@ def fuse(
     test: TestConfig,
     geometry: Geometry,
     tile: int | None = None,
+    with_semantic: bool = True,
 ) -> Segmentation:
     """Fuse stride-4 logits [K, ., .] with detections on an input of `size`, into a segmentation of the `original` size.
 
-    `tile` is the side of the tiles that the input was worked through in, if it was.
+    `tile` is the side of the tiles that the input was worked through in, if it was. A large image saves memory without
+    `with_semantic`, which leaves `Segmentation.semantic` empty.
     """
     num_stuff, smooth = categories.num_stuff, test.smooth_outlines or tile is not None
     if smooth:
@@ -52,7 +54,7 @@ def fuse(
     else:
         covered = geometry.footprints(found.boxes, size, stride=1)
     channel, classes, votes = panoptic_argmax(
-        semantic, size, found, covered, categories, test.overlap_limit, original if smooth else None
+        semantic, size, found, covered, categories, test.overlap_limit, original if smooth else None, with_semantic
     )
     owner = _yield_to_stuff(votes)
     pixels = votes.sum(1) if smooth else _resized_areas(channel, original, len(votes))
@@ -64,9 +66,8 @@ def fuse(
     channel_scores = F.pad(found.scores, (num_stuff, 0), value=1)
     present = (areas > 0) & ((channel_classes >= num_stuff) | (areas >= test.stuff_area_limit))
     ids = _renumber(channel, F.pad(present.cumsum(0) * present, (1, 0)).int()[owner])
-    return Segmentation(
-        _resize(ids, original), channel_classes[present], channel_scores[present], _resize(classes, original)
-    )
+    classes = _resize(classes, original) if with_semantic else classes
+    return Segmentation(_resize(ids, original), channel_classes[present], channel_scores[present], classes)
 
 
 def _yield_to_stuff(votes: Tensor) -> Tensor:

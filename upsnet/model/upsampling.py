@@ -96,8 +96,9 @@ class OutputBlock:
         (rows, self._down), (columns, across) = (
             Taps.cropped(*axis, semantic.device) for axis in zip(window, steps, semantic.shape[1:], strict=True)
         )
-        self._cells = semantic[:, rows, columns] if isinstance(semantic, Tensor) else semantic.dense((rows, columns))
-        self._widened = cache(lambda channel, cells=self._cells: across.across(cells[channel].contiguous()))
+        cells = semantic[:, rows, columns].float() if isinstance(semantic, Tensor) else semantic.dense((rows, columns))
+        self._cells = cells
+        self._widened = cache(lambda channel: across.across(cells[channel].contiguous()))
         self._size = len(self._down.low), len(across.low)
 
     @classmethod
