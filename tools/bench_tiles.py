@@ -189,6 +189,7 @@ def untrained_model(path: Path, classes: int) -> Path:
 def linearity(folder: Path) -> None:
     header("Megapixels", "Objects", "Tiles per megapixel", "CPU seconds per megapixel, without the network")
     predictor = upsnet.load(untrained_model(folder / "model.safetensors", 10), "cpu", TILES)
+    assert isinstance(predictor, Predictor)
     for side in (1250, 2500, 5000):
         image, megapixels = discs(side), side**2 / 1e6
         with patch.object(UPSNet, "forward", autospec=True, side_effect=stand_in) as network:
