@@ -133,7 +133,7 @@ class Predictor:
         return probabilities, blend.logits
 
     def _predict(self, arrays: list[np.ndarray], names: list[object], test: TestConfig) -> list[Prediction]:
-        found = self.model.fuse(self._raw(arrays, names, test), test, [_size(pixels) for pixels in arrays])
+        found = self.model.fuse(self._raw(arrays, names, test), test, list(map(_size, arrays)), with_semantic=False)
         return [as_prediction(*pair, self.model.categories) for pair in zip(arrays, found, strict=True)]
 
     @torch.no_grad()

@@ -85,7 +85,9 @@ class UPSNet(nn.Module):
         """`forward` without the instance branch, for the views that `merge` takes only logits from."""
         return Raw(self.semantic_head(self.features(pixels, sizes)), sizes, Slots.none(len(sizes), sizes.device))
 
-    def fuse(self, raw: Raw, test: TestConfig, output_sizes: Sequence[Size]) -> list[Segmentation]:
+    def fuse(
+        self, raw: Raw, test: TestConfig, output_sizes: Sequence[Size], with_semantic: bool = True
+    ) -> list[Segmentation]:
         """Apply the panoptic head to each image, giving a segmentation of its (height, width) of `output_sizes`.
 
         The thresholds of single classes apply here, after NMS, so one `Raw` serves all that are as high or higher.
@@ -99,7 +101,7 @@ class UPSNet(nn.Module):
                 channels = len(self.categories) + self.config.learn_unlabelled
                 semantic = TopLogits(raw.semantic[image], raw.top_channels[image], channels)
             result = panoptic_head.fuse(
-                semantic, found, (height, width), output, self.categories, test, self.geometry, raw.tile
+                semantic, found, (height, width), output, self.categories, test, self.geometry, raw.tile, with_semantic
             )
             if raw.for_ap is not None:
                 result = replace(result, detections=raw.for_ap.detections(image).resized((height, width), output))
