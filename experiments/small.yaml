@@ -35,7 +35,7 @@ model:
 train:
   steps: 3000
   batch_size: 2
-  sample_reuse: 2
+  sample_reuse: auto
   optimizer: muon
   lr: 8e-3
   momentum: 0.85

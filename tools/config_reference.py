@@ -19,14 +19,15 @@ INTRODUCTION = f"""\
 relative to the working folder, except `base`, which is relative to its file.
 
 ```yaml
-base: small_r18
+base: small
 data: {{root: my_export, stuff: [sky, road]}}
 train: {{minutes: 30}}
 ```
 
 | Experiment | For |
 |---|---|
-| `small_r18` | A few hundred images of your own, on a CPU or a GPU |
+| `small`, `large` | [Your own data](recipes.md): on a CPU in minutes, or on a GPU in an hour |
+| `small_r18` | Your own data with a ResNet-18 and the paper's losses, which predicts sooner than `small` |
 | `r50_coco`, `r101_dcn_coco`, `r50_cityscapes`, `r101_cityscapes` | The paper's recipes |
 | `r50_coco_adamw` | `r50_coco` with AdamW in place of SGD |
 | `r101_coco` | The model that `r101_cityscapes` starts from |

@@ -32,8 +32,8 @@ COMMANDS = {  # and their modules
 }
 EXAMPLES = """\
 examples:
-  upsnet train --cfg small_r18 data.root=my_export 'data.stuff=[facade,street]'
-  upsnet predict --weights runs/small_r18/model.safetensors --output out photos/
+  upsnet train --cfg small data.root=my_export 'data.stuff=[facade,street]'
+  upsnet predict --weights runs/small/model.safetensors --output out photos/
 
 exit codes: 0 done, 2 bad input or config, 3 diverged, others for other failures"""
 

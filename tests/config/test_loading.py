@@ -199,3 +199,8 @@ def test_a_stored_config_outlives_any_of_its_keys(monkeypatch):
         monkeypatch.setattr(loading, "fields", lambda dropped=dropped: {k: today[k] for k in today if k != dropped})
         read = dict(loading.flatten(loading.config_from_tree(tree, "a file").model_dump()))
         assert {key for key, value in loading.flatten(stored.model_dump()) if read[key] != value} <= {dropped}
+
+
+def test_a_key_that_is_auto_does_not_follow_another():
+    assert "test.max_size" in load_config("small", ["test.size=512"]).auto
+    assert load_config("small_r18", ["test.size=400"]).test.max_size == 666

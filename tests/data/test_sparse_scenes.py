@@ -13,6 +13,7 @@ data: {scale: auto, sizes: auto, object_size: 12, crop: auto, max_crop: 128, obj
   min_visible: 0.25, cache_megabytes: 256, vertical_flip: true, quarter_turns: true, rotation: 45,
   rename: {car: vehicle, truck: vehicle, bus: vehicle}}
 model:
+  detection_losses: balanced
   rpn: {sampled_anchors: 64, train_proposals: 50, test_proposals: 50}
   box_head: {sampled_rois: 24}
   mask_head: {channels: 16, max_rois: 4}
@@ -41,4 +42,4 @@ def test_vehicles_are_learnt_at_512_pixels_and_found_at_4000(tmp_path):
     true_areas, found_areas = (np.bincount(ids[ids > 0]) for ids in (true_ids, found_ids))
     hits = np.sum(shared / (true_areas[trues] + found_areas[founds] - shared) > 0.5)
     recall, precision = hits / np.count_nonzero(true_areas), hits / np.count_nonzero(found_areas)
-    assert recall > 0.3 and precision > 0.1  # taking every bush and rock for a vehicle would give under 0.04
+    assert recall > 0.3 and precision > 0.2  # taking every bush and rock for a vehicle would give under 0.04

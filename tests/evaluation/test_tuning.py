@@ -79,11 +79,12 @@ def test_of_equally_good_area_limits_the_nearest_to_the_untuned_one_is_taken():
     assert best_settings(flat, CLASSES, TestConfig(stuff_area_limit=500), BOTH)["test.stuff_area_limit"] == 512
 
 
-def test_the_trials_are_what_predicting_with_those_settings_scores(predictor, split):
-    seen = set()
+@pytest.mark.parametrize("settings", [[], ["test.scale=1", "test.tile=32"]], ids=["whole", "tiles"])
+def test_the_trials_are_what_predicting_with_those_settings_scores(split, settings):
+    seen, predictor = set(), upsnet.load(MODEL, "cpu", settings)
     for truth in map(split.read, range(2)):
         found = try_settings(predictor, predictor.raw(truth.image, min(THRESHOLDS)), truth, split.categories)
-        for row, column in [(0, 0), (2, 6), (3, 7), (5, 8), (4, 9)]:
+        for row, column in [(0, 0), (2, 6), (3, 7), (1, 7), (5, 8), (4, 9)]:
             values = {"score_threshold": THRESHOLDS[row], "stuff_area_limit": AREA_LIMITS[column]}
             other = type(predictor)(predictor.model, predictor.test.model_copy(update=values))
             expected = astuple(tally(truth, as_prediction(truth.image, other.segment(truth.image), split.categories)))

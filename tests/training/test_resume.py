@@ -12,6 +12,7 @@ import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+import upsnet
 from tests.training.jobs import assert_identical, signal_at, wait_until
 from upsnet.weights.model_file import read_model
 
@@ -186,3 +187,10 @@ def test_validation_does_not_disturb_training(place, unbroken):
     place.train(*RECIPE, "train.validate_every=2", "train.final_eval=true").expect().says("Resuming after step 4")
     assert_same_run(place, unbroken)
     assert [event["step"] for event in place.events("validation")] == [2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize(("change", "factor"), [("data.scale=1", 1), ("data.scale=0.5", 0.5), ("data.sizes=96", 1.5)])
+def test_a_run_that_goes_on_at_another_scale_predicts_at_that_one(train, change, factor):
+    train("train.steps=1", "data.scale=1", "test.scale=trained")
+    weights = train("train.steps=2", change, "test.scale=trained").weights
+    assert upsnet.load(weights).test.resize_factor == factor

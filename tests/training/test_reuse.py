@@ -3,10 +3,14 @@
 from collections import Counter
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.training.jobs import assert_identical
-from upsnet.config import TrainConfig
+from upsnet.compat.classes import numbered
+from upsnet.config import TrainConfig, load_config
+from upsnet.data.fitting import fit_to_data
+from upsnet.data.opening import open_training
 from upsnet.data.reuse import Reuse
 from upsnet.model import UPSNet
 from upsnet.training.frozen_maps import FrozenMaps
@@ -63,3 +67,18 @@ def test_kept_maps_save_passes_and_change_no_weight(frozen_run, monkeypatch, tmp
 
 def test_a_backbone_that_learns_runs_in_every_pass(frozen_run):
     assert frozen_run("model.backbone.frozen_stages=4")[1] == 18
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("model.backbone.name=dinov2_hybrid", "model.backbone.name=dinov2", "model.backbone.name=resnet"),
+        *("model.backbone.frozen_stages=4", "model.pixel_ranges=[[0,1]]", f"model.pixel_ranges={[[0, 1]] * 4}"),
+    ],
+)
+def test_auto_repeats_samples_just_where_maps_can_be_kept(scenes, setting):
+    config = load_config("small", [f"data.root={scenes}", setting])
+    config = fit_to_data(config, open_training(config.data)[0])
+    with torch.device("meta"):
+        learns = any(each.requires_grad for each in UPSNet(config.model, numbered(1, 1)).backbone.parameters())
+    assert config.train.sample_reuse == (1 if learns else 2)

@@ -10,7 +10,7 @@ SUMMARY = "train a model, or resume its run"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--cfg", required=True, metavar="F", help="an experiment's file, or a name like small_r18")
+    parser.add_argument("--cfg", required=True, metavar="F", help="an experiment's file, or a name like small")
     parser.add_argument("--devices", type=int, default=1, metavar="N", help="start N ranks on this host, one per GPU")
     add_settings(parser)
 

@@ -205,7 +205,7 @@ def _apply(below: Config, layer: Layer, given_below: set[str]) -> Config:
     }
     config = updated(below, {**unset, **layer.values}, layer.source)
     for cause, implied in dependent_changes(below, config).items():
-        changes = {key: value for key, value in implied.items() if key not in layer.values}
+        changes = {key: value for key, value in implied.items() if key not in layer.values and key not in config.auto}
         if cause in given_below and changes:
             config = updated(config, changes, layer.source)
             settings = ", ".join(f"{key}={value}" for key, value in changes.items())

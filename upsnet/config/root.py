@@ -22,6 +22,7 @@ FITTED_KEYS = (
     "model.rpn.anchor_sizes",
     "model.rpn.train_proposals",
     "model.rpn.test_proposals",
+    "train.sample_reuse",
     "test.size",
     "test.max_size",
     "test.scale",

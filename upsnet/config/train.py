@@ -22,7 +22,7 @@ class TrainConfig(Section):
     So with mixed sizes, values over 1 change the losses slightly."""
     sample_reuse: Annotated[Count, Field(le=16)] = 1
     """How many steps train on each sample. A backbone that is wholly frozen runs only in the first, and its maps for
-    about 100 samples are kept, so a short run takes more steps. With any other backbone, leave this at 1."""
+    about 100 samples are kept, so a short run takes more steps. Accepts `auto`: 2 with such a backbone, and else 1."""
     seed: Natural = 0
     """Seeds the initial weights, the order of the images, augmentation and RoI sampling."""
     init_from: Path | None = None

@@ -87,5 +87,5 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from error
     document = parse_yaml(text, str(path))
     if not isinstance(document, dict):
-        raise InputError(f"{path}: holds no keys. Write `key: value` lines, starting with one like `base: small_r18`.")
+        raise InputError(f"{path}: holds no keys. Write `key: value` lines, starting with one like `base: small`.")
     return document

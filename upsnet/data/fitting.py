@@ -41,6 +41,7 @@ def fit_to_data(config: Config, train: Split) -> Config:
         {
             "model.pixel_ranges": lambda _: _pixel_ranges(train),
             "model.learn_unlabelled": lambda _: _learns_unlabelled(train),
+            "train.sample_reuse": lambda c: 2 if _has_frozen_backbone(c) else 1,
             "test.smooth_outlines": lambda _: True,
         },
     )
@@ -76,6 +77,12 @@ def _learns_unlabelled(split: Split) -> bool:
             "%s of the pixels have no label, so the model learns them as void: model.learn_unlabelled=true", percent
         )
     return learns
+
+
+def _has_frozen_backbone(config: Config) -> bool:
+    """Plain DINOv2 always learns its finer maps, and any backbone its first layer for more than three channels."""
+    backbone = config.model.backbone
+    return backbone.frozen_stages == 5 and backbone.name != "dinov2" and config.model.image_channels <= 3
 
 
 def _pixel_ranges(split: Split) -> list[tuple[float, float]] | None:

@@ -15,7 +15,7 @@ from upsnet.data.repeat_factors import repeat_factors, repeated
 from upsnet.data.split import Split
 
 _ALL_IMAGES, AUGMENTATION, _OBJECT_IMAGES = range(3)  # independent random streams
-_MAX_VISITS, _MAX_PIXELS = 8, 2**27  # of the visits whose samples alternate, and of their images together
+_MAX_VISITS, _MAX_BYTES = 8, 3 * 2**27  # of the visits whose samples alternate, and of their images together
 
 
 class Visit(NamedTuple):
@@ -26,11 +26,12 @@ class Visit(NamedTuple):
 class Order:
     """`order[number]` is the visit that a sample belongs to."""
 
-    def __init__(self, split: Split, config: DataConfig, seed: int) -> None:
+    def __init__(self, split: Split, config: DataConfig, seed: int, pixel_bytes: int) -> None:
         self._crops, self._fraction = config.crops_per_image, 0.0
         self.images_in_use = 0  # how many a loader must keep, so as to decode each once a visit
         if self._crops > 1:
-            self.images_in_use = int(np.clip(_MAX_PIXELS / split.image_sizes().prod(axis=1).mean(), 1, _MAX_VISITS))
+            image_bytes = pixel_bytes * split.image_sizes().prod(axis=1).mean()
+            self.images_in_use = int(np.clip(_MAX_BYTES / image_bytes, 1, _MAX_VISITS))
         self.class_weights = np.ones(len(split.categories))  # for the choice of an object within an image
         self._all = self._with_objects = _Epochs(len(split), None, seed, _ALL_IMAGES)
         if not (config.repeat_threshold or config.object_crops):

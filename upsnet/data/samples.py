@@ -28,7 +28,8 @@ class TrainingSamples:
 
     def __init__(self, split: Split, config: DataConfig, seed: int, model: ModelConfig | None = None) -> None:
         self.split, self.config, self.seed, self.model = split, config, seed, model or ModelConfig()
-        self._order = Order(split, config, seed)
+        pixel_bytes = self.model.image_channels * (4 if self.model.pixel_ranges else 1)
+        self._order = Order(split, config, seed, pixel_bytes)
         self._images = DecodedImages(split, config, self.model.pixel_ranges, at_least=self._order.images_in_use)
 
     def name(self, number: int) -> str:

@@ -66,10 +66,12 @@ def try_settings(predictor: Predictor, raw: Raw, truth: Labelled, categories: Ca
         truth = truth._replace(image=truth.image[grid], ids=truth.ids[grid])
     test = predictor.test.model_copy(update={"stuff_area_limit": 0})
     tallies = []
-    for matching in match_at_thresholds(predictor, raw, truth, categories, THRESHOLDS, test):
-        areas = matching.predicted_area * (math.prod(original) / truth.ids.size)
-        is_stuff = matching.predicted_classes < categories.num_stuff
-        tallies.append([astuple(matching.without(is_stuff & (areas < limit)).tally()) for limit in AREA_LIMITS])
+    for found, matching in match_at_thresholds(predictor, raw, truth, categories, THRESHOLDS, test):
+        assert found.stuff_areas is not None
+        areas = np.full(len(categories), np.inf)  # no limit holds for things
+        areas[: categories.num_stuff] = found.stuff_areas.cpu().numpy() * (math.prod(original) / truth.ids.size)
+        areas = areas[matching.predicted_classes]
+        tallies.append([astuple(matching.without(areas < limit).tally()) for limit in AREA_LIMITS])
     return Tally(*np.moveaxis(np.array(tallies), 2, 0))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from upsnet.config import Config
 from upsnet.config.changes import settings
 
-_INFERENCE_KEYS = ("test.", "model.rpn.test_proposals", "model.rpn.nms_threshold")
+_INFERENCE_KEYS = ("test.", "model.rpn.test_proposals", "model.rpn.nms_threshold", "model.box_head.passes")
 
 
 @dataclass(frozen=True)

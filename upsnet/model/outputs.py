@@ -105,3 +105,4 @@ class Segmentation:
     scores: Tensor  # float32 [S]; 1 for stuff
     semantic: Tensor  # int16 [h, w]: the semantic head's own class for each pixel; empty where it was not wanted
     detections: Detections | None = None  # `Raw.for_ap`, in the pixels of `ids`
+    stuff_areas: Tensor | None = None  # int64 for each stuff class: what `test.stuff_area_limit` was compared with

@@ -67,7 +67,8 @@ def fuse(
     present = (areas > 0) & ((channel_classes >= num_stuff) | (areas >= test.stuff_area_limit))
     ids = _renumber(channel, F.pad(present.cumsum(0) * present, (1, 0)).int()[owner])
     classes = _resize(classes, original) if with_semantic else classes
-    return Segmentation(_resize(ids, original), channel_classes[present], channel_scores[present], classes)
+    segments = channel_classes[present], channel_scores[present]
+    return Segmentation(_resize(ids, original), *segments, classes, stuff_areas=areas[:num_stuff])
 
 
 def _yield_to_stuff(votes: Tensor) -> Tensor:

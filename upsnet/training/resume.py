@@ -26,6 +26,7 @@ _BOOKKEEPING_KEYS = {
     *("format_version", "auto", "train.log_every", "train.trackers", "train.timeout", "train.final_eval"),
     *("train.checkpoint_every", "train.checkpoint_minutes", "train.keep_checkpoints", "train.validate_every"),
 }
+_TEST_SCALE_KEYS = {"test.size", "test.max_size", "test.scale", "test.trained_scale", "test.tile"}
 _LENGTH_KEYS = {"train.steps", "train.minutes", "train.patience"}
 _TRAINING_DATA, _VALIDATION_DATA = "training data", "validation data"
 
@@ -47,9 +48,14 @@ def check_ranks_agree(cluster: Cluster, config: Config, data: DataIdentity) -> N
 
 
 def with_derived_values(config: Config, checkpoint: Checkpoint) -> Config:
-    """The config with the checkpoint's values for what was derived at the start, from the labels or `init_from`."""
+    """The config with the checkpoint's values for what was derived at the start, from the labels or `init_from`.
+
+    If training goes on at another scale, the scale of prediction stays `auto`, to be fitted again.
+    """
     derived = [*config.auto, *(CONVENTIONS if config.train.init_from else ())]
-    stored = settings(checkpoint.config)
+    stored, given = settings(checkpoint.config), settings(config)
+    if any(key not in config.auto and given[key] != stored[key] for key in ("data.scale", "data.sizes")):
+        derived = [key for key in derived if key not in _TEST_SCALE_KEYS]
     return updated(config, {key: stored[key] for key in derived})
 
 

@@ -24,7 +24,8 @@ def first_state(config: Config, train: Split, data: DataIdentity, folder: RunFol
     if checkpoint := folder.checkpoints.newest():
         if checkpoint.data == (train.fingerprint, None):  # version 1 stored only this, and nothing of the val split
             checkpoint = replace(checkpoint, data=data)
-        state = TrainingState(with_derived_values(config, checkpoint), train.categories, data, cluster)
+        config = with_derived_values(config, checkpoint)
+        state = TrainingState(fit_to_data(config, train) if config.auto else config, train.categories, data, cluster)
         resume(state, checkpoint, was_evaluated=bool(folder.events_of("evaluation", step=checkpoint.progress.step)))
         return state
     if weights := next((path for path in (folder.model, folder.best) if path.exists()), None):

@@ -14,6 +14,7 @@ from upsnet.storage.integrity import tensor_checksum
 from upsnet.training.context import Context
 from upsnet.training.folder import BEST, MODEL
 from upsnet.training.validation import predictor_for
+from upsnet.weights.model_file import StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +53,11 @@ def tune_best_model(run: Context, final: Config) -> None:
         return
     best = run.folder.read(run.folder.best) if cluster.is_leader else None
     is_earlier = best is not None and best.checksum != tensor_checksum(state.model.state_dict())
-    if earlier := cluster.broadcast(best if is_earlier else None):
+    if cluster.broadcast(is_earlier):
         cluster.watchdog.note(f"tuning {BEST}", slow=True)
-        model = replace(earlier, config=state.config).build().to(cluster.device)
+        weights = best.state if best else state.model.state_dict()  # the other ranks' are only a mould
+        model = StoredModel(weights, state.config, state.categories, BEST).build().to(cluster.device)
+        cluster.broadcast_tensors(model.state_dict().values())
         final = _tuned(run, Predictor(model, state.config.test, warns=False), BEST)
     if best:
         run.folder.rewrite_best(replace(best, config=final))

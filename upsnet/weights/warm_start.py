@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _CLASS_LAYERS = (*THING_LAYERS, "semantic_head.logits")
 _BACKBONE_KEYS = tuple(f"model.backbone.{key}" for key in ("name", "options", "depth", "width", "norm"))
-# The other settings that decide which tensors a model has, and their shapes.
+# The other settings that decide which layers a model has, and their shapes.
 _LAYER_KEYS = (
     "model.backbone.deformable_from",
     "model.head_norm",
@@ -31,6 +31,7 @@ _LAYER_KEYS = (
     "model.fpn.channels",
     "model.fpn.hidden_channels",
     "model.fpn.global_context",
+    "model.fpn.upsampling",
     "model.box_head.width",
     "model.box_head.layer_norm",
     "model.mask_head.channels",
