@@ -6,7 +6,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from upsnet.evaluation.average_precision import match, precision
-from upsnet.evaluation.masks import encode
+from upsnet.inference.measures import run_lengths
 
 
 def random_instances(random, image_id, count):
@@ -19,7 +19,7 @@ def random_instances(random, image_id, count):
                 "image_id": image_id,
                 "category_id": int(random.integers(2)),
                 "bbox": [x, y, width, height],
-                "segmentation": encode(random.random((height, width)) < 0.95, x, y, (8, 8)),
+                "segmentation": run_lengths(random.random((height, width)) < 0.95, x, y, (8, 8)),
                 "area": 1,
                 "iscrowd": int(random.random() < 0.15),
                 "score": int(random.integers(5)) / 4,

@@ -94,4 +94,4 @@ def test_layers_that_all_classes_share_carry_over_whole(start, caplog):
     changed = {name.rpartition(".")[0] for name in state if not torch.equal(state[name], trained[name])}
     assert changed == {"box_head.scores", "semantic_head.logits"}
     start(BALANCED)
-    assert "model.class_agnostic=true model.fpn.hidden_channels=24 model.box_head.layer_norm=true" in caplog.text
+    assert "model.class_agnostic=true model.fpn.hidden_channels=24 model.fpn.upsampling=bilinear" in caplog.text

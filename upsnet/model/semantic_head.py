@@ -33,8 +33,9 @@ class PyramidLogits(nn.Conv2d):
         """[B, C, H / stride, W / stride] for each level -> float32 [B, K, H / 4, W / 4]."""
         weights = self.weight.chunk(len(levels), 1)
         logits = F.conv2d(levels[0], weights[0], self.bias).float()
-        for features, weight in zip(levels[1:], weights[1:], strict=True):
-            logits = logits + F.interpolate(F.conv2d(features, weight).float(), logits.shape[2:], mode="bilinear")
+        for features, weight, stride in zip(levels[1:], weights[1:], LEVEL_STRIDES[1:], strict=True):
+            coarse = F.conv2d(features, weight).float()
+            logits = logits + F.interpolate(coarse, scale_factor=stride / SEMANTIC_STRIDE, mode="bilinear")
         return logits
 
 
