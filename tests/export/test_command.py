@@ -4,21 +4,26 @@ import json
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from PIL import Image
 
 import upsnet
 from tests.export.examples import RELEASE, save_lively_model
 from upsnet.cli import main
 from upsnet.compat.classes import numbered
+from upsnet.config import ModelConfig, TestConfig
 from upsnet.errors import InputError
 from upsnet.export import exporter
 from upsnet.export.check import agreeing_pixels
+from upsnet.inference.cautions import Cautions
 from upsnet.inference.prediction import Prediction
 from upsnet.model.fpn import FPN
+from upsnet.report.comparison import compare, open_entrant
 from upsnet.weights.model_file import read_model
 
 TRAINED = RELEASE / "finished/model.safetensors"
@@ -188,3 +193,22 @@ def test_evaluation_gives_the_models_pq_and_says_what_it_leaves_out(released, tm
     assert wanted["pq_things"] > 0 and all(abs(found[key] - wanted[key]) < 0.3 for key in ("pq", "pq_things"))
     assert [found[key] for key in ("box_ap", "mask_ap", "miou")] == [None] * 3
     assert main(["eval", "--weights", files[0], "test.score_threshold=0.123"]) == 2
+    entrants = [open_entrant(Path(path)) for path in (*files, tmp_path / "eval")]
+    assert [entrant.metrics["box_ap"] for entrant in entrants] == [None, wanted["box_ap"], None]
+    assert compare(entrants).verdicts()
+
+
+def test_a_tiled_model_is_checked_on_images_of_about_a_tile(tmp_path, monkeypatch):
+    weights = save_lively_model(tmp_path / "w.safetensors", "test.size=3000", "test.scale=2", "test.tile=64")
+    Image.new("RGB", (900, 700)).save(tmp_path / "survey.png")
+    sides = []
+    monkeypatch.setattr(exporter, "_content", lambda stored: b"")
+    monkeypatch.setattr(exporter, "_check", lambda *given: sides.extend(max(each.pixels.shape) for each in given[2]))
+    exporter.export_model(weights, tmp_path / "m.onnx", images=[tmp_path / "survey.png"])
+    assert len(sides) == 4 and max(sides) < 4 * 32
+
+
+@pytest.mark.parametrize(("count", "exported", "warns"), [(45, True, True), (45, False, False), (30, True, False)])
+def test_a_file_that_nears_its_cap_says_what_to_do(caplog, count, exported, warns):
+    Cautions(ModelConfig(), exported).check_count(count, TestConfig(max_instances=50), "photo")
+    assert ["export it again" in message for message in caplog.messages] == [True] * warns

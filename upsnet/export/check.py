@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from upsnet.config import Config
+from upsnet.config import ModelConfig
 from upsnet.errors import UpsnetError
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor, as_prediction
@@ -116,10 +116,10 @@ def check_detections(
     return total
 
 
-def generated_images(config: Config) -> Iterator[NamedImage]:
-    """Ovals on a textured ground, of the model's depth and channels, in shapes that take each way of resizing."""
-    random, ranges = np.random.default_rng(0), config.model.pixel_ranges
-    side, channels = min(config.test.size / (config.test.resize_factor or 1), _MOST_SIDE), config.model.image_channels
+def generated_images(model: ModelConfig, side: float) -> Iterator[NamedImage]:
+    """Ovals on a textured ground, of the model's depth and channels, in shapes around `side` pixels."""
+    random, ranges = np.random.default_rng(0), model.pixel_ranges
+    side, channels = min(side, _MOST_SIDE), model.image_channels
     for shape in _GENERATED_SHAPES:
         height, width = (max(1, round(side * factor)) for factor in shape)
         regions = np.zeros((height, width), np.uint8)

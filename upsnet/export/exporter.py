@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from upsnet import __version__
-from upsnet.config import Config, Overrides
+from upsnet.config import Config, Overrides, TestConfig
 from upsnet.config.loading import command_line, updated
 from upsnet.data.channels import UnreadableImage, for_training
 from upsnet.data.images import read_pixels
@@ -51,13 +51,15 @@ def export_model(weights: Path, output: Path, overrides: Overrides = (), images:
     stored = read_model(weights)
     if sum(tensor.nbytes for tensor in stored.state.values()) > _MOST_BYTES:
         raise InputError(f"{weights}: one ONNX file cannot hold over 2 GB of weights. Train with a smaller backbone.")
-    stored = replace(stored, config=_exportable(configure(stored, stored.config, overrides), overrides))
+    config = configure(stored, stored.config, overrides)
+    side = _modest_side(config.test)
+    stored = replace(stored, config=_exportable(config, overrides))
     found = _given_images(images, output) if images else _validation_images(stored)
-    own_images = [_fitted(image, stored.config) for image in found]
+    trial_images = [*(_fitted(image, config, side) for image in found), *generated_images(config.model, side)]
     try:
         with replacing(output) as partial:
             partial.write_bytes(_content(stored))
-            checked = _check(stored, partial, own_images)
+            checked = _check(stored, partial, trial_images)
     except CheckFailedError as error:
         raise CheckFailedError(
             f"The exported graph differs from {weights}: {error}. Nothing was written. If the backbone is not one that "
@@ -104,8 +106,9 @@ def _exportable(config: Config, overrides: Overrides) -> Config:
     if test.tile or test.scale:
         log.warning(
             "The file runs each image whole, where upsnet works through large ones in tiles. Its memory grows with the "
-            "image, and `test.max_instances`=%d and `model.rpn.test_proposals`=%d hold for all of it. For large "
-            "images, raise those two here, or use the .safetensors file.",
+            "pixels, under a transformer with their square, and `test.max_instances`=%d and "
+            "`model.rpn.test_proposals`=%d hold for all of it. For large images, cut them up yourself, or use the "
+            ".safetensors file.",
             *(test.max_instances, config.model.rpn.test_proposals),
         )
     caps = {"test.max_instances": test.max_instances, "model.rpn.test_proposals": config.model.rpn.test_proposals}
@@ -136,19 +139,23 @@ def _validation_images(stored: StoredModel) -> Iterator[NamedImage]:
             log.warning("%s", error)
 
 
-def _fitted(image: NamedImage, config: Config) -> NamedImage:
+def _modest_side(test: TestConfig) -> float:
+    """The side of an image that the network is used to seeing at once, in the image's own pixels."""
+    return test.size if test.resize_factor is None else min(test.tile or test.size, test.size) / test.resize_factor
+
+
+def _fitted(image: NamedImage, config: Config, side: float) -> NamedImage:
     """Refuse an image that the model cannot take. Under `test.scale`, cut it down to run whole in modest memory."""
     for_training(image.pixels, config.model.pixel_ranges, image.name)
-    if (factor := config.test.resize_factor) is None:
+    if config.test.resize_factor is None:
         return image
-    side = max(1, round(2 * config.test.size / factor))
-    return image._replace(pixels=image.pixels[:side, :side].copy())
+    most = max(1, round(2 * side))
+    return image._replace(pixels=image.pixels[:most, :most].copy())
 
 
-def _check(stored: StoredModel, file: Path, own_images: list[NamedImage]) -> Checked:
+def _check(stored: StoredModel, file: Path, images: list[NamedImage]) -> Checked:
     stored = replace(stored, unfinished=False)  # building it for the graph has warned of that
     model, test = stored.build(), stored.config.test.model_copy(update={"tile": _WHOLE})
-    images = [*own_images, *generated_images(stored.config)]
     try:
         exported = OnnxPredictor(read_exported(file), warns=False)
         checked = check_segments(Predictor(model, test, warns=False), exported.predict, images)

@@ -12,14 +12,16 @@ log = logging.getLogger(__name__)
 
 _FAR_SMALLER = 2.5  # times than the training images
 _MUCH_SHRUNK = 3  # times, for a model that does not record the scale of those
+_SURVIVING = 0.8  # of the instances: an ONNX file shows only those that the panoptic head keeps
+_BUILT_IN = " An ONNX file has its settings built in and no tiles: export it again, or use the .safetensors file."
 _PROPOSALS_AN_OBJECT = 3  # several fall on each, so with fewer some objects get none
 
 
 class Cautions:
     """Gives each kind of warning once, for the first image that earns it. Threads may share it."""
 
-    def __init__(self, model: ModelConfig) -> None:
-        self._model = model
+    def __init__(self, model: ModelConfig, exported: bool = False) -> None:
+        self._model, self._exported = model, exported
         self._given: dict[str, object] = {}
 
     def check_values(self, pixels: np.ndarray, name: object) -> None:
@@ -58,6 +60,8 @@ class Cautions:
         proposals = self._model.rpn.test_proposals
         if count >= test.max_instances:
             cap = "which is all that `test.max_instances` allows"
+        elif self._exported and count >= _SURVIVING * test.max_instances:
+            cap = "which is nearly all that `test.max_instances` allows"
         elif count * _PROPOSALS_AN_OBJECT > proposals:
             cap = f"which is about all that `model.rpn.test_proposals`={proposals} can find"
         else:
@@ -72,4 +76,4 @@ class Cautions:
     def _warn(self, kind: str, message: str) -> None:
         mine = object()
         if self._given.setdefault(kind, mine) is mine:  # one atomic step; a lock might be held during a fork
-            log.warning("%s", message)
+            log.warning("%s", message + _BUILT_IN * (self._exported and kind in ("scale", "count")))

@@ -37,7 +37,7 @@ class OnnxPredictor:
         self.exported, self.test = exported, exported.config.test
         self._session = Session(exported.path, device)
         self._classes = {category.id: index for index, category in enumerate(exported.categories)}
-        self._cautions, self._warns = Cautions(exported.config.model), warns
+        self._cautions, self._warns = Cautions(exported.config.model, exported=True), warns
         if exported.is_changed:
             log.warning(
                 "%s has changed since it was exported and checked. Unless you changed it, as by quantising, it is "

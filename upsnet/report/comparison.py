@@ -18,11 +18,12 @@ from upsnet.evaluation.identity import MODEL_FILE, holds_weights
 from upsnet.evaluation.ranks import Alone
 from upsnet.evaluation.records import ANALYSIS_JSON, METRICS_JSON, Record, read_if_sound, read_record
 from upsnet.evaluation.table import CAUSES, class_rows, group_rows, headline_key
+from upsnet.inference.loading import read_weights
 from upsnet.inference.predictor import Device
 from upsnet.report.evaluate import Evaluation, Request
 from upsnet.report.templates import fill_template
 from upsnet.storage.ownership import open_output
-from upsnet.weights.model_file import read_model
+from upsnet.weights.onnx_file import is_exported
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +85,8 @@ def open_entrant(path: Path, overrides: Sequence[str] = (), device: Device = Non
     weights = path / MODEL_FILE if path.is_dir() else path
     if not weights.is_file():
         raise InputError(f"{weights}: no such file. Give a run's folder, a model file or a folder of results.")
-    stored = read_model(weights)
-    folder = None if overrides else _stored_results(weights.parent, stored.checksum)
+    stored = read_weights(weights)
+    folder = None if overrides else _stored_results(weights, stored.checksum)
     if folder is None:
         evaluation = Evaluation.open(Request.checked(weights, overrides))
         identity, folder = evaluation.place()
@@ -95,9 +96,12 @@ def open_entrant(path: Path, overrides: Sequence[str] = (), device: Device = Non
     return _entrant(path, folder, settings(stored.config))
 
 
-def _stored_results(parent: Path, checksum: str) -> Path | None:
-    for folder in result_folders(parent):
-        if (identity := stated_identity(folder)) and identity.weights.checksum == checksum and _has_analysis(folder):
+def _stored_results(weights: Path, checksum: str) -> Path | None:
+    """An ONNX file has the checksum of the model that it was made from, but results of its own."""
+    for folder in result_folders(weights.parent):
+        identity = stated_identity(folder)
+        is_same_kind = identity and is_exported(Path(identity.weights.file)) == is_exported(weights)
+        if identity and is_same_kind and identity.weights.checksum == checksum and _has_analysis(folder):
             return folder
     return None
 
@@ -111,7 +115,7 @@ def _from_results(folder: Path) -> Entrant:
     if identity and holds_weights(
         weights := folder.resolve().parent / identity.weights.file, identity.weights.checksum
     ):
-        return _entrant(folder, folder, settings(read_model(weights).config))
+        return _entrant(folder, folder, settings(read_weights(weights).config))
     return _entrant(folder, folder, {})
 
 
