@@ -152,6 +152,7 @@ CAPPED = {"test.score_threshold": 0.1, "test.max_instances": 1}
 )
 def test_one_warning_names_the_setting(load, large, caplog, overrides, said):
     predictor = load(overrides)
+    caplog.clear()  # loading may log, where an earlier test has set the level to INFO
     Predictor(predictor.model, predictor.test, warns=False)(large)
     assert not caplog.messages
     predictor([large, large])
