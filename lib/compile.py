@@ -58,7 +58,7 @@ def cuda_extension(nvcc: str) -> Path:
         raise BuildError(
             f"{error}\nupsnet's CUDA kernels did not compile. They need CUDA 11.8 or later, and a C++ compiler that it "
             "supports (NVCC_CCBIN names one). To install without them, set UPSNET_CUDA=0: a GPU then takes a slower "
-            "torch path for NMS and proposals."
+            "torch path."
         ) from error
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -20,6 +22,13 @@ def test_it_shows_each_card_and_both_engines(horovod, capsys):
     report = capsys.readouterr().out
     for fact in [torch.__version__, "sm_75, sm_80", "Pretended H100", "self-check passed", "1.0: CUDA yes\n"]:
         assert fact in report
+    for name, precision in [
+        ("deform_conv", "bfloat16"),
+        ("roi_align", "float16"),
+        ("cross_entropy", "tf32"),
+        ("fusion", "tf32"),
+    ]:
+        assert re.search(rf"{name} +ours in {precision}: 1 ms, against 2 for torch", report)
     assert "torch.distributed  Gloo yes" in report
 
 
@@ -28,6 +37,13 @@ def test_kernels_that_fail_on_a_card_are_a_fault(card, horovod, capsys):  # noqa
     card.controls.fail_call(1, 209)
     assert main(["doctor"]) == 1
     assert "TORCH_CUDA_ARCH_LIST=9.0" in capsys.readouterr().out
+
+
+def test_a_wrong_kernel_is_a_fault(card, horovod, monkeypatch, capsys):  # noqa: F811
+    horovod("print('CUDA yes')")
+    monkeypatch.setattr(card, "cross_entropy", lambda logits, labels, gradient: gradient.zero_().sum())
+    assert main(["doctor"]) == 1
+    assert re.search(r"cross_entropy +FAULT: torch in tf32: .* gives wrong results", capsys.readouterr().out)
 
 
 def test_a_gpu_that_torch_cannot_use_is_a_fault(horovod, monkeypatch, capsys):

@@ -17,7 +17,8 @@ def test_the_rehearsal_passes_every_stage(capsys):
     assert code == 0, table
     for engine in ("torch", "Horovod"):
         assert re.search(rf"pass  train with {engine} .* 2 rank.* images/s, peak memory \d", table)
-    assert table.endswith("Passed all 10 stages.\n")
+    assert re.search(r"pass  speed .* step [0-9.]+ of Mask R-CNN", table)
+    assert table.endswith("Passed all 11 stages.\n")
 
 
 def test_each_kind_of_failure_fails_the_table_and_later_stages_still_run(tmp_path, capsys):
@@ -28,7 +29,7 @@ def test_each_kind_of_failure_fails_the_table_and_later_stages_still_run(tmp_pat
         Stage("crashes", script("raise SystemExit('the reason')")),
         Stage("needs it", script("pass"), needs="crashes"),
         Stage("hangs", script("import time; time.sleep(600)", timeout=0.2)),
-        Stage("falls back", script("print('NMS and proposals use a slower torch path')")),
+        Stage("falls back", script("print('the operators use a slower torch path')")),
         Stage("leaves no file", (tmp_path / "metrics.json").read_text),
         Stage("works", script("print('a note')")),
     ]
@@ -46,7 +47,7 @@ def test_a_wrong_gradient_on_the_gpus_branch_fails_the_comparison(tmp_path, monk
 
     def faulty(*arguments, **options):
         output = interpolate(*arguments, **options)
-        if not backends.takes_cpu_kernel(output) and output.requires_grad:
+        if not backends.takes_cpu_kernel(output.device, output.dtype) and output.requires_grad:
             output.register_hook(lambda gradient: gradient * factor)
         return output
 

@@ -6,20 +6,19 @@ agreement  the pixels that agree, and both PQs, on the whole validation split
 speed      the file, alone and through `upsnet.load`, against the predictor of release 0.1, each in fresh processes
 
 Without `--weights`, it takes the `small_r18` that bench_tiles.py trains. The baseline runs the same tensors, so it
-needs a network that release 0.1 had. A commit is built once, in runs/bench-deployment/.
+needs a network that release 0.1 had. A commit is built once, in runs/baselines/.
 """
 
 import argparse
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
+from baseline import ROOT, baseline_folder, python  # beside this file
 
 import upsnet
 from upsnet.config.changes import settings
@@ -33,7 +32,6 @@ from upsnet.export.exporter import export_model
 from upsnet.inference.predictor import configure
 from upsnet.weights.model_file import read_model
 
-ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("agreement", "speed")
 WHOLE = ["test.tile=1000000", "test.flip=false", "test.extra_sizes=[]"]  # as the file runs an image
 
@@ -86,27 +84,6 @@ def agreement(weights: Path, file: Path, split: Split) -> None:
         pq = total.qualities()["pq"]
         figures = map(mean_percent, (pq, pq[stuff:], pq[:stuff]))
         print(f"| {name} |", " | ".join("n/a" if each is None else f"{each:.2f}" for each in figures), "|")
-
-
-def baseline_folder(baseline: str) -> Path:
-    """A built checkout: the folder itself, or one made from that commit."""
-    if Path(baseline).is_dir():
-        return Path(baseline).resolve()
-    folder = ROOT / "runs/bench-deployment" / baseline
-    if not (folder / "built").exists():
-        archive = subprocess.run(["git", "archive", baseline], cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-        folder.mkdir(parents=True, exist_ok=True)
-        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-        python(folder, ["lib/compile.py"], threads=1)
-        (folder / "built").touch()
-    return folder
-
-
-def python(checkout: Path, arguments: list[object], threads: int, text: str = "") -> str:
-    """The output of a fresh interpreter that imports upsnet from `checkout`."""
-    variables = {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(threads), "ORT_DISABLE_TELEMETRY": "1"}
-    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
-    return subprocess.check_output(command, cwd=checkout, env=environment, input=text, text=True)
 
 
 def speed(weights: Path, file: Path, split: Split, args: argparse.Namespace) -> None:

@@ -5,6 +5,9 @@
 Each side runs alone in a process of its own, from the same ImageNet weights. Both compute their proposals, and then
 train on the same fixed ones, so that their mask heads see equally many foreground RoIs. The peer's environment runs
 this file too, so each side imports its own library inside its function.
+
+Each process is as its users have it: `upsnet train` tells the C allocator to keep freed memory, and inference and
+Detectron2 do not. Both sides compute in float32.
 """
 
 import argparse
@@ -79,14 +82,12 @@ def make_case(root: str, foreground: int) -> dict[str, Any]:
 
 
 def upsnet_side(case: dict[str, Any]) -> Side:
-    from upsnet.allocator import keep_freed_memory
     from upsnet.config import load_config
     from upsnet.model import UPSNet
     from upsnet.structures import Batch, Categories, Category, Images, Sample, Target
     from upsnet.training.solver import Solver, trainable
     from upsnet.weights.initial import initialise
 
-    keep_freed_memory()
     config, seen = load_config("r50_coco", ["test.score_threshold=0"]), {}
     categories = [Category(i, str(i), i >= case["stuff"]) for i in range(case["stuff"] + case["things"])]
     model: Any = UPSNet(config.model, Categories(tuple(categories)))
@@ -184,23 +185,28 @@ def median_seconds(repeats: int, *work: Callable[[], None]) -> float:
     return statistics.median(times)
 
 
-def measure(side: Side, repeats: int) -> dict[str, float]:
+def measure(side: Side, task: str, repeats: int) -> dict[str, float]:
+    if task == "inference":
+        side.infer()
+        return {"inference": median_seconds(repeats, side.infer), **side.seen}
     with host_waits() as waits:  # also the warm-up
         side.train_pass()
     side.update()
     step = median_seconds(repeats, side.train_pass, side.update)
     resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     memory = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resident
-    side.infer()
-    inference = median_seconds(repeats, side.infer)
-    return {"step": step, "memory": memory / 1e9, "waits": waits.total(), "inference": inference, **side.seen}
+    return {"step": step, "memory": memory / 1e9, "waits": waits.total(), **side.seen}
 
 
 def main() -> None:
     sides = {"detectron2": detectron2_side, "upsnet": upsnet_side}
     if sys.argv[1:2] == ["--side"]:
-        name, file, repeats = sys.argv[2:]
-        print(json.dumps(measure(sides[name](torch.load(file, weights_only=True, mmap=True)), int(repeats))))
+        name, task, file, repeats = sys.argv[2:]
+        if (name, task) == ("upsnet", "training"):
+            from upsnet.allocator import keep_freed_memory
+
+            keep_freed_memory()
+        print(json.dumps(measure(sides[name](torch.load(file, weights_only=True, mmap=True)), task, int(repeats))))
         return
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", required=True, help="the Python of an environment with Detectron2")
@@ -209,13 +215,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
 
-    results = []
+    theirs, ours = dict[str, float](), dict[str, float]()
     with tempfile.NamedTemporaryFile() as case:
         torch.save(make_case(arguments.data, arguments.foreground), case.name)
-        for name, python in zip(sides, [arguments.peer, sys.executable], strict=True):
-            command = [python, __file__, "--side", name, case.name, str(arguments.repeats)]
-            results.append(json.loads(subprocess.check_output(command).splitlines()[-1]))
-    theirs, ours = results
+        for task in ("training", "inference"):
+            for name, python, results in zip(sides, [arguments.peer, sys.executable], [theirs, ours], strict=True):
+                command = [python, __file__, "--side", name, task, case.name, str(arguments.repeats)]
+                results |= json.loads(subprocess.check_output(command).splitlines()[-1])
     hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"| {hardware} | Detectron2 | upsnet | Ratio |\n|---|---|---|---|")
     for key, title in ROWS.items():

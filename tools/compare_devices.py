@@ -2,12 +2,14 @@
 
     python tools/compare_devices.py r50_coco data.root=FOLDER [key=value ...]
 
-With `--device cpu`, the second pass runs on the CPU too, through the torch code that a GPU takes.
+With `--device cpu`, the second pass runs on the CPU too, through the torch code that a GPU falls back on.
 """
 
 import argparse
 import copy
+import os
 import sys
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -19,7 +21,9 @@ from upsnet.data.fitting import fit_to_data
 from upsnet.data.opening import open_training
 from upsnet.data.samples import TrainingSamples
 from upsnet.model import UPSNet
+from upsnet.model.precision import with_tf32
 from upsnet.nms.backends import gpu_branch
+from upsnet.nms.choice import SETTING
 from upsnet.operators import Proposals
 from upsnet.structures import Batch
 from upsnet.weights.initial import initialise
@@ -57,7 +61,8 @@ def compare(model: UPSNet, batch: Batch, device: torch.device) -> tuple[bool, st
         wanted = one_pass(model, batch)
     # Rounding may swap two proposals of nearly equal score, and the passes would then sample different RoIs.
     same = Proposals(*(tensor.to(device) for tensor in proposals[0]))
-    with patch.object(other.rpn, "propose", return_value=same), gpu_branch():
+    branch = gpu_branch() if device.type == "cpu" else nullcontext()
+    with patch.object(other.rpn, "propose", return_value=same), branch, with_tf32(False, device):
         found = one_pass(other, batch.to(device))
     (loss_error, loss), (gradient_error, gradient) = map(largest_error, wanted, found)
     agree = loss_error < LOSS_TOLERANCE and gradient_error < GRADIENT_TOLERANCE
@@ -71,7 +76,7 @@ def main() -> int:
     parser.add_argument("--device", default="cuda", type=torch.device)
     args = parser.parse_intermixed_args()
 
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False  # it keeps only ten bits
+    os.environ.setdefault(SETTING, "ours")  # also those of our kernels that are the slower on this card
     config = load_config(args.experiment, args.settings)
     split, _ = open_training(config.data)
     config = fit_to_data(config, split)

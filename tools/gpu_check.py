@@ -1,7 +1,7 @@
-"""`make gpu-check`: the first day on a GPU machine in under ten minutes, offline, ending in one table.
+"""`make gpu-check`: the first day on a GPU machine, offline, ending in one table.
 
 It checks the kernels, compares a pass with the CPU's, trains `r50_coco` on every card with each installed engine, and
-then resumes, evaluates and predicts. The data is generated, and the backbone's weights are random.
+then resumes, evaluates, predicts and measures the speed. The data is generated, and the backbone's weights are random.
 `--device cpu` rehearses every stage with a narrow network on two CPU ranks.
 """
 
@@ -12,6 +12,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 import signal
 import statistics
 import subprocess
@@ -33,7 +34,8 @@ from upsnet.data.scenes import write_scenes
 
 ROOT = Path(__file__).resolve().parents[1]
 UPSNET = [sys.executable, "-m", "upsnet"]
-STEPS, MORE_STEPS, VAL_IMAGES = 20, 4, 4
+STEPS, MORE_STEPS, VAL_IMAGES, TIMED_IMAGES = 20, 4, 4, 200
+RELEASE = "bf52784"  # 0.1, which the speed is compared with
 SIDE = 1024  # of the square scenes, which then have as many pixels as COCO's largest, 800x1333
 NARROW_SIDE, NARROW_WIDTH = 64, 8
 NARROW = [
@@ -113,6 +115,7 @@ class Check:
             Stage("predict", self.predict, first),
             Stage(f"resume with {engines[-1]} in float16", partial(self.resume, engines[-1], "float16"), first),
             Stage("resume with torch in bfloat16", partial(self.resume, "torch", "bfloat16"), first),
+            Stage("speed", self.speed, "generate data and weights"),
         ]
 
     def doctor(self) -> str:
@@ -122,7 +125,10 @@ class Check:
 
     def kernels(self) -> str:
         """The tests that put tensors on the GPU. Those of the CPU's instruction sets and the emulation are left out."""
-        files = ["tests/nms/test_suppression.py", *([] if self.rehearsal else ["tests/operators"])]
+        files = [
+            "tests/nms/test_suppression.py",
+            *([] if self.rehearsal else ["tests/operators", "tests/nms/test_choice.py"]),
+        ]
         chosen = "torch" if self.rehearsal else "not (emulated or portable or avx)"
         output = self._run([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files], ROOT)
         return f"{self._find(r'([0-9]+) passed', output, 'passed test')} tests against slow references"
@@ -170,6 +176,23 @@ class Check:
             raise StageFailed(f"{count} of {VAL_IMAGES} images have segments")
         return f"{count} images"
 
+    def speed(self) -> str:
+        """The ratios are shown and not judged. A copy without git's history, and the rehearsal, race themselves."""
+        has_release = (
+            not self.rehearsal
+            and shutil.which("git")
+            and not subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT).returncode
+        )
+        options = ["--baseline", RELEASE if has_release else str(ROOT), "--mask-rcnn", *["--steps=2"] * self.rehearsal]
+        if not self.rehearsal:  # enough images that start-up is not all that is timed
+            write_scenes(self.folder / "more", train=32, val=TIMED_IMAGES, size=SIDE)
+        settings = [*self.settings, *([] if self.rehearsal else [f"data.root={self.folder / 'more'}"])]
+        output = self._run([sys.executable, str(ROOT / "tools/bench_release.py"), *options, *settings], patience=3)
+        print(output, flush=True)
+        step, mask_rcnn, evaluation = re.findall(r"\| ([0-9.]+) \|$", output, re.MULTILINE)
+        against = f"step {step} and evaluation {evaluation} of {RELEASE}'s" if has_release else f"no {RELEASE} to race"
+        return f"{against}; step {mask_rcnn} of Mask R-CNN's"
+
     def _train(self, engine: str, run: str, steps: int, *settings: str) -> tuple[str, list[float]]:
         """Train the run up to `steps`. Returns a note on speed and memory, and the loss of each step."""
         if engine == "Horovod":
@@ -200,17 +223,17 @@ class Check:
         path = self.folder / run / "metrics.jsonl"
         return [json.loads(line)["loss"] for line in path.read_text().splitlines()] if path.exists() else []
 
-    def _run(self, command: list[str], cwd: Path | None = None) -> str:
-        """What the command printed. If it fails, all of that is shown."""
+    def _run(self, command: list[str], cwd: Path | None = None, patience: float = 1) -> str:
+        """What the command printed. If it fails, all of that is shown. It may take `patience` timeouts."""
         environment = os.environ | {"HF_HUB_OFFLINE": "1", "NCCL_DEBUG": "WARN", "COLUMNS": "1000"}
         environment["UPSNET_CACHE"] = str(self.folder / "cache")
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         if self.rehearsal:
             environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        code, output = run_with_timeout(command, cwd or self.folder, environment, self.timeout)
+        code, output = run_with_timeout(command, cwd or self.folder, environment, patience * self.timeout)
         if code != 0 or "slower torch path" in output:
             print(f"$ {shlex.join(command)}\n{output}", flush=True)
-            ended = f"no end within {self.timeout:g} s" if code is None else f"exit code {code}"
+            ended = f"no end within {patience * self.timeout:g} s" if code is None else f"exit code {code}"
             raise StageFailed(f"{'the CUDA kernels were not used' if code == 0 else ended}; its output is above")
         return output
 

@@ -5,13 +5,6 @@
 #include "matmul.h"
 
 constexpr int kTile = 192;  // output pixels
-alignas(64) constexpr float kZeros[kBlock] = {};
-
-// Where one tap of one output pixel reads.
-struct Sample {
-  int corners[4];  // input pixels in reading order; -1 is outside the image
-  float down, right;
-};
 
 struct Convolution : DeformTask {
   explicit Convolution(const DeformTask& task)
@@ -19,23 +12,9 @@ struct Convolution : DeformTask {
         taps(kernel[0] * kernel[1]),
         blocks(ceil_div(channels, kBlock)),
         inputs(int64_t(images) * height * width),
-        outputs(int64_t(images) * out_height * out_width) {
-    if (inputs > INT_MAX) throw std::invalid_argument("`input` has more than 2^31 pixels. Split the batch.");
-  }
+        outputs(int64_t(images) * out_height * out_width) {}
 
   int block_width(int block) const { return std::min(kBlock, channels - block * kBlock); }
-
-  UPSNET_INLINE Sample sample(int image, float y, float x) const {
-    const float floor_y = floorf(y), floor_x = floorf(x);
-    Sample found{{-1, -1, -1, -1}, y - floor_y, x - floor_x};  // the weights are NaN if the offset is not finite
-    if (!(floor_y >= -1 && floor_y < height && floor_x >= -1 && floor_x < width)) return found;
-    const int top = floor_y, left = floor_x;
-    for (int corner = 0; corner < 4; ++corner) {
-      const unsigned row = top + corner / 2, column = left + corner % 2;
-      if (row < unsigned(height) && column < unsigned(width)) found.corners[corner] = (image * height + row) * width + column;
-    }
-    return found;
-  }
 
   // Fills samples [taps, count] for the output pixels from `first` on.
   void locate(int64_t first, int count, Sample* samples) const {

@@ -6,10 +6,12 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <climits>
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "ranking.h"
 #include "runtime.h"
@@ -33,14 +35,17 @@ namespace {
 
 #include "cross_entropy.h"
 #include "deform_conv.h"
+#include "fusion.h"
 #include "nms.h"
 #include "proposals.h"
 #include "roi_align.h"
+#include "winograd.h"
 
 }  // namespace
 
 extern const Kernels UPSNET_ISA{
-    nms, proposals, deform_forward, deform_backward, roi_align_forward, roi_align_backward, cross_entropy,
+    nms, proposals, deform_forward, deform_backward, roi_align_forward, roi_align_backward, cross_entropy, fuse,
+    conv3x3, conv3x3_weight_gradient,
 };
 
 }  // namespace upsnet::cpu

@@ -5,36 +5,23 @@
 #include <string>
 #include <vector>
 
+#include "../common/fusion.h"
 #include "../common/tasks.h"
 
 namespace upsnet::cpu {
 
-struct DeformTask {
-  const float* input;   // [images, height, width, channels]
-  const float* offset;  // [images, out_height, out_width, taps, 2]: dy, dx
+struct ConvShape {
+  int images, height, width, channels, out_channels;
+};
+
+struct DeformTask : DeformShape {
+  const float *input, *offset;
   const float* weight;  // [out_channels, taps, channels]
-  int images, height, width, channels;
-  int out_height, out_width, out_channels;
-  int kernel[2], stride[2], padding[2];  // y, x
+  int out_channels;
 };
 
 struct DeformGradients {
   float *input, *offset, *weight;
-};
-
-struct FeatureMap {
-  float* values;  // [images, height, width, channels]
-  int height, width, stride;
-};
-
-struct RoiAlignTask {
-  std::vector<FeatureMap> levels;  // finest first; read by the forward pass, written by the backward pass
-  int images, channels;
-  const Box* boxes;            // [count]
-  const int64_t* image_index;  // [count]
-  int count, size;
-  bool inclusive;
-  float* crops;  // [count, size, size, channels]; written by the forward pass, read by the backward pass
 };
 
 struct CrossEntropyTask {
@@ -53,6 +40,10 @@ struct Kernels {
   void (*roi_align_forward)(const RoiAlignTask&, int);
   void (*roi_align_backward)(const RoiAlignTask&, int);
   double (*cross_entropy)(const CrossEntropyTask&, int);
+  void (*fuse)(const FusionTask&, int);
+  // It keeps the size. The weight is [3, 3, channels, out_channels], and its gradient [out_channels, 3, 3, channels].
+  void (*conv3x3)(const ConvShape&, const float* input, const float* weight, const float* bias, float* output, int);
+  void (*conv3x3_weight_gradient)(const ConvShape&, const float* input, const float* grad_output, float* grad_weight, int);
 };
 
 struct InstructionSet {

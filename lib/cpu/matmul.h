@@ -1,9 +1,10 @@
-// The small matrix products of the deformable convolution, on operands that its sampling has just left in cache.
+// The small matrix products of the convolutions, on operands that their sampling or transform has just left in cache.
 #pragma once
 
 #include "simd.h"
 
 constexpr int kBlock = 64;  // floats in a row of the right operand and of the product
+alignas(64) constexpr float kZeros[kBlock] = {};
 
 // The left operand may be a transposed view.
 struct Matrix {

@@ -4,9 +4,6 @@
 
 #include "simd.h"
 
-constexpr float kSideInCells = 14;  // a box goes to the coarsest level on which sqrt(area) is at least this
-constexpr float kMaxCoordinate = 1e9f;
-
 // The distinct cells that one bin reads along one axis.
 struct Taps {
   int count = 0;
@@ -21,20 +18,13 @@ struct Taps {
   }
 };
 
-// Fills bins [task.size] for a box that spans [low, high] pixels of an axis with `cells` cells.
-void place_bins(const RoiAlignTask& task, float low, float high, int stride, int cells, Taps* bins) {
-  const float scale = 1.0f / stride;
-  const float start = task.inclusive ? low * scale : low * scale - 0.5f;
-  const float length = task.inclusive ? greater((high - 1) * scale - start, 1) : high * scale - 0.5f - start;
-  const float step = length / task.size;
-  for (int bin = 0; bin < task.size; ++bin) {
-    for (float within : {0.25f, 0.75f}) {
-      float place = start + bin * step + within * step;
-      if (!(place >= -1 && place <= cells)) continue;
-      place = greater(place, 0);
-      const int cell = std::min<int64_t>(place, cells - 1);
-      bins[bin].add(cell, 0.5f * (1 - (place - cell)));
-      bins[bin].add(std::min(cell + 1, cells - 1), 0.5f * (place - cell));
+void place_bins(Bins bins, int size, Taps* taps) {
+  for (int bin = 0; bin < size; ++bin) {
+    for (int sample : {0, 1}) {
+      if (Tap tap; bins.locate(bin, sample, tap)) {
+        taps[bin].add(tap.low, 0.5f * (1 - tap.weight));
+        taps[bin].add(tap.high, 0.5f * tap.weight);
+      }
     }
   }
 }
@@ -49,16 +39,11 @@ class Placement {
                                     ", and the batch has " + std::to_string(task.images) + " images.");
       }
       const Box box = task.boxes[roi];
-      bool usable = true;
-      for (float coordinate : {box.x1, box.y1, box.x2, box.y2}) usable &= fabsf(coordinate) <= kMaxCoordinate;
-      if (!usable) continue;
-      for (size_t level = 1; level < task.levels.size(); ++level) {
-        const float side = kSideInCells * task.levels[level].stride;
-        levels_[roi] += area<float>(box) >= side * side;
-      }
-      const FeatureMap& map = task.levels[levels_[roi]];
-      place_bins(task, box.y1, box.y2, map.stride, map.height, &bins_[2 * roi * size_]);
-      place_bins(task, box.x1, box.x2, map.stride, map.width, &bins_[(2 * roi + 1) * size_]);
+      const int level = task.level_of(box);
+      if (level < 0) continue;
+      const FeatureMap& map = task.level[levels_[roi] = level];
+      place_bins(task.bins(box.y1, box.y2, map.stride, map.height), size_, &bins_[2 * roi * size_]);
+      place_bins(task.bins(box.x1, box.x2, map.stride, map.width), size_, &bins_[(2 * roi + 1) * size_]);
     }
   }
 
@@ -102,11 +87,12 @@ UPSNET_INLINE void pool_bin(const float* image, int64_t width, int channels, con
 void roi_align_forward(const RoiAlignTask& task, int threads) {
   const Placement placement(task);
   const int64_t crop_floats = int64_t(task.size) * task.size * task.channels;
-  prefer_huge_pages(task.crops, task.count * crop_floats);
+  float* crops = static_cast<float*>(task.crops);
+  prefer_huge_pages(crops, task.count * crop_floats);
   parallel_for(task.count, threads, [&](int64_t roi) {
-    const FeatureMap& map = task.levels[placement.level(roi)];
-    const float* image = map.values + task.image_index[roi] * map.height * map.width * task.channels;
-    float* pooled = task.crops + roi * crop_floats;
+    const FeatureMap& map = task.level[placement.level(roi)];
+    const float* image = static_cast<float*>(map.values) + task.image_index[roi] * map.height * map.width * task.channels;
+    float* pooled = crops + roi * crop_floats;
     for (int y = 0; y < task.size; ++y) {
       for (int x = 0; x < task.size; ++x, pooled += task.channels) {
         pool_bin(image, map.width, task.channels, placement.rows(roi)[y], placement.columns(roi)[x], pooled);
@@ -125,8 +111,10 @@ struct Contribution {
 void roi_align_backward(const RoiAlignTask& task, int threads) {
   const Placement placement(task);
   const int channels = task.channels;
-  for (int level = 0; level < int(task.levels.size()); ++level) {
-    const FeatureMap& map = task.levels[level];
+  const float* crops = static_cast<float*>(task.crops);
+  for (int level = 0; level < task.levels; ++level) {
+    const FeatureMap& map = task.level[level];
+    float* values = static_cast<float*>(map.values);
     std::vector<std::vector<Contribution>> by_row(int64_t(task.images) * map.height);
     for (int roi = 0; roi < task.count; ++roi) {
       if (placement.level(roi) != level) continue;
@@ -138,12 +126,12 @@ void roi_align_backward(const RoiAlignTask& task, int threads) {
       }
     }
     const int64_t row_floats = int64_t(map.width) * channels;
-    prefer_huge_pages(map.values, by_row.size() * row_floats);
+    prefer_huge_pages(values, by_row.size() * row_floats);
     parallel_for(by_row.size(), threads, [&](int64_t index) {
-      float* row = map.values + index * row_floats;
+      float* row = values + index * row_floats;
       std::fill_n(row, row_floats, 0.0f);
       for (const Contribution& from : by_row[index]) {
-        const float* grad = task.crops + (int64_t(from.roi) * task.size + from.bin_row) * task.size * channels;
+        const float* grad = crops + (int64_t(from.roi) * task.size + from.bin_row) * task.size * channels;
         for (int x = 0; x < task.size; ++x, grad += channels) {
           const Taps& columns = placement.columns(from.roi)[x];
           for (int j = 0; j < columns.count; ++j) {

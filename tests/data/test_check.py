@@ -7,10 +7,10 @@ import pytest
 from tests.data.exports import DOG, annotation, id_map, instances, names, panoptic, rle, save_json, write
 from upsnet.commands.check_data import check_data
 from upsnet.data import listing
-from upsnet.data.cache import cache_folder
 from upsnet.data.formats import coco
 from upsnet.data.images import encode_ids, read_image
 from upsnet.data.index import Index
+from upsnet.storage.cache import cache_folder
 
 
 @pytest.fixture

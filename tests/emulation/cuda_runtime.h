@@ -4,8 +4,10 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #include <functional>
+#include <utility>
 
 #define __global__
 #define __device__
@@ -50,6 +52,8 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
 void barrier(int site);
 // Waits for the whole warp, and returns the value that each lane brought.
 const uint64_t* exchange(unsigned lanes, uint64_t value, int site);
+// Blocks run one after another, so what a thread waits for in another block can never come.
+void stall();
 
 }  // namespace emulation
 
@@ -71,14 +75,25 @@ inline unsigned long long __shfl_sync(unsigned lanes, unsigned long long value, 
   return emulation::exchange(lanes, value, site)[from % 32];
 }
 
+inline float __shfl_xor_sync(unsigned lanes, float value, int gap, int site = __builtin_LINE()) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  memcpy(&value, emulation::exchange(lanes, bits, site) + (threadIdx.x % 32 ^ gap), sizeof value);
+  return value;
+}
+
+inline void __nanosleep(unsigned) { emulation::stall(); }
+
 inline unsigned long long atomicOr(unsigned long long* word, unsigned long long bits) {
   return __atomic_fetch_or(word, bits, __ATOMIC_RELAXED);
 }
 
-inline unsigned long long atomicAdd(unsigned long long* total, unsigned long long term) {
-  return __atomic_fetch_add(total, term, __ATOMIC_RELAXED);
-}
+// Only one thread runs at a time.
+inline unsigned long long atomicAdd(unsigned long long* total, unsigned long long term) { return std::exchange(*total, *total + term); }
+inline int atomicAdd(int* total, int term) { return std::exchange(*total, *total + term); }
+inline float atomicAdd(float* total, float term) { return std::exchange(*total, *total + term); }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }

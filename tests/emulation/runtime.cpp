@@ -90,6 +90,11 @@ void emulation::barrier(int site) {
   Fiber::yield();
 }
 
+void emulation::stall() {
+  fault = "a thread waits for a block that has not started";
+  Fiber::yield();
+}
+
 const uint64_t* emulation::exchange(unsigned lanes, uint64_t value, int site) {
   if (lanes != ~0u) fault = "only whole warps are emulated";
   Warp& warp = warps[threadIdx.x / kWarp];

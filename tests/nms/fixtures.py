@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests import emulation
+from upsnet.model.precision import with_tf32
 from upsnet.nms import backends
 
 CPU = torch.device("cpu")
@@ -70,14 +71,28 @@ def box_device(request, monkeypatch, seeded, dirty_memory):
             yield CPU
 
 
-@pytest.fixture(params=[*backends.cpu.instruction_sets(), *OTHERS])
+@pytest.fixture(params=[*backends.cpu.instruction_sets(), "emulated", *OTHERS])
 def device(request, seeded, dirty_memory):
-    """For the differentiable operators."""
+    """For the other operators. On a card, our kernels are tested whether or not they are the faster."""
     if request.param == "cuda":
-        yield torch.device("cuda", 0)
+        device = torch.device("cuda", 0)
+        with with_tf32(False, device), backends.gpu_branch(backends.box_kernels(device)):
+            assert backends.forced_kernels(), backends.cuda_fault(device)
+            yield device
+    elif request.param == "emulated":
+        kernels = emulation.emulated_kernels()
+        kernels.controls.set_thread_order(seeded % 4)
+        with backends.gpu_branch(kernels):
+            yield CPU
     else:
         with backends.gpu_branch() if request.param == "torch" else using(request.param):
             yield CPU
+
+
+@pytest.fixture(params=backends.cpu.instruction_sets())
+def instruction_set(request, seeded, dirty_memory):
+    with using(request.param):
+        yield
 
 
 @pytest.fixture

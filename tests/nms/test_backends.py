@@ -1,6 +1,7 @@
 """The check on first use, with the emulated kernels standing on a pretended card."""
 
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -9,26 +10,30 @@ import torch
 from tests import emulation
 from tests.nms.fixtures import CPU
 from tests.nms.reference import clustered, greedy_nms
-from upsnet.nms import backends, nms, self_check
+from upsnet.nms import backends, choice, nms, self_check, timing
 
 CARD = torch.device("cuda", 0)
 
 
 @pytest.fixture
-def card(monkeypatch):
+def card(monkeypatch, tmp_path):
     """Has CPU tensors take the route of a GPU's. Gives the emulated kernels, installed as the CUDA extension."""
     kernels, choose = emulation.emulated_kernels(), backends.box_kernels
     monkeypatch.setitem(sys.modules, "upsnet.nms._cuda", kernels)
     monkeypatch.setattr(backends, "box_kernels", lambda device: choose(CARD))
     monkeypatch.setattr(backends, "disagreement", lambda tested, _, cpu: self_check.disagreement(tested, CPU, cpu))
+    monkeypatch.setattr(backends, "on_card", lambda device: nullcontext(CPU))
+    monkeypatch.setattr(choice.Choice, "seconds", lambda *_: timing.Times(ours=0.001, torch=0.002))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Pretended H100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    choose.cache_clear()
-    backends._warn_once.cache_clear()
+    monkeypatch.setenv("UPSNET_CACHE", str(tmp_path / "cache"))
+    for remembering in (choose, choice._verdict, backends.warn_once):
+        remembering.cache_clear()
     yield kernels
-    choose.cache_clear()
+    for remembering in (choose, choice._verdict):
+        remembering.cache_clear()
     kernels.controls.fail_call(-1, 0)
 
 

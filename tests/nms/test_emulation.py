@@ -11,7 +11,9 @@ import torch
 from lib import compile as build
 from tests import emulation
 from tests.nms.fixtures import CPU
+from upsnet.model import panoptic_argmax  # noqa: F401  (adds the last of the choices)
 from upsnet.nms import backends
+from upsnet.nms.choice import CHOICES
 from upsnet.nms.self_check import disagreement
 
 ORDERS = range(4)
@@ -32,6 +34,13 @@ def edited_build(source, old, new):
     return emulation.load_emulated(emulation.build_emulated(copy))
 
 
+def passes_its_checks(kernels):
+    choices = CHOICES.values()
+    return disagreement(kernels, CPU, backends.cpu) is None and all(
+        each.is_right(kernels, CPU, torch.float32) for each in choices
+    )
+
+
 def passes_in_every_order(kernels):
     """In a child process, since a broken kernel may crash."""
     if child := os.fork():
@@ -42,7 +51,7 @@ def passes_in_every_order(kernels):
         torch.set_num_threads(1)  # the parent's thread pool does not survive a fork
         for order in ORDERS:
             kernels.controls.set_thread_order(order)
-            assert disagreement(kernels, CPU, backends.cpu) is None
+            assert passes_its_checks(kernels)
         status = 0
     finally:
         os._exit(status)
@@ -65,6 +74,11 @@ def test_a_vote_that_some_lanes_miss_is_caught():
         disagreement(kernels, CPU, backends.cpu)
 
 
+@pytest.mark.skipif(emulation.SANITIZED, reason="runs without the sanitizers")
+def test_waiting_for_a_block_that_may_not_have_started_is_caught():
+    assert not passes_in_every_order(edited_build("lib/cuda/fusion.cu", "atomicAdd(drawn, 1)", "blockIdx.x"))
+
+
 @pytest.mark.skipif(not emulation.SANITIZED, reason="runs under `make sanitize`")
 def test_a_write_one_past_the_end_is_caught(capfd):
     assert not passes_in_every_order(edited_build("lib/cuda/nms.cu", "slot < task.limit", "slot <= task.limit"))
@@ -76,13 +90,13 @@ def test_every_failed_cuda_call_is_raised():
     for calls in itertools.count():
         kernels.controls.fail_call(calls, 719)
         try:
-            disagreement(kernels, CPU, backends.cpu)
+            passes_its_checks(kernels)
         except RuntimeError as error:
             assert "cudaErrorLaunchFailure" in str(error)
         else:
             break
     assert kernels.controls.fail_call(-1, 0) == 0, f"the failure of call {calls} was ignored"
-    assert calls > 15
+    assert calls > 30
 
 
 def test_running_out_of_workspace_raises_torchs_own_error(monkeypatch):
@@ -93,3 +107,14 @@ def test_running_out_of_workspace_raises_torchs_own_error(monkeypatch):
     monkeypatch.setattr(torch, "empty", refuse)
     with pytest.raises(torch.OutOfMemoryError, match="no room"):
         disagreement(kernels, CPU, backends.cpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_emulated_sixteen_bit_types_round_as_torchs_do(dtype):
+    """Every finite value is read, and halfway between neighbours the sample must be rounded to the even one."""
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    values = values[values.float().abs() < 1e38].sort().values
+    input, columns = values.view(1, 1, -1, 1), values.new_empty(len(values) - 1, 1)
+    offset = torch.tensor([0, 0.5]).repeat(1, 1, len(columns), 1)
+    emulation.emulated_kernels().deform_sample(input, offset, ((1, 1), (1, 1), (0, 0)), 0, columns)
+    assert torch.equal(columns[:, 0], ((values[:-1].double() + values[1:].double()) / 2).to(dtype))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from tests.emulation import emulated_kernels
 from tests.operators.reference import (
     assert_matches,
     assert_repeats_bit_for_bit,
@@ -9,6 +10,7 @@ from tests.operators.reference import (
     values_and_gradients,
 )
 from upsnet.errors import InputError
+from upsnet.nms.backends import gpu_branch
 from upsnet.operators import cross_entropy, upsampled_cross_entropy
 
 
@@ -80,6 +82,12 @@ def test_the_cpu_refuses_a_label_out_of_range(cpu_kernels, set_threads, label):
     set_threads(2)  # the error must cross from a worker thread
     with pytest.raises(ValueError, match=f"`labels` holds {label}, and the logits have 3 classes"):
         upsampled_cross_entropy(torch.zeros(3, 4, 4), torch.full((16, 16), label))
+
+
+@pytest.mark.parametrize("label", [-2, 3, 2**32])
+def test_the_emulated_gpu_answers_a_label_out_of_range_with_nan(label):
+    with gpu_branch(emulated_kernels()):
+        assert upsampled_cross_entropy(torch.zeros(3, 4, 4), torch.full((16, 16), label)).isnan()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

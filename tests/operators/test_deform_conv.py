@@ -12,7 +12,7 @@ from tests.operators.reference import (
     values_and_gradients,
 )
 from upsnet.errors import InputError
-from upsnet.operators import deform_conv2d
+from upsnet.operators import deform_conv2d, deform_tiles
 
 same_size = partial(deform_conv2d, padding=1)
 
@@ -43,6 +43,12 @@ def test_agrees_with_torchvision(device, shape):
     geometry = {"stride": shape.get("stride", 1), "padding": shape.get("padding", 1)}
     theirs = partial(torchvision.ops.deform_conv2d, **geometry)
     assert_matches(partial(deform_conv2d, **geometry), theirs, case(**shape), device)
+
+
+@pytest.mark.parametrize("pixels", [1, 7, 64])
+def test_tiles_join_exactly_also_across_images(device, monkeypatch, pixels):
+    monkeypatch.setattr(deform_tiles, "TILE_BYTES", pixels * 9 * 8 * 4)
+    assert_matches(same_size, partial(torchvision.ops.deform_conv2d, padding=1), case(channels=8), device)
 
 
 def test_zero_offsets_are_a_plain_convolution_with_torchvisions_offset_gradient(device):
@@ -96,8 +102,26 @@ def test_the_cpu_output_is_channels_last():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast(device, dtype):
-    assert assert_works_under_autocast(same_size, case(), device, dtype) == dtype
+@pytest.mark.parametrize("channels", [5, 16])
+def test_autocast(device, dtype, channels):
+    assert assert_works_under_autocast(same_size, case(channels=channels), device, dtype) == dtype
+
+
+def test_float32_input_under_autocast_gives_float32(device):
+    """As after a group norm."""
+    tensors = [tensor.bfloat16().float() for tensor in case()]
+    expected = values_and_gradients(same_size, tensors, device)
+    found = values_and_gradients(torch.autocast(device.type, torch.bfloat16)(same_size), tensors, device)
+    for result, wanted in zip(found, expected, strict=True):
+        torch.testing.assert_close(result, wanted, rtol=0, atol=2**-6 * float(wanted.abs().max()))
+
+
+def test_input_that_starts_off_a_sixteen_byte_boundary(device):
+    def shifted(input, *others):
+        flat = F.pad(input.permute(0, 2, 3, 1).flatten(), (1, 0))[1:]
+        return same_size(flat.view(2, 9, 11, 8).permute(0, 3, 1, 2), *others)
+
+    assert_matches(shifted, partial(torchvision.ops.deform_conv2d, padding=1), case(channels=8), device)
 
 
 @pytest.mark.parametrize("channels", [8, 130])

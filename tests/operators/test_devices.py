@@ -49,6 +49,8 @@ def test_fake_implementations_describe_the_real_outputs(seeded):
         ops.pyramid_proposal: (case.logits, case.deltas, case.shapes, case.strides, case.sizes, 20, 10, 0.7, 0.0),
         ops.deform_conv2d: (image, offset, weight, None, [1, 1], [1, 1]),
         ops.deform_conv2d_backward: (torch.randn(2, 4, 5, 6), image, offset, weight, [1, 1], [1, 1]),
+        ops.conv3x3: (image, weight, None),
+        ops.conv3x3_weight_gradient: (torch.randn(2, 4, 5, 6), image),
         ops.roi_align: ([image], [4], boxes, index, 2, False),
         ops.roi_align_backward: (torch.randn(3, 3, 2, 2), list(image.shape), [4], boxes, index, False),
         ops.upsampled_cross_entropy: (image[0], torch.zeros(20, 24, dtype=torch.int64)),

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torchvision
 
+from tests.emulation import emulated_kernels
 from tests.operators.reference import (
     assert_matches,
     assert_repeats_bit_for_bit,
@@ -11,6 +12,7 @@ from tests.operators.reference import (
     values_and_gradients,
 )
 from upsnet.errors import InputError
+from upsnet.nms.backends import gpu_branch
 from upsnet.operators import pyramid_roi_align, roi_align
 
 
@@ -104,13 +106,22 @@ def test_the_cpu_refuses_an_image_that_is_not_there(cpu_kernels, index):
         pooling(torch.ones(1, 4), torch.tensor([index]))(*pyramid())
 
 
+@pytest.mark.parametrize("index", [-1, 2, 2**40])
+@pytest.mark.parametrize("kernels", [emulated_kernels, lambda: None], ids=["emulated", "torch"])
+def test_on_a_gpu_an_image_that_is_not_there_gives_zeros(kernels, index):
+    with gpu_branch(kernels()):
+        results = values_and_gradients(pooling(torch.tensor([[9.0, 9, 50, 50]]), torch.tensor([index])), pyramid())
+    assert not any(result.any() for result in results)
+
+
 def test_the_cpu_output_is_channels_last():
     assert pooling(*random_boxes(5))(*pyramid()).is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast(device, dtype):
-    assert assert_works_under_autocast(pooling(*random_boxes(20)), pyramid(), device, dtype) == dtype
+@pytest.mark.parametrize("channels", [3, 8])
+def test_autocast(device, dtype, channels):
+    assert assert_works_under_autocast(pooling(*random_boxes(20)), pyramid(channels), device, dtype) == dtype
 
 
 def test_deterministic(cpu_kernels, set_threads):

@@ -99,9 +99,10 @@ class ConnectedCluster(Cluster):
         return values
 
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
-        views = enumerate(map(in_memory_order, tensors))
-        for transfer in [self._engine.start_broadcast(view, f"state.{number}") for number, view in views]:
+        views = list(map(in_memory_order, tensors))
+        for transfer in [self._engine.start_broadcast(view, f"state.{number}") for number, view in enumerate(views)]:
             self._wait(transfer)
+        torch.autograd.graph.increment_version(views)  # an engine's writes are not counted, and folded norms watch
 
     def start_sum(self, tensor: Tensor, name: str) -> None:
         self._sums.append(self._engine.start_sum(tensor, name))

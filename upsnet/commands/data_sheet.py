@@ -8,7 +8,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from upsnet.data.cache import cache_folder
 from upsnet.data.channels import to_rgb
 from upsnet.data.images import UnreadableImage
 from upsnet.data.split import Split
@@ -16,6 +15,7 @@ from upsnet.data.transforms import resize_image
 from upsnet.errors import InputError
 from upsnet.inference.drawing import draw
 from upsnet.storage.atomic import shortened
+from upsnet.storage.cache import cache_folder
 from upsnet.storage.ownership import OutputFolder
 
 log = logging.getLogger(__name__)

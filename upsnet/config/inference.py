@@ -51,6 +51,12 @@ class TestConfig(Section):
     each stands for its ratio to `test.size`."""
     flip: bool = False
     """Test-time augmentation: average the semantic logits over mirrored images too."""
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Precision of convolutions and linear layers in prediction and evaluation. Boxes, scores and the panoptic head
+    stay in float32. The 16-bit types are faster only where the hardware has them, and change a few pixels."""
+    tf32: bool = True
+    """In prediction and evaluation, let a GPU round the inputs of float32 convolutions and matrix products to ten bits,
+    so that tensor cores do the work. It has no effect on a CPU or on cards before Ampere."""
 
     @property
     def resize_factor(self) -> float | None:

@@ -60,6 +60,12 @@ class TrainConfig(Section):
     """Cap on the L2 norm of the whole gradient. Unless set, gradients are not clipped."""
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     """Precision of convolutions and linear layers in training. Box arithmetic and losses stay in float32."""
+    tf32: bool = True
+    """Let a GPU round the inputs of float32 convolutions and matrix products to ten bits, so that tensor cores do the
+    work. Sums and the optimiser keep float32. It has no effect on a CPU or on cards before Ampere."""
+    compile: bool = False
+    """Compile the backbone and the FPN with `torch.compile`, for all image sizes at once. That takes minutes at each
+    start, and needs a C++ compiler. Validation and prediction are not compiled."""
     compress_gradients: bool = False
     """Send gradients between ranks as float16, which halves the traffic. The loss is scaled so that they fit."""
     log_every: Count = 20

@@ -18,18 +18,13 @@ from upsnet.data.listing import Listing
 from upsnet.data.records import Source
 from upsnet.errors import InputError
 from upsnet.storage.atomic import remove_partial_files
+from upsnet.storage.cache import cache_folder
 
 log = logging.getLogger(__name__)
 
 # Up to this many images, a change to any of them is noticed. Past it, only the folders and the images that were
 # unreadable are watched, to spare every start some calls to the disk. Labels are always watched.
 MAX_WATCHED_IMAGES = 10_000
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("UPSNET_CACHE"):
-        return Path(folder).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "upsnet"
 
 
 @contextmanager

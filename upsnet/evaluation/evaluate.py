@@ -1,7 +1,7 @@
 """Scoring a model on a split. The ranks share the images; rank 0 adds up their scores and alone writes."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights
 from upsnet.evaluation.masks import detected_instances, labelled_instances
 from upsnet.evaluation.metrics import Metrics, Scores, Totals, class_areas, mean_percent, semantic_overlap
 from upsnet.evaluation.panoptic_quality import Tally, match_segments, tally
-from upsnet.evaluation.ranks import Ranks, Skipped, evenly_spaced, map_images
+from upsnet.evaluation.ranks import Later, Ranks, Skipped, evenly_spaced, map_images
 from upsnet.evaluation.records import SUBMISSION, as_stored
 from upsnet.evaluation.results import Output, has_room, open_results
 from upsnet.evaluation.table import summary
@@ -32,10 +32,12 @@ from upsnet.evaluation.verdicts import judge
 from upsnet.inference.onnx_predictor import OnnxPredictor
 from upsnet.inference.origin import inference_settings
 from upsnet.inference.predictor import Predictor, as_prediction
+from upsnet.model import Segmentation
 from upsnet.storage.integrity import tensor_checksum
 
 log = logging.getLogger(__name__)
 
+_MOST_QUEUED_PIXELS = 1 << 23
 _ID_MAPS_ONLY = (
     "An ONNX file gives only id maps, so AP, mIoU and other score thresholds are left out. For those, evaluate the "
     ".safetensors file."
@@ -63,8 +65,9 @@ def validation_pq(predictor: Predictor, split: Split, cluster: Ranks, max_images
     Every rank must call it, and gets the same result. Unreadable images are left out.
     """
 
-    def score(index: int, truth: Labelled) -> Tally:
-        return tally(truth, as_prediction(truth.image, predictor.segment(truth.image), split.categories))
+    def score(index: int, truth: Labelled) -> Tally | Later[Tally]:
+        prediction = as_prediction(truth.image, predictor.segment(truth.image), split.categories)
+        return tally(truth, prediction) if _is_large(truth) else Later(partial(tally, truth, prediction))
 
     indices = evenly_spaced(len(split), max_images) if split.labelled else []
     tallies = (outcome for outcome in map_images(score, split, indices, cluster) if isinstance(outcome, Tally))
@@ -89,12 +92,13 @@ def evaluate_split(
 
     Every rank must call it, and gets the same metrics. Only the `folder` of rank 0 counts.
     """
+    score: Callable[[int, Labelled], Scored | Later[Scored]]
     if isinstance(predictor, OnnxPredictor):
         score, model, notes = partial(_score_id_map, predictor, split), predictor.exported.config.model, [_ID_MAPS_ONLY]
     else:
         has_objects = split.labelled and split.categories.num_things > 0
         swept = set(evenly_spaced(len(split), thresholds.MOST_IMAGES if has_objects else 0))
-        score, model, notes = partial(_score, predictor, split, swept), predictor.model.config, []
+        score, model, notes = partial(_run_model, predictor, split, swept), predictor.model.config, []
     outcomes = map_images(score, split, range(len(split)), cluster)
     if cluster.rank == 0:
         metrics = _collect(outcomes, split, identity, folder, model.learn_unlabelled, notes)
@@ -108,11 +112,33 @@ def evaluate_split(
     return cluster.allgather(metrics)[0]
 
 
-def _score(predictor: Predictor, split: Split, swept: set[int], index: int, truth: Labelled) -> Scored:
-    """Run the model on one image and score it. If it is among `swept`, other score thresholds are tried too."""
+def _run_model(
+    predictor: Predictor, split: Split, swept: set[int], index: int, truth: Labelled
+) -> Scored | Later[Scored]:
+    """Run the model on one image, and have it scored. If it is among `swept`, other score thresholds are tried too."""
+    shape, own = (truth.image.shape[0], truth.image.shape[1]), thresholds.own_threshold(predictor.test)
+    others = [threshold for threshold in thresholds.THRESHOLDS if threshold != own and index in swept]
+    raw = predictor.raw(truth.image, min(others, default=None), for_ap=True)
+    score = partial(_score, split, index, truth, predictor.fuse(raw, shape).cpu(), [own, *others] if others else [])
+    at_others = thresholds.fuse_at_thresholds(predictor, raw, shape, others, predictor.test)
+    return score(at_others) if _is_large(truth) else Later(partial(score, list(at_others)))
+
+
+def _is_large(truth: Labelled) -> bool:
+    """Whether to score an image at once, as several such in a queue would multiply the memory."""
+    return truth.ids.size > _MOST_QUEUED_PIXELS
+
+
+def _score(
+    split: Split,
+    index: int,
+    truth: Labelled,
+    found: Segmentation,
+    tried: list[float | None],
+    others: Iterable[Segmentation],
+) -> Scored:
+    """`tried` lists the thresholds of `found` and of the `others`, if there are any."""
     categories, shape = split.categories, (truth.image.shape[0], truth.image.shape[1])
-    raw = predictor.raw(truth.image, min(thresholds.THRESHOLDS) if index in swept else None, for_ap=True)
-    found = predictor.fuse(raw, shape)
     prediction = as_prediction(truth.image, found, categories)
     detected = [] if found.detections is None else detected_instances(found.detections, shape)
     truth = truth._replace(image=prediction.image)  # 8-bit RGB, which each further prediction takes at no cost
@@ -120,14 +146,15 @@ def _score(predictor: Predictor, split: Split, swept: set[int], index: int, trut
     if not split.labelled:
         return Scored(index, None, output)
     matching, instances = match_segments(truth, prediction), split.instances(index)
+    tallies = [matching.tally(), *(other.tally() for _, other in thresholds.match_each(others, truth, categories))]
     scores = Scores(
-        tally=(present := matching.tally()),
+        tally=tallies[0],
         verdicts=judge(matching),
         areas=class_areas(matching),
         unlabelled=(int((truth.ids == 0).sum()), truth.ids.size),
-        semantic=semantic_overlap(truth, found.semantic.cpu().numpy(), len(categories)),
+        semantic=semantic_overlap(truth, found.semantic.numpy(), len(categories)),
         matches=match(labelled_instances(truth, categories) if instances is None else instances, detected),
-        by_threshold=thresholds.tally_thresholds(predictor, raw, truth, categories, present) if index in swept else {},
+        by_threshold=dict(zip(tried, tallies, strict=False)),
     )
     return Scored(index, scores, output)
 

@@ -1,21 +1,26 @@
 """Sharing a split's images among the ranks.
 
 Ranks work in rounds of a few images each, and exchange what they found after each. So memory is bounded, and every
-rank sees the outcomes in the split's order, whatever the number of ranks.
+rank sees the outcomes in the split's order, whatever the number of ranks. Within a rank, reading, the model and scoring
+overlap.
 """
 
 from __future__ import annotations
 
+import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from upsnet.data.labels import Labelled
     from upsnet.data.split import Split
 
 IMAGES_PER_ROUND = 4  # on each rank
+MOST_WORKERS = 4  # threads that finish images; more would only queue for the interpreter
 T = TypeVar("T")
 
 
@@ -45,6 +50,13 @@ class Skipped:
     reason: str
 
 
+@dataclass(frozen=True)
+class Later(Generic[T]):
+    """The rest of an image's work, which needs no model. A worker thread does it while the model runs on."""
+
+    finish: Callable[[], T]
+
+
 def evenly_spaced(count: int, limit: int | None) -> list[int]:
     """At most `limit` of the numbers below `count`, spread over the whole range."""
     chosen = count if limit is None else min(count, limit)
@@ -52,22 +64,37 @@ def evenly_spaced(count: int, limit: int | None) -> list[int]:
 
 
 def map_images(
-    work: Callable[[int, Labelled], T], split: Split, indices: Sequence[int], cluster: Ranks
+    work: Callable[[int, Labelled], T | Later[T]], split: Split, indices: Sequence[int], cluster: Ranks
 ) -> Iterator[T | Skipped]:
-    """Yield `work(index, labelled image)` for each index, in order and on every rank, having run it on one."""
+    """Yield `work(index, labelled image)`, finished, for each index: in order and on every rank, though one ran it."""
+    per_round, workers = IMAGES_PER_ROUND * cluster.size, min(MOST_WORKERS, max(1, (os.cpu_count() or 1) - 1))
+    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(workers) as finishers:
+        readings = ((index, reader.submit(split.read, index)) for index in indices[cluster.rank :: cluster.size])
+        started = (_start(work, split, *reading, finishers) for reading in _ahead(readings, 1))
+        outcomes = (each.result() if isinstance(each, Future) else each for each in _ahead(started, workers))
+        for start in range(0, len(indices), per_round):
+            count = min(per_round, len(indices) - start)
+            parts = cluster.allgather(list(islice(outcomes, len(range(cluster.rank, count, cluster.size)))))
+            yield from (parts[n % cluster.size][n // cluster.size] for n in range(count))
+
+
+def _start(
+    work: Callable[[int, Labelled], T | Later[T]], split: Split, index: int, reading: Future[Labelled], pool: Executor
+) -> T | Future[T] | Skipped:
     from upsnet.data.channels import UnreadableImage  # imports torch
 
-    per_round = IMAGES_PER_ROUND * cluster.size
-    with ThreadPoolExecutor(1) as reader:  # decodes the next image while the model runs
-        for start in range(0, len(indices), per_round):
-            batch = indices[start : start + per_round]
-            readings = [(index, reader.submit(split.read, index)) for index in batch[cluster.rank :: cluster.size]]
-            mine: list[T | Skipped] = []
-            for index, reading in readings:
-                try:
-                    mine.append(work(index, reading.result()))
-                except UnreadableImage as error:
-                    name = "" if reading.exception() else f"{split.info(index).path}: "  # `work` sees only pixels
-                    mine.append(Skipped(f"{name}{error}"))
-            parts = cluster.allgather(mine)
-            yield from (parts[n % cluster.size][n // cluster.size] for n in range(len(batch)))
+    try:
+        outcome = work(index, reading.result())
+    except UnreadableImage as error:
+        name = "" if reading.exception() else f"{split.info(index).path}: "  # `work` sees only pixels
+        return Skipped(f"{name}{error}")
+    return pool.submit(outcome.finish) if isinstance(outcome, Later) else outcome
+
+
+def _ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    """The same items, each once `count` later ones have been made."""
+    made = deque(islice(items, count))
+    for item in items:
+        made.append(item)
+        yield made.popleft()
+    yield from made

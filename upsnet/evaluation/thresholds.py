@@ -6,41 +6,42 @@ from upsnet.categories import Categories
 from upsnet.config import TestConfig
 from upsnet.data.channels import to_rgb
 from upsnet.data.labels import Labelled
-from upsnet.evaluation.panoptic_quality import Matching, Tally, match_segments
+from upsnet.evaluation.panoptic_quality import Matching, match_segments
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.model import Raw, Segmentation
+from upsnet.model.outputs import Size
 
-THRESHOLDS = (0.2, 0.35, 0.5, 0.65, 0.8)  # each adds about a tenth to an image's time on a CPU
+THRESHOLDS = (0.2, 0.35, 0.5, 0.65, 0.8)
 MOST_IMAGES = 100  # they are tried on a subset, so that a large split takes hardly longer
 
 
-def tally_thresholds(
-    predictor: Predictor, raw: Raw, truth: Labelled, categories: Categories, present: Tally
-) -> dict[float | None, Tally]:
-    """One image's tally at each threshold, for the report. `raw` reaches down to the lowest.
+def own_threshold(test: TestConfig) -> float | None:
+    """What stands for these settings among the thresholds of a report: None if they have one for each class."""
+    return None if test.class_thresholds else test.score_threshold
 
-    `present` is the tally under the predictor's own settings. Its key is None if they have thresholds per class.
+
+def fuse_at_thresholds(
+    predictor: Predictor, raw: Raw, size: Size, thresholds: Iterable[float], test: TestConfig
+) -> Iterator[Segmentation]:
+    """An image's segments at each of some ordered thresholds that hold for all classes. `raw` reaches the lowest.
+
+    Where no score lies between two thresholds, the same object comes again.
     """
-    own = None if predictor.test.class_thresholds else predictor.test.score_threshold
-    others = [threshold for threshold in THRESHOLDS if threshold != own]
-    results = match_at_thresholds(predictor, raw, truth, categories, others, predictor.test)
-    return {own: present, **{each: matching.tally() for each, (_, matching) in zip(others, results, strict=True)}}
-
-
-def match_at_thresholds(
-    predictor: Predictor,
-    raw: Raw,
-    truth: Labelled,
-    categories: Categories,
-    thresholds: Iterable[float],
-    test: TestConfig,
-) -> Iterator[tuple[Segmentation, Matching]]:
-    """An image's segments and how they pair up, at each of some ordered thresholds that hold for all classes."""
-    image, size, last_count = to_rgb(truth.image), (truth.ids.shape[0], truth.ids.shape[1]), None
+    scores, last_count = raw.instances.scores.cpu(), None
     for threshold in thresholds:
-        if (count := int((raw.instances.scores > threshold).sum())) != last_count:  # else the result is the last one
-            found = predictor.fuse(
-                raw, size, test.model_copy(update={"score_threshold": threshold, "class_thresholds": {}})
-            )
-            matching, last_count = match_segments(truth, as_prediction(image, found, categories)), count
+        if (count := int((scores > threshold).sum())) != last_count:
+            settings = test.model_copy(update={"score_threshold": threshold, "class_thresholds": {}})
+            (found,) = predictor.model.fuse(raw._replace(for_ap=None), settings, [size], with_semantic=False)
+            found, last_count = found.cpu(), count
+        yield found
+
+
+def match_each(
+    segmentations: Iterable[Segmentation], truth: Labelled, categories: Categories
+) -> Iterator[tuple[Segmentation, Matching]]:
+    """Each of an image's segmentations, and how it pairs up with the labels."""
+    image, last = to_rgb(truth.image), None
+    for found in segmentations:
+        if found is not last:
+            matching, last = match_segments(truth, as_prediction(image, found, categories)), found
         yield found, matching

@@ -18,7 +18,7 @@ from upsnet.data.labels import Labelled
 from upsnet.data.split import Split
 from upsnet.evaluation.panoptic_quality import Tally
 from upsnet.evaluation.ranks import Alone, Ranks, map_images
-from upsnet.evaluation.thresholds import match_at_thresholds
+from upsnet.evaluation.thresholds import fuse_at_thresholds, match_each
 from upsnet.inference.predictor import Predictor
 from upsnet.model import Raw
 
@@ -66,10 +66,11 @@ def try_settings(predictor: Predictor, raw: Raw, truth: Labelled, categories: Ca
         truth = truth._replace(image=truth.image[grid], ids=truth.ids[grid])
     test = predictor.test.model_copy(update={"stuff_area_limit": 0})
     tallies = []
-    for found, matching in match_at_thresholds(predictor, raw, truth, categories, THRESHOLDS, test):
+    segmentations = fuse_at_thresholds(predictor, raw, (truth.ids.shape[0], truth.ids.shape[1]), THRESHOLDS, test)
+    for found, matching in match_each(segmentations, truth, categories):
         assert found.stuff_areas is not None
         areas = np.full(len(categories), np.inf)  # no limit holds for things
-        areas[: categories.num_stuff] = found.stuff_areas.cpu().numpy() * (math.prod(original) / truth.ids.size)
+        areas[: categories.num_stuff] = found.stuff_areas.numpy() * (math.prod(original) / truth.ids.size)
         areas = areas[matching.predicted_classes]
         tallies.append([astuple(matching.without(areas < limit).tally()) for limit in AREA_LIMITS])
     return Tally(*np.moveaxis(np.array(tallies), 2, 0))

@@ -101,6 +101,8 @@ def _exportable(config: Config, overrides: Overrides) -> Config:
     for key in _LEFT_OUT:
         if getattr(test, key.removeprefix("test.")) and key in asked:
             raise InputError(f"An ONNX file runs each image once and whole, so it cannot follow `{key}`. Leave it out.")
+    if test.precision != "float32" and "test.precision" in asked:
+        raise InputError("An ONNX file computes in float32, so it cannot follow `test.precision`. Leave it out.")
     if test.flip or test.extra_sizes:
         log.warning("The file leaves out test-time augmentation (`test.flip` and `test.extra_sizes`).")
     if test.tile or test.scale:
@@ -114,7 +116,7 @@ def _exportable(config: Config, overrides: Overrides) -> Config:
     caps = {"test.max_instances": test.max_instances, "model.rpn.test_proposals": config.model.rpn.test_proposals}
     for key in (key for key, cap in caps.items() if cap > MAX_TOP_K):
         log.warning("`%s` is %d. If the file is for TensorRT, set it to %d or less.", key, caps[key], MAX_TOP_K)
-    return updated(config, _LEFT_OUT)
+    return updated(config, _LEFT_OUT | {"test.precision": "float32"})
 
 
 def _given_images(paths: Sequence[Path], output: Path) -> list[NamedImage]:

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
 from typing import TypedDict, Unpack, overload
@@ -26,6 +27,7 @@ from upsnet.inference.sizing import Size, input_size, scaled_view_sizes, tile_si
 from upsnet.inference.tiles import cut_tiles
 from upsnet.model import Raw, Segmentation, UPSNet, merge, stitch
 from upsnet.model.blending import Blend
+from upsnet.model.precision import check_precision, in_precision, with_tf32
 from upsnet.model.tiling import Tiling
 from upsnet.model.upsampling import spans
 from upsnet.operators.boxes import centres, clip
@@ -60,6 +62,7 @@ class Predictor:
         self._cautions, self._warns = Cautions(model.config), warns
         # Settings that this model cannot honour are refused before any image is read.
         model.score_thresholds(test)
+        check_precision("test.precision", test.precision, self.device)
         self.input_size((1, 1))
 
     @overload
@@ -125,10 +128,12 @@ class Predictor:
         blend = Blend(tiling, len(categories), self.device, may_thin=False)
         for number, tile in enumerate(cut_tiles(self._input(pixels, _UNNAMED, self.test), tiling)):
             images = Images.stack([self._resized(tile, _size(tile))])
-            pyramid, own = self.model.features(*images), owners == number
-            logits, _ = self.model.box_head(pyramid, clip(boxes[own] - corners[number], images.sizes)[None])
+            with self._arithmetic():
+                pyramid, own = self.model.features(*images), owners == number
+                logits, _ = self.model.box_head(pyramid, clip(boxes[own] - corners[number], images.sizes)[None])
+                semantic = self.model.semantic_head(pyramid)
             probabilities[own] = logits[0, :, : 1 + categories.num_things].softmax(1)
-            blend.add(self.model.semantic_head(pyramid)[0, : len(categories)])
+            blend.add(semantic[0, : len(categories)])
         assert isinstance(blend.logits, Tensor)
         return probabilities, blend.logits
 
@@ -172,9 +177,15 @@ class Predictor:
         plain = [list(map(self._resized, inputs, view)) for view in zip(*sizes, strict=True)]
         mirrored = [[image.flip(1) for image in images] for images in plain] if test.flip else []
         lowered = test.model_copy(update={"score_threshold": min(min_score, test.score_threshold)})
-        first = self.model(*Images.stack(plain[0]), lowered, for_ap)
-        others = (self.model.semantic_only(*Images.stack(images)) for images in plain[1:] + mirrored)
-        return merge(chain([first], others), [False] * len(plain) + [True] * len(mirrored))
+        with self._arithmetic():
+            first = self.model(*Images.stack(plain[0]), lowered, for_ap)
+            others = (self.model.semantic_only(*Images.stack(images)) for images in plain[1:] + mirrored)
+            return merge(chain([first], others), [False] * len(plain) + [True] * len(mirrored))
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        with with_tf32(self.test.tf32, self.device), in_precision(self.test.precision, self.device):
+            yield
 
     def _input(self, pixels: np.ndarray, name: object, test: TestConfig) -> np.ndarray:
         """The pixels as the model takes them, not yet resized."""

@@ -85,8 +85,8 @@ class BoxHead(nn.Module):
             own = self._from_labels(target)
             boxes = torch.cat([own, proposed])
             usable = torch.arange(len(boxes), device=boxes.device) < len(own) + count
-            in_crowd = lies_inside(target.crowd_boxes, boxes)
-            usable[len(target.boxes) :] &= ~in_crowd[len(target.boxes) :]  # a labelled object stays, even in a crowd
+            if len(target.crowd_boxes):  # a labelled object stays, even in a crowd
+                usable[len(target.boxes) :] &= ~lies_inside(target.crowd_boxes, boxes[len(target.boxes) :])
             matches = match(target.boxes, boxes)
             positive = matches.iou >= FOREGROUND_IOU
             if len(target.ignored_boxes):

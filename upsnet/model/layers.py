@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from upsnet.operators import deform_conv2d
+from upsnet.model.folding import Derived
+from upsnet.operators import deform_conv2d, winograd
+from upsnet.operators.layout import autocast_dtype
 
 Norm = Literal["none", "frozen", "group"]
 Init = Callable[[Tensor], Tensor]
@@ -42,9 +44,16 @@ class FrozenNorm(nn.Module):
         super().__init__()
         for name, value in {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
             self.register_buffer(name, torch.full((channels,), value))
+        self._affine: Derived[tuple[Tensor, Tensor]] = Derived()
+
+    def tensors(self) -> list[Tensor]:
+        return [self.weight, self.bias, self.running_mean, self.running_var]
 
     def affine(self) -> tuple[Tensor, Tensor]:
         """The scale and the shift of each channel."""
+        return self._affine.of(self.tensors(), self._compute_affine)
+
+    def _compute_affine(self) -> tuple[Tensor, Tensor]:
         scale = self.weight * (self.running_var + 1e-5).rsqrt()
         return scale, self.bias - self.running_mean * scale
 
@@ -67,6 +76,7 @@ class Conv(nn.Conv2d):
         initialised(self, init)
         self.offset = Conv(inputs, 2 * kernel**2, kernel, stride, init=nn.init.zeros_) if deformable else None
         self.norm: FrozenNorm | nn.GroupNorm | None = None
+        self._folded: Derived[tuple[Tensor, Tensor]] = Derived()
         if norm == "frozen":
             self.norm = FrozenNorm(outputs)
         elif norm == "group":
@@ -76,25 +86,42 @@ class Conv(nn.Conv2d):
         if not isinstance(self.norm, FrozenNorm):
             output = self._convolve(input, self.weight, self.bias)
             return output if self.norm is None else self.norm(output)
-        scale, shift = self.norm.affine()
+        norm = self.norm
+        if not (self.weight.requires_grad and torch.is_grad_enabled()):
+            dtype = self.weight.dtype if self.offset is not None else autocast_dtype(self.weight)
+            folded = self._folded.of([self.weight, *norm.tensors()], lambda: self._fold(norm, dtype), dtype)
+            return self._convolve(input, *folded)
+        self._folded.forget()
         # Scale whichever is smaller: in late stages, a small image's output is far smaller than the kernel.
-        if input[:, 0].numel() < self.weight[0].numel() and input.dtype == torch.float32:
+        if not torch.compiler.is_compiling() and input.dtype == torch.float32 and _is_smaller(input, self.weight):
+            scale, shift = norm.affine()
             return self._convolve(input, self.weight, None).mul_(scale[:, None, None]).add_(shift[:, None, None])
-        return self._convolve(input, self.weight * scale[:, None, None, None], shift)
+        return self._convolve(input, *self._fold(norm, self.weight.dtype))
 
     @torch.no_grad()
     def fold_norm(self) -> None:
         """Make a frozen norm part of the weights for good. The layer's tensors then no longer fit a model file."""
         if isinstance(self.norm, FrozenNorm):
-            scale, shift = self.norm.affine()
-            self.weight = nn.Parameter(self.weight * scale[:, None, None, None])
-            self.bias, self.norm = nn.Parameter(shift), None
+            self.weight, self.bias = map(nn.Parameter, self._fold(self.norm, self.weight.dtype))
+            self.norm = None
+
+    def _fold(self, norm: FrozenNorm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The weight and the bias of one convolution that does the work of this one and its norm."""
+        scale, shift = norm.affine()
+        return (self.weight * scale[:, None, None, None]).to(dtype), shift.to(dtype)
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         stride, padding = self.stride[0], self.kernel_size[0] // 2
         if self.kernel_size[0] == 1 and stride > 1 and input.device.type == "cpu" and not torch.jit.is_tracing():
             # With few channels, oneDNN's weight gradient of a strided 1x1 convolution writes out of bounds.
             input, stride = input[:, :, ::stride, ::stride].contiguous(memory_format=torch.channels_last), 1
-        if self.offset is None:
-            return F.conv2d(input, weight, bias, stride, padding)
-        return deform_conv2d(input, self.offset(input), weight, bias, stride, padding)
+        if self.offset is not None:
+            return deform_conv2d(input, self.offset(input), weight, bias, stride, padding)
+        if (self.kernel_size[0], stride) == (3, 1) and winograd.is_faster(input, weight):
+            return winograd.conv3x3(input, weight, bias)
+        return F.conv2d(input, weight, bias, stride, padding)
+
+
+def _is_smaller(input: Tensor, weight: Tensor) -> bool:
+    """Whether a channel of the input has fewer values than a filter."""
+    return input.numel() * len(weight) < weight.numel() * input.shape[1]

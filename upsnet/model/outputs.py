@@ -27,9 +27,13 @@ class Detections:
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(self.boxes[rows], self.scores[rows], self.classes[rows], self.mask_logits[rows])
 
+    def cpu(self) -> Self:
+        return type(self)(*(column.cpu() for column in vars(self).values()))
+
     def resized(self, old: Size, new: Size) -> Self:
         """The same objects, once their image has gone from one size to another."""
-        return replace(self, boxes=self.boxes * self.boxes.new_tensor([new[1] / old[1], new[0] / old[0]] * 2))
+        scale = torch.tensor([new[1] / old[1], new[0] / old[0]] * 2, dtype=self.boxes.dtype)
+        return replace(self, boxes=self.boxes * scale.to(self.boxes.device, non_blocking=True))
 
 
 class Slots(NamedTuple):
@@ -52,8 +56,11 @@ class Slots(NamedTuple):
 
     def detections(self, image: int, min_score: float = 0) -> Detections:
         """Those of one image that score above `min_score`. The host waits for their number."""
-        count = int((self.scores[image] > min_score).sum())
-        return Detections(*(column[image, :count] for column in self))
+        return self.of_image(image)[: int((self.scores[image] > min_score).sum())]
+
+    def of_image(self, image: int) -> Detections:
+        """All of one image's slots, the empty ones too."""
+        return Detections(*(column[image] for column in self))
 
 
 class TopLogits(NamedTuple):
@@ -106,3 +113,7 @@ class Segmentation:
     semantic: Tensor  # int16 [h, w]: the semantic head's own class for each pixel; empty where it was not wanted
     detections: Detections | None = None  # `Raw.for_ap`, in the pixels of `ids`
     stuff_areas: Tensor | None = None  # int64 for each stuff class: what `test.stuff_area_limit` was compared with
+
+    def cpu(self) -> Self:
+        """The same in the host's memory."""
+        return type(self)(**{name: None if part is None else part.cpu() for name, part in vars(self).items()})

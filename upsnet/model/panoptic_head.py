@@ -26,9 +26,10 @@ from upsnet.config import TestConfig
 from upsnet.model.geometry import Geometry
 from upsnet.model.outputs import Detections, Segmentation, Size, TopLogits
 from upsnet.model.panoptic_argmax import panoptic_argmax
-from upsnet.model.upsampling import spans
+from upsnet.model.panoptic_blocks import Rule
+from upsnet.model.resampling import nearest_pixels
 
-_BAND_PIXELS = 1 << 20  # renumbered at a time
+_BAND_PIXELS = 1 << 20  # renumbered or counted at a time
 
 
 def fuse(
@@ -53,11 +54,9 @@ def fuse(
         covered = replace(geometry, inclusive_boxes=False).footprints(boxes, original, stride=1)
     else:
         covered = geometry.footprints(found.boxes, size, stride=1)
-    channel, classes, votes = panoptic_argmax(
-        semantic, size, found, covered, categories, test.overlap_limit, original if smooth else None, with_semantic
-    )
+    rule = Rule(num_stuff, len(categories), size, original, test.overlap_limit, smooth)
+    channel, classes, votes, pixels = panoptic_argmax(semantic, found, covered, rule, with_semantic)
     owner = _yield_to_stuff(votes)
-    pixels = votes.sum(1) if smooth else _resized_areas(channel, original, len(votes))
     areas = torch.zeros_like(pixels).index_add_(0, owner, pixels)[1:]
     if tile is not None:
         areas[:num_stuff] = _stuff_areas_in_a_tile(channel, owner, num_stuff, tile * max(original) / max(size))
@@ -67,7 +66,8 @@ def fuse(
     present = (areas > 0) & ((channel_classes >= num_stuff) | (areas >= test.stuff_area_limit))
     ids = _renumber(channel, F.pad(present.cumsum(0) * present, (1, 0)).int()[owner])
     classes = _resize(classes, original) if with_semantic else classes
-    segments = channel_classes[present], channel_scores[present]
+    rows = present.nonzero()[:, 0]  # the only wait for the device
+    segments = channel_classes[rows], channel_scores[rows]
     return Segmentation(_resize(ids, original), *segments, classes, stuff_areas=areas[:num_stuff])
 
 
@@ -86,10 +86,14 @@ def _stuff_areas_in_a_tile(channel: Tensor, owner: Tensor, num_stuff: int, side:
     Specks all over a large image would add up to any limit, and a limit that grew with the image would erase a pond.
     """
     step, stuff = max(1, round(side / 2)), owner.clamp(max=1 + num_stuff).int()
-    rows, columns = (list(spans(length, step)) for length in channel.shape)
-    cells = (stuff.index_select(0, channel[row, column].flatten()) for row in rows for column in columns)
-    counts = torch.stack([cell.bincount(minlength=2 + num_stuff)[1:-1] for cell in cells])
-    counts = F.pad(counts.view(len(rows), len(columns), num_stuff), (0, 0, 0, 1, 0, 1))
+    (height, width), slots = channel.shape, 2 + num_stuff
+    first_slot = torch.arange(width, dtype=torch.int32, device=channel.device) // step * slots
+    counts = owner.new_zeros(-(-height // step) + 1, (-(-width // step) + 1) * slots)
+    for row, cells in zip(channel.split(step), counts, strict=False):
+        for band in row.split(max(1, _BAND_PIXELS // width)):  # `bincount` would make a GPU wait
+            slot = stuff.index_select(0, band.flatten()).view_as(band).add_(first_slot).flatten()
+            cells.index_add_(0, slot, cells.new_ones(1).expand(len(slot)))
+    counts = counts.unflatten(1, (-1, slots))[:, :, 1:-1]
     return (counts[:-1, :-1] + counts[1:, :-1] + counts[:-1, 1:] + counts[1:, 1:]).amax((0, 1))
 
 
@@ -100,21 +104,9 @@ def _renumber(channel: Tensor, numbers: Tensor) -> Tensor:
     return channel
 
 
-def _resized_areas(channel: Tensor, size: Size, channels: int) -> Tensor:
-    """[channels]: the pixels that each value of an [H, W] map has once it is resized."""
-    rows, columns = (
-        _nearest(old, new, channel.device).bincount(minlength=old) for old, new in zip(channel.shape, size, strict=True)
-    )
-    return rows.new_zeros(channels).index_add_(0, channel.flatten(), (rows[:, None] * columns).flatten())
-
-
 def _resize(values: Tensor, size: Size) -> Tensor:
     """Nearest-neighbour resizing of an integer [H, W] map."""
     for axis in (1, 0):
         if values.shape[axis] != size[axis]:
-            values = values.index_select(axis, _nearest(values.shape[axis], size[axis], values.device))
+            values = values.index_select(axis, nearest_pixels(values.shape[axis], size[axis], values.device))
     return values
-
-
-def _nearest(old: int, new: int, device: torch.device) -> Tensor:
-    return (2 * torch.arange(new, device=device) + 1) * old // (2 * new)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 
@@ -17,6 +18,11 @@ def bilinear(read: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, hei
 def nearest(values: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """The pixels of an [H, W] map that hold positions that broadcast together."""
     return values[y.long().clamp(0, values.shape[0] - 1), x.long().clamp(0, values.shape[1] - 1)]
+
+
+def nearest_pixels(old: int, new: int, device: torch.device) -> Tensor:
+    """int64 [new]: the pixel that holds each one's centre, once an axis has been resized."""
+    return torch.arange(old, 2 * new * old, 2 * old, device=device) // (2 * new)
 
 
 def neighbours(position: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,6 +5,7 @@ Shapes: B images, C channels, A anchors a cell, S sampled anchors an image.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -132,14 +133,13 @@ def proposal_stats(proposals: Proposals) -> Losses:
 
 def _patches(levels: list[Tensor], cells: Tensor) -> Tensor:
     """[B, S, 9C]: the zero-padded 3x3 neighbourhoods of [B, S] cells, which are numbered through all levels."""
-    grids = torch.tensor([level.shape[2:] for level in levels]).to(cells.device, non_blocking=True)
-    counts = grids[:, 0] * grids[:, 1]
-    ends = counts.cumsum(0)
-    level = torch.searchsorted(ends, cells, right=True)[:, :, None]
-    start, height, width = (ends - counts)[level], grids[:, 0][level], grids[:, 1][level]
-    tap = torch.arange(9, device=cells.device)
-    y = (cells[:, :, None] - start) // width + tap // 3 - 1
-    x = (cells[:, :, None] - start) % width + tap % 3 - 1
+    grids = np.array([level.shape[2:] for level in levels])
+    counts, taps = grids.prod(1), np.arange(9)
+    constants = [counts.cumsum(), np.vstack([counts.cumsum() - counts, *grids.T]), np.stack([taps // 3, taps % 3]) - 1]
+    ends, layout, (down, across) = (torch.from_numpy(each).to(cells.device, non_blocking=True) for each in constants)
+    start, height, width = layout[:, torch.searchsorted(ends, cells, right=True)[:, :, None]]
+    place = cells[:, :, None] - start
+    y, x = place // width + down, place % width + across
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     table = torch.cat([features.permute(0, 2, 3, 1).flatten(1, 2) for features in levels], dim=1)
     image = torch.arange(len(table), device=cells.device)[:, None, None]

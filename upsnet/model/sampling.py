@@ -3,12 +3,14 @@
 import random
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from upsnet.operators.boxes import area, intersection, iou
 
 _MASK = 2**31 - 1
+_FEW_KEYS = 1 << 13  # the host hashes so many in less time than it takes to launch the work
 _PAIRS_AT_ONCE = 1 << 23  # bounds the memory of matching many objects against many anchors
 _INSIDE = 0.7  # the fraction of a box that must lie in a crowd for it to count as part of it
 _TIE = 1 - 1e-4  # all anchors of one area that hold a small object overlap it equally, but for rounding
@@ -32,15 +34,20 @@ class Picks(NamedTuple):
 
 def match(objects: Tensor, candidates: Tensor) -> Matches:
     """Match [M, 4] candidates to [N, 4] objects. Of equal overlaps, the first object's counts."""
-    best = candidates.new_zeros(len(candidates))
-    owner, is_best = torch.zeros_like(best, dtype=torch.long), torch.zeros_like(best, dtype=torch.bool)
-    chunk = max(1, _PAIRS_AT_ONCE // len(candidates))
+    if not len(objects):
+        best = candidates.new_zeros(len(candidates))
+        return Matches(best, best.long(), best.bool())
+    found, chunk = None, max(1, _PAIRS_AT_ONCE // len(candidates))
     for start in range(0, len(objects), chunk):
         overlaps = iou(objects[start : start + chunk], candidates)
-        value, index = overlaps.max(0)
-        owner, best = torch.where(value > best, index + start, owner), torch.maximum(value, best)
-        is_best |= (overlaps >= _TIE * overlaps.amax(1, keepdim=True).clamp(min=1e-12)).any(0)
-    return Matches(best, owner, is_best)
+        best, owner = overlaps.max(0)
+        is_best = (overlaps >= _TIE * overlaps.amax(1, keepdim=True).clamp(min=1e-12)).any(0)
+        if found is not None:
+            owner = torch.where(best > found.iou, owner + start, found.object)
+            best, is_best = best.maximum(found.iou), is_best | found.is_best
+        found = Matches(best, owner, is_best)
+    assert found is not None
+    return found
 
 
 def lies_inside(crowds: Tensor, candidates: Tensor) -> Tensor:
@@ -64,11 +71,13 @@ def random_keys(count: int, seed: int, purpose: str, device: torch.device) -> Te
     A hash rather than a generator, so that every device draws the same and there is no state to checkpoint.
     """
     draw = random.Random(f"{seed}/{purpose}")
-    keys = torch.arange(count, device=device)
+    keys = np.arange(count, dtype=np.int64) if count <= _FEW_KEYS else torch.arange(count, device=device)
     for multiplier in (0x7FEB352D, 0x2C1B3C6D, 0x297A2D39):  # odd, so each round permutes the 31-bit numbers
-        keys.add_(draw.getrandbits(30)).mul_(multiplier).bitwise_and_(_MASK)
+        keys += draw.getrandbits(30)
+        keys *= multiplier
+        keys &= _MASK
         keys ^= keys >> 15
-    return keys
+    return torch.as_tensor(keys).to(device, non_blocking=True)
 
 
 def pick(positive: Tensor, negative: Tensor, keys: Tensor, slots: int, positive_fraction: float) -> Picks:
@@ -81,12 +90,13 @@ def pick(positive: Tensor, negative: Tensor, keys: Tensor, slots: int, positive_
     positives, num_positive = draw(positive, max(1, int(slots * positive_fraction)))
     negatives, num_negative = draw(negative, slots)
     slot = torch.arange(slots, device=keys.device)
+    is_positive = slot < num_positive
     index = torch.where(
-        slot < num_positive,
+        is_positive,
         positives[slot.clamp(max=len(positives) - 1)],
         negatives[(slot - num_positive).clamp(0, len(negatives) - 1)],
     )
-    return Picks(index, slot < num_positive, slot < num_positive + num_negative)
+    return Picks(index, is_positive, slot < num_positive + num_negative)
 
 
 def sum_of_means(values: Tensor, counted: Tensor, over: Tensor) -> Tensor:

@@ -92,10 +92,13 @@ class UPSNet(nn.Module):
 
         The thresholds of single classes apply here, after NMS, so one `Raw` serves all that are as high or higher.
         """
-        results, thresholds = [], raw.instances.scores.new_tensor(self.score_thresholds(test))
-        for image, ((height, width), output) in enumerate(zip(raw.sizes.tolist(), output_sizes, strict=True)):
-            found = raw.instances.detections(image)
-            found = found[found.scores > thresholds[found.classes]]
+        thresholds = torch.tensor(self.score_thresholds(test)).to(raw.sizes.device, non_blocking=True)
+        passes = raw.instances.scores > thresholds[raw.instances.classes]
+        passing_first, results = passes.argsort(dim=1, descending=True, stable=True), []
+        counts = [passes.sum(1), ((raw.for_ap or raw.instances).scores > 0).sum(1)]
+        known = torch.column_stack([raw.sizes, *counts]).tolist()  # one wait for the batch; `fuse` adds one an image
+        for image, ((height, width, count, for_ap), output) in enumerate(zip(known, output_sizes, strict=True)):
+            found = raw.instances.of_image(image)[passing_first[image, :count]]
             semantic: Tensor | TopLogits = raw.semantic[image]
             if raw.top_channels is not None:
                 channels = len(self.categories) + self.config.learn_unlabelled
@@ -104,7 +107,9 @@ class UPSNet(nn.Module):
                 semantic, found, (height, width), output, self.categories, test, self.geometry, raw.tile, with_semantic
             )
             if raw.for_ap is not None:
-                result = replace(result, detections=raw.for_ap.detections(image).resized((height, width), output))
+                result = replace(
+                    result, detections=raw.for_ap.of_image(image)[:for_ap].resized((height, width), output)
+                )
             results.append(result)
         return results
 

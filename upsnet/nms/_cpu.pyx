@@ -7,31 +7,19 @@ include "tasks.pxi"
 
 
 cdef extern from "cpu/kernels.h" namespace "upsnet::cpu" nogil:
-    cdef struct DeformTask:
+    cdef struct ConvShape:
+        int images, height, width, channels, out_channels
+
+    cdef cppclass DeformTask(DeformShape):
         const float* input
         const float* offset
         const float* weight
-        int images, height, width, channels, out_height, out_width, out_channels
-        int kernel[2]
-        int stride[2]
-        int padding[2]
+        int out_channels
 
     cdef struct DeformGradients:
         float* input
         float* offset
         float* weight
-
-    cdef struct FeatureMap:
-        float* values
-        int height, width, stride
-
-    cdef cppclass RoiAlignTask:
-        vector[FeatureMap] levels
-        int images, channels, count, size
-        const Box* boxes
-        const int64_t* image_index
-        bint inclusive
-        float* crops
 
     cdef struct CrossEntropyTask:
         const float* logits
@@ -47,6 +35,9 @@ cdef extern from "cpu/kernels.h" namespace "upsnet::cpu" nogil:
         void roi_align_forward(const RoiAlignTask&, int) except +
         void roi_align_backward(const RoiAlignTask&, int) except +
         double cross_entropy(const CrossEntropyTask&, int) except +
+        void fuse(const FusionTask&, int) except +
+        void conv3x3(const ConvShape&, const float*, const float*, const float*, float*, int) except +
+        void conv3x3_weight_gradient(const ConvShape&, const float*, const float*, float*, int) except +
 
     cdef cppclass InstructionSet:
         string name
@@ -87,14 +78,9 @@ def proposals(logits, deltas, anchor_shapes, strides, image_sizes, pre_nms, thre
 
 cdef DeformTask deform_task(input, offset, weight, stride, padding) except *:
     cdef DeformTask task
-    task.images, task.height, task.width, task.channels = [length(side) for side in input.shape]
-    _, task.out_height, task.out_width, _ = [length(side) for side in offset.shape]
     task.out_channels, rows, columns, _ = [length(side) for side in weight.shape]
-    task.kernel = (rows, columns)
-    task.stride = stride
-    task.padding = padding
+    task.offset = deform_shape(&task, input, offset, (rows, columns), stride, padding)
     task.input = floats(input, tuple(input.shape))
-    task.offset = floats(offset, (task.images, task.out_height, task.out_width, 2 * rows * columns))
     task.weight = floats(weight, (task.out_channels, rows, columns, task.channels))
     return task
 
@@ -122,17 +108,9 @@ def deform_backward(input, offset, weight, stride, padding, grad_output, grad_in
 
 def roi_align(levels, strides, boxes, image_index, inclusive, crops, bint backward):
     """Fills `crops` from `levels`, or, `backward`, the gradients `levels` from the gradient `crops`."""
-    cdef RoiAlignTask task
-    cdef FeatureMap level
-    task.images, task.inclusive = length(levels[0].shape[0]), inclusive
-    task.count, task.size, _, task.channels = [length(side) for side in crops.shape]
-    for values, stride in zip(levels, strides, strict=True):
-        level.height, level.width, level.stride = length(values.shape[1]), length(values.shape[2]), stride
-        level.values = floats(values, (task.images, level.height, level.width, task.channels))
-        task.levels.push_back(level)
-    task.boxes = <Box*>floats(boxes, (task.count, 4))
-    task.image_index = longs(image_index, (task.count,))
-    task.crops = floats(crops, (task.count, task.size, task.size, task.channels))
+    cdef RoiAlignTask task = roi_align_task(
+        levels, torch.float32, strides, boxes, image_index, inclusive, crops, torch.float32
+    )
     cdef int threads = torch.get_num_threads()
     with nogil:
         if backward:
@@ -154,3 +132,40 @@ def cross_entropy(logits, labels, gradient):
     with nogil:
         loss = kernels.cross_entropy(task, threads)
     return loss
+
+
+def fuse(semantic, instances, rule, outputs):
+    cdef FusionTask task = fusion_task(semantic, instances, rule, outputs)
+    cdef int threads = torch.get_num_threads()
+    with nogil:
+        kernels.fuse(task, threads)
+
+
+cdef ConvShape conv_shape(input, output) except *:
+    cdef ConvShape shape
+    shape.images, shape.height, shape.width, shape.channels = [length(side) for side in input.shape]
+    shape.out_channels = length(output.shape[3])
+    if not shape.channels or not shape.out_channels:
+        raise ValueError("a kernel needs at least one channel in and out")
+    return shape
+
+
+def conv3x3(input, weight, bias, output):
+    cdef ConvShape shape = conv_shape(input, output)
+    cdef const float* source = floats(input, tuple(input.shape))
+    cdef const float* filters = floats(weight, (3, 3, shape.channels, shape.out_channels))
+    cdef const float* biases = floats(bias, (shape.out_channels,))
+    cdef float* result = floats(output, (*input.shape[:3], shape.out_channels))
+    cdef int threads = torch.get_num_threads()
+    with nogil:
+        kernels.conv3x3(shape, source, filters, biases, result, threads)
+
+
+def conv3x3_weight_gradient(input, grad_output, grad_weight):
+    cdef ConvShape shape = conv_shape(input, grad_output)
+    cdef const float* source = floats(input, tuple(input.shape))
+    cdef const float* grad = floats(grad_output, (*input.shape[:3], shape.out_channels))
+    cdef float* result = floats(grad_weight, (shape.out_channels, 3, 3, shape.channels))
+    cdef int threads = torch.get_num_threads()
+    with nogil:
+        kernels.conv3x3_weight_gradient(shape, source, grad, result, threads)

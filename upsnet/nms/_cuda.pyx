@@ -16,8 +16,32 @@ cdef extern from "cuda/kernels.h" namespace "upsnet::cuda":
         void* (*allocate)(void*, size_t) except NULL
         void* owner
 
+    cdef enum class Precision:
+        kFloat32, kFloat16, kBfloat16
+
+    cdef cppclass DeformTile(DeformShape):
+        Precision precision
+        const void* input
+        const float* offset
+        int first, count
+        void* columns
+
+    cdef struct CrossEntropyTask:
+        Precision precision
+        const void* logits
+        const int64_t* labels
+        int height, width, classes, label_height, label_width
+        float* losses
+        float* gradient
+
     void launch_nms "upsnet::cuda::nms"(const NmsTask&, const Queue&) except +
     void launch_proposals "upsnet::cuda::proposals"(const ProposalTask&, const Queue&) except +
+    void launch_sample "upsnet::cuda::deform_sample"(const DeformTile&, const Queue&) except +
+    void launch_scatter "upsnet::cuda::deform_scatter"(const DeformTile&, float*, float*, const Queue&) except +
+    void roi_align_forward(const RoiAlignTask&, Precision, const Queue&) except +
+    void roi_align_backward(const RoiAlignTask&, Precision, const Queue&) except +
+    void launch_cross_entropy "upsnet::cuda::cross_entropy"(const CrossEntropyTask&, const Queue&) except +
+    void launch_fusion "upsnet::cuda::fuse"(const FusionTask&, const Queue&) except +
     vector[int] built_architectures "upsnet::cuda::architectures"()
     int toolkit_version()
 
@@ -64,6 +88,89 @@ def proposals(logits, deltas, anchor_shapes, strides, image_sizes, pre_nms, thre
     cdef Queue queue = workspace.queue()
     with torch.cuda.device_of(image_sizes):
         launch_proposals(task, queue)
+
+
+cdef Precision precision_of(tensor) except *:
+    if tensor.dtype is torch.float32:
+        return Precision.kFloat32
+    if tensor.dtype is torch.float16:
+        return Precision.kFloat16
+    if tensor.dtype is torch.bfloat16:
+        return Precision.kBfloat16
+    raise ValueError(f"a kernel takes float32, float16 or bfloat16, and got {tensor.dtype}")
+
+
+cdef DeformTile deform_tile(input, offset, geometry, first, columns) except *:
+    cdef DeformTile tile
+    kernel, stride, padding = geometry
+    tile.offset = deform_shape(&tile, input, offset, kernel, stride, padding)
+    if not 0 <= first < first + len(columns) <= offset.shape[:3].numel():
+        raise ValueError(f"a kernel got {len(columns)} pixels from {first} on, which the output does not have")
+    length(columns.numel())
+    tile.precision, tile.first, tile.count = precision_of(input), first, len(columns)
+    tile.input = address(input, input.dtype, tuple(input.shape))
+    tile.columns = address(columns, input.dtype, (tile.count, kernel[0] * kernel[1] * tile.channels))
+    return tile
+
+
+def deform_sample(input, offset, geometry, first, columns):
+    """Fills `columns` for the output pixels from `first` on. `geometry` is the kernel's size, the stride and the padding."""
+    cdef DeformTile tile = deform_tile(input, offset, geometry, first, columns)
+    cdef Workspace workspace = Workspace(input.device)
+    cdef Queue queue = workspace.queue()
+    with torch.cuda.device_of(input):
+        launch_sample(tile, queue)
+
+
+def deform_scatter(input, offset, geometry, first, columns, grad_input, grad_offset):
+    """Passes the gradient in `columns` on, and leaves the samples in its place."""
+    cdef DeformTile tile = deform_tile(input, offset, geometry, first, columns)
+    cdef float* to_input = floats(grad_input, tuple(input.shape))
+    cdef float* to_offset = floats(grad_offset, tuple(offset.shape))
+    cdef Workspace workspace = Workspace(input.device)
+    cdef Queue queue = workspace.queue()
+    with torch.cuda.device_of(input):
+        launch_scatter(tile, to_input, to_offset, queue)
+
+
+def roi_align(levels, strides, boxes, image_index, inclusive, crops, bint backward):
+    """Fills `crops` from `levels`, or, `backward`, adds to the float32 gradients `levels` from the gradient `crops`."""
+    cdef RoiAlignTask task = roi_align_task(
+        levels, torch.float32 if backward else crops.dtype, strides, boxes, image_index, inclusive, crops, crops.dtype
+    )
+    cdef Precision precision = precision_of(crops)
+    cdef Workspace workspace = Workspace(crops.device)
+    cdef Queue queue = workspace.queue()
+    with torch.cuda.device_of(crops):
+        if backward:
+            roi_align_backward(task, precision, queue)
+        else:
+            roi_align_forward(task, precision, queue)
+
+
+def cross_entropy(logits, labels, gradient):
+    """Fills `gradient` and returns the loss, as a tensor."""
+    cdef CrossEntropyTask task
+    task.height, task.width, task.classes = [length(side) for side in logits.shape]
+    task.label_height, task.label_width = [length(side) for side in labels.shape]
+    losses = gradient.new_empty(task.label_height, task.width + 1)
+    length(max(logits.numel(), losses.numel()))
+    task.precision, task.logits = precision_of(logits), address(logits, logits.dtype, tuple(logits.shape))
+    task.labels = longs(labels, tuple(labels.shape))
+    task.losses, task.gradient = floats(losses, tuple(losses.shape)), floats(gradient, tuple(logits.shape))
+    cdef Workspace workspace = Workspace(logits.device)
+    cdef Queue queue = workspace.queue()
+    with torch.cuda.device_of(logits):
+        launch_cross_entropy(task, queue)
+    return losses.sum()
+
+
+def fuse(semantic, instances, rule, outputs):
+    cdef FusionTask task = fusion_task(semantic, instances, rule, outputs)
+    cdef Workspace workspace = Workspace(outputs[0].device)
+    cdef Queue queue = workspace.queue()
+    with torch.cuda.device_of(outputs[0]):
+        launch_fusion(task, queue)
 
 
 def architectures():

@@ -8,7 +8,6 @@ from functools import cache
 from types import ModuleType
 
 import torch  # before our kernels, so that they share its OpenMP threads
-from torch import Tensor
 
 from upsnet.errors import InputError
 from upsnet.nms.self_check import disagreement
@@ -23,22 +22,45 @@ except ImportError as error:
     raise ImportError(f"upsnet's CPU kernels do not load ({error}). To build them, {REBUILD}.") from error
 
 _gpu_branch_forced = False
+_forced_kernels: ModuleType | None = None
 
 
-def takes_cpu_kernel(tensor: Tensor) -> bool:
-    """Whether a differentiable operator gives `tensor` to our float32 CPU kernels, rather than to torch."""
-    return tensor.device.type == "cpu" and tensor.dtype != torch.float64 and not _gpu_branch_forced
+def takes_cpu_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether an operator other than NMS gives such input to our float32 CPU kernels."""
+    return device.type == "cpu" and dtype != torch.float64 and not _gpu_branch_forced
+
+
+def gpu_kernels(device: torch.device) -> ModuleType | None:
+    """For an operator that has chosen our kernels: the CUDA ones, or None where it is the CPU's."""
+    return _forced_kernels or (cuda_kernels() if device.type == "cuda" else None)
+
+
+def forced_kernels() -> ModuleType | None:
+    return _forced_kernels
 
 
 @contextmanager
-def gpu_branch() -> Iterator[None]:
-    """For tests: the differentiable operators treat CPU tensors as they would a GPU's."""
-    global _gpu_branch_forced
-    before, _gpu_branch_forced = _gpu_branch_forced, True
+def gpu_branch(kernels: ModuleType | None = None) -> Iterator[None]:
+    """For tests: the operators other than NMS take a GPU's path on any device, with these kernels or with torch."""
+    global _gpu_branch_forced, _forced_kernels
+    before = _gpu_branch_forced, _forced_kernels
+    _gpu_branch_forced, _forced_kernels = True, kernels
     try:
         yield
     finally:
-        _gpu_branch_forced = before
+        _gpu_branch_forced, _forced_kernels = before
+
+
+@contextmanager
+def on_card(device: torch.device) -> Iterator[torch.device]:
+    """Make a card the current one, and yield the device for a trial's tensors."""
+    with torch.cuda.device(device):
+        yield device
+
+
+def check_not_capturing() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("upsnet checks its kernels on first use. Call the operator once before capturing a graph.")
 
 
 @cache
@@ -47,7 +69,7 @@ def box_kernels(device: torch.device) -> ModuleType | None:
     if device.type != "cuda":
         return cpu if device.type == "cpu" else None
     if fault := cuda_fault(device):
-        _warn_once(f"{fault} Until then NMS and proposals use a slower torch path, with the same results.")
+        warn_once(f"{fault} Until then the operators use a slower torch path, with the same results.")
         return None
     return cuda_kernels()
 
@@ -64,8 +86,7 @@ def cuda_fault(device: torch.device) -> str | None:
         return f"upsnet was built without its CUDA kernels. Put the CUDA toolkit's nvcc on PATH and {REBUILD}."
     except ImportError as error:
         return f"upsnet's CUDA kernels do not load ({error}). To rebuild them, {REBUILD}."
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("upsnet checks its kernels on first use. Call the operator once before capturing a graph.")
+    check_not_capturing()
     card = torch.cuda.get_device_name(device)
     try:
         difference = disagreement(kernels, device, cpu)
@@ -80,7 +101,7 @@ def cuda_fault(device: torch.device) -> str | None:
 
 def gpu_or_cpu(index: int) -> torch.device:
     if not torch.cuda.is_available():
-        _warn_once("gpu_nms found no GPU and uses the CPU. `upsnet doctor` shows what torch can see.")
+        warn_once("gpu_nms found no GPU and uses the CPU. `upsnet doctor` shows what torch can see.")
         return torch.device("cpu")
     if not 0 <= index < torch.cuda.device_count():
         raise InputError(f"`device_id` must be between 0 and {torch.cuda.device_count() - 1}, not {index}.")
@@ -98,5 +119,5 @@ def _remedy(kernels: ModuleType, device: torch.device, error: str) -> str:
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     log.warning(message)

@@ -1,7 +1,7 @@
-# Tensors to the structs of lib/common/tasks.h. Every pointer is checked here for type and layout, and every length
+# Tensors to the structs of lib/common/. Every pointer is checked here for type and layout, and every length
 # for its range, since the kernels trust them.
 
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int16_t, int32_t, int64_t, uintptr_t
 
 import torch
 
@@ -37,6 +37,56 @@ cdef extern from "common/tasks.h" namespace "upsnet":
         int64_t* counts
         int64_t* non_finite
         int64_t* degenerate
+
+
+cdef extern from "common/fusion.h" namespace "upsnet":
+    const int kMaxRoiLevels, kMaskSize
+
+    cdef cppclass DeformShape:
+        int images, height, width, channels, out_height, out_width
+        int kernel[2]
+        int stride[2]
+        int padding[2]
+
+    cdef struct FeatureMap:
+        void* values
+        int height, width, stride
+
+    cdef struct RoiAlignTask:
+        FeatureMap level[4]
+        int levels, images, channels, count, size
+        const Box* boxes
+        const int64_t* image_index
+        bint inclusive
+        void* crops
+
+    cdef struct SemanticMap:
+        const void* values
+        const int16_t* numbers
+        bint is_half
+        int channels, planes
+        int cells[2]
+        int64_t strides[3]
+
+    cdef struct FusionTask:
+        SemanticMap semantic
+        int stuff, classes, count
+        double steps[2]
+        int pixels[2]
+        int shown[2]
+        bint zeros_outside
+        double overlap_limit
+        const int64_t* instance_classes
+        const int64_t* start
+        const int64_t* stop
+        const int64_t* mask_stop
+        const float* mask_origin
+        const float* mask_extent
+        const float* masks
+        int32_t* winners
+        int16_t* own_classes
+        int64_t* votes
+        int64_t* areas
 
 
 cdef void* address(tensor, dtype, tuple shape, bint dense=True) except? NULL:
@@ -95,4 +145,76 @@ cdef ProposalTask proposal_task(
     task.counts = longs(counts, (task.images,))
     task.non_finite = longs(non_finite, (task.images,))
     task.degenerate = longs(degenerate, (task.images,))
+    return task
+
+
+cdef float* deform_shape(DeformShape* shape, input, offset, kernel, stride, padding) except? NULL:
+    """Fills `shape`, and gives the offsets."""
+    shape.images, shape.height, shape.width, shape.channels = [length(side) for side in input.shape]
+    _, shape.out_height, shape.out_width, _ = [length(side) for side in offset.shape]
+    if max(input.shape[:3].numel(), offset.shape[:3].numel()) >= 2**31:
+        raise ValueError("`input` or the output has 2^31 pixels or more. Split the batch.")
+    shape.kernel = tuple(kernel)
+    shape.stride = stride
+    shape.padding = padding
+    return floats(offset, (shape.images, shape.out_height, shape.out_width, 2 * kernel[0] * kernel[1]))
+
+
+cdef RoiAlignTask roi_align_task(levels, level_type, strides, boxes, image_index, inclusive, crops, crop_type) except *:
+    cdef RoiAlignTask task
+    cdef FeatureMap* level
+    if not len(strides) == len(levels) <= kMaxRoiLevels:
+        raise ValueError(f"a kernel takes up to {kMaxRoiLevels} levels with a stride each, and got {len(levels)}")
+    task.levels, task.images, task.inclusive = len(levels), length(levels[0].shape[0]), inclusive
+    task.count, task.size, _, task.channels = [length(side) for side in crops.shape]
+    length(crops.shape[1:].numel())
+    for index in range(kMaxRoiLevels):
+        level = &task.level[index]
+        level.values = NULL
+        if index < task.levels:
+            level.height, level.width = [length(side) for side in levels[index].shape[1:3]]
+            level.stride = strides[index]
+            level.values = address(levels[index], level_type, (task.images, level.height, level.width, task.channels))
+    task.boxes = <Box*>floats(boxes, (task.count, 4))
+    task.image_index = longs(image_index, (task.count,))
+    task.crops = address(crops, crop_type, (task.count, task.size, task.size, task.channels))
+    return task
+
+
+cdef SemanticMap semantic_map(values, numbers, channels) except *:
+    cdef SemanticMap semantic
+    planes, rows, columns = shape = tuple(values.shape)
+    if min(shape) < 1 or (planes != channels if numbers is None else numbers.stride() != values.stride()):
+        raise ValueError(f"a kernel needs logits of {channels} channels, or numbers laid out like them, and got {list(shape)}")
+    semantic.is_half = values.dtype is torch.float16
+    semantic.values = address(values, torch.float16 if semantic.is_half else torch.float32, shape, False)
+    semantic.numbers = <int16_t*>(NULL if numbers is None else address(numbers, torch.int16, shape, False))
+    semantic.channels, semantic.planes = length(channels), length(planes)
+    semantic.cells = (length(columns), length(rows))
+    semantic.strides = values.stride()
+    return semantic
+
+
+cdef FusionTask fusion_task(semantic, instances, rule, outputs) except *:
+    """The arguments are described in upsnet/model/panoptic_argmax.py."""
+    cdef FusionTask task
+    classes, masks, start, stop, mask_stop, mask_origin, mask_extent = instances
+    winners, own_classes, votes, areas = outputs
+    task.semantic = semantic_map(semantic[0], semantic[1], semantic[2])
+    task.stuff, task.classes, task.count = rule.stuff, rule.classes, length(len(classes))
+    channels, shape = 1 + task.stuff + task.count, tuple(winners.shape)
+    if not 0 <= task.stuff <= task.classes <= task.semantic.channels or channels > 2**24 or min(shape) < 1:
+        raise ValueError(f"a kernel cannot fuse {task.count} instances and {task.classes} classes on {list(shape)} pixels")
+    task.steps = rule.steps[::-1]
+    task.pixels = [length(side) for side in shape[::-1]]
+    task.shown = [length(side) for side in rule.shown[::-1]]
+    task.zeros_outside, task.overlap_limit = rule.zeros_outside, rule.overlap_limit
+    task.instance_classes = longs(classes, (task.count,))
+    task.masks = floats(masks, (task.count, kMaskSize, kMaskSize))
+    pairs = (task.count, 2)
+    task.start, task.stop, task.mask_stop = longs(start, pairs), longs(stop, pairs), longs(mask_stop, pairs)
+    task.mask_origin, task.mask_extent = floats(mask_origin, pairs), floats(mask_extent, pairs)
+    task.winners = <int32_t*>address(winners, torch.int32, shape)
+    task.own_classes = <int16_t*>(address(own_classes, torch.int16, shape) if own_classes.numel() else NULL)
+    task.votes, task.areas = longs(votes, (channels, task.stuff + 1)), longs(areas, (channels,))
     return task

@@ -1,5 +1,6 @@
 """The model's operators. Each has a native kernel where ours is faster than torch's, and a torch path elsewhere."""
 
+from upsnet.operators import winograd
 from upsnet.operators.cross_entropy import upsampled_cross_entropy
 from upsnet.operators.deform_conv import deform_conv2d
 from upsnet.operators.proposals import Proposals, pyramid_proposal
@@ -12,4 +13,5 @@ __all__ = [
     "pyramid_roi_align",
     "roi_align",
     "upsampled_cross_entropy",
+    "winograd",
 ]

@@ -26,9 +26,10 @@ def anchor_shapes(sizes: Sequence[float], ratios: Sequence[float], rounded: bool
 
 def grid_anchors(shapes: Tensor, grids: Sequence[tuple[int, int]], strides: Sequence[int]) -> Tensor:
     """[anchors, 4] for levels of (height, width) cells, ordered by level, row, column and shape."""
-    levels = []
-    for shape, (height, width), stride in zip(shapes, grids, strides, strict=True):
-        x, y = ((torch.arange(cells, device=shapes.device) + 0.5) * stride for cells in (width, height))
-        centre = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1)[:, :, None]
-        levels.append(torch.cat([centre - shape / 2, centre + shape / 2], dim=-1).flatten(0, 2))
-    return torch.cat(levels)
+    centres = torch.arange(max(map(max, grids)), dtype=torch.float32, device="cpu") + 0.5
+    centres = (centres * centres.new_tensor(strides)[:, None]).to(shapes.device, non_blocking=True)
+    # [L, cells, A, 4]: each level's corners along its diagonal. An anchor has the x of one cell and the y of another.
+    diagonals = centres[:, :, None, None] + torch.cat([-shapes, shapes], dim=-1)[:, None] / 2
+    is_x = torch.tensor([True, False] * 2).to(shapes.device, non_blocking=True)
+    pairs = zip(diagonals, grids, strict=True)
+    return torch.cat([own[:width].where(is_x, own[:height, None]).flatten(0, 2) for own, (height, width) in pairs])

@@ -4,6 +4,7 @@ Shapes: C classes, h x w logits, H x W labels.
 """
 
 import math
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch.nn import functional as F
 from upsnet.errors import InputError
 from upsnet.nms import backends
 from upsnet.nms.checks import check_at_least, check_device, check_floating, check_integer, check_shape
-from upsnet.operators.layout import working_dtype
+from upsnet.nms.choice import Choice, Inputs, Trial
+from upsnet.operators.layout import kernel_dtype, working_dtype
 
 SCALE = 4
 BAND_ELEMENTS = 2**24  # upsampled logits that the torch path holds at a time: 64 MB
@@ -33,7 +35,7 @@ def upsampled_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     check_device(logits.device, labels=labels)
     if labels.shape[0] > SCALE * logits.shape[1] or labels.shape[1] > SCALE * logits.shape[2]:
         raise InputError(f"`labels` of shape {list(labels.shape)} exceed {SCALE} times `logits`, {list(logits.shape)}.")
-    return _Loss.apply(logits.to(working_dtype(logits)), labels.long())
+    return _Loss.apply(logits, labels.long())
 
 
 class _Loss(torch.autograd.Function):
@@ -41,8 +43,10 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        compute = _loss_and_gradient if backends.takes_cpu_kernel(logits) else _torch_loss_and_gradient
-        loss, gradient = compute(logits, labels)
+        if CHOICE.takes_kernel(logits.device, logits.dtype):
+            loss, gradient = _loss_and_gradient(logits.to(kernel_dtype(logits)), labels)
+        else:
+            loss, gradient = _torch_loss_and_gradient(logits, labels)
         ctx.save_for_backward(gradient)
         return loss
 
@@ -53,7 +57,7 @@ class _Loss(torch.autograd.Function):
 
 
 def _torch_loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    classes, height, width = logits.shape
+    logits, (classes, height, width) = logits.to(working_dtype(logits)), logits.shape
     rows = max(1, BAND_ELEMENTS // (classes * width * SCALE**2))
     total, gradient = logits.new_zeros(()), torch.zeros_like(logits)
     for first in range(0, math.ceil(labels.shape[0] / SCALE), rows):
@@ -81,14 +85,27 @@ def _band_loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Ten
 
 def _empty_outputs(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     classes, height, width = logits.shape
-    return logits.new_empty(()), logits.new_empty_strided((classes, height, width), (1, width * classes, classes))
+    gradient = logits.new_empty_strided((classes, height, width), (1, width * classes, classes), dtype=torch.float32)
+    return gradient.new_empty(()), gradient
 
 
-@torch.library.custom_op("upsnet::upsampled_cross_entropy", mutates_args=(), device_types="cpu")
-def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _by_kernels(kernels: ModuleType, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     loss, gradient = _empty_outputs(logits, labels)
     dense = logits.permute(1, 2, 0).contiguous()
-    return loss.fill_(backends.cpu.cross_entropy(dense, labels.contiguous(), gradient.permute(1, 2, 0))), gradient
+    return loss.fill_(kernels.cross_entropy(dense, labels.contiguous(), gradient.permute(1, 2, 0))), gradient
 
 
+@torch.library.custom_op("upsnet::upsampled_cross_entropy", mutates_args=())
+def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return _by_kernels(backends.gpu_kernels(logits.device) or backends.cpu, logits, labels)
+
+
+def _trial(inputs: Inputs, large: bool) -> Trial:
+    classes, height, width = (133, 200, 336) if large else (5, 3, 4)
+    logits = inputs.maps(1, classes, height, width)[0]
+    labels = inputs.integers(classes + 1, SCALE * height, SCALE * width - 3) - 1
+    return Trial(lambda kernels: _by_kernels(kernels, logits, labels), lambda: _torch_loss_and_gradient(logits, labels))
+
+
+CHOICE = Choice("cross_entropy", _trial)
 _loss_and_gradient.register_fake(_empty_outputs)

@@ -1,22 +1,38 @@
-"""The kernels read and write dense float32 [B, H, W, C]; the operators' callers see [B, C, H, W]."""
+"""The kernels read and write dense [B, H, W, C]; the operators' callers see [B, C, H, W]."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from upsnet.nms import backends
+
 
 def to_kernel(tensor: Tensor) -> Tensor:
-    """Free for a channels-last float32 tensor."""
-    return tensor.float().permute(0, 2, 3, 1).contiguous()
+    """Free for a channels-last tensor."""
+    return tensor.permute(0, 2, 3, 1).contiguous()
 
 
-def empty_channels_last(like: Tensor, shape: tuple[int, ...] | list[int]) -> Tensor:
-    """A float32 [B, C, H, W] tensor whose `to_kernel` is a view."""
-    return torch.empty(shape, dtype=torch.float32, device=like.device, memory_format=torch.channels_last)
+def empty_channels_last(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A [B, C, H, W] tensor whose `to_kernel` is a view."""
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """Half precision cannot tell neighbouring pixels apart, so the torch paths widen it, as the kernels do."""
-    return torch.promote_types(tensor.dtype, torch.float32)
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def kernel_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which our kernels read a tensor. The CPU's take only float32."""
+    return torch.float32 if backends.takes_cpu_kernel(tensor.device, tensor.dtype) else tensor.dtype
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which a plain convolution would now read a tensor."""
+    kind = tensor.device.type
+    is_cast = kind in ("cpu", "cuda") and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Shapes: B images, C channels, H x W cells, R boxes. Boxes are continuous `x1 y1 
 """
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor
 from upsnet.errors import InputError
 from upsnet.nms import backends
 from upsnet.nms.checks import as_int, check_at_least, check_device, check_floating, check_integer, check_shape
-from upsnet.operators.layout import empty_channels_last, to_kernel, working_dtype
+from upsnet.nms.choice import Choice, Inputs, Trial, gradients
+from upsnet.operators.layout import empty_channels_last, kernel_dtype, to_kernel, working_dtype
 from upsnet.structures import ANCHOR_STRIDES
 
-# As in lib/cpu/roi_align.h.
+# As in lib/common/sampling.h.
 PYRAMID_STRIDES = list(ANCHOR_STRIDES[:-1])
 SIDE_IN_CELLS = 14  # a box goes to the coarsest level on which sqrt(area) is at least this: 224 pixels on P4
 _MAX_COORDINATE = 1e9
@@ -57,9 +59,10 @@ def _roi_align(
     check_integer(image_index=image_index)
     size = as_int("size", size)
     check_at_least(1, size=size)
-    if backends.takes_cpu_kernel(levels[0]):
+    if CHOICE.takes_kernel(levels[0].device, levels[0].dtype):
         boxes, image_index = boxes.detach().float().contiguous(), image_index.long().contiguous()
-        crops = _forward([level.float() for level in levels], strides, boxes, image_index, size, inclusive)
+        dtype = kernel_dtype(levels[0])
+        crops = _forward([level.to(dtype) for level in levels], strides, boxes, image_index, size, inclusive)
     else:
         crops = _torch_roi_align(levels, strides, boxes.detach(), image_index, size, inclusive)
     return crops.to(levels[0].dtype)
@@ -87,31 +90,58 @@ def _torch_roi_align(
 
 
 def _empty_crops(levels: list[Tensor], strides: list[int], boxes: Tensor, index: Tensor, size: int, *_: Any) -> Tensor:
-    return empty_channels_last(boxes, (boxes.shape[0], levels[0].shape[1], size, size))
+    return empty_channels_last(boxes, (boxes.shape[0], levels[0].shape[1], size, size), levels[0].dtype)
 
 
 def _empty_gradients(grad: Tensor, shapes: list[int], *_: Any) -> list[Tensor]:
     return [empty_channels_last(grad, shapes[start : start + 4]) for start in range(0, len(shapes), 4)]
 
 
-@torch.library.custom_op("upsnet::roi_align", mutates_args=(), device_types="cpu")
-def _forward(
-    levels: list[Tensor], strides: list[int], boxes: Tensor, image_index: Tensor, size: int, inclusive: bool
+def _pool(
+    kernels: ModuleType,
+    levels: list[Tensor],
+    strides: list[int],
+    boxes: Tensor,
+    index: Tensor,
+    size: int,
+    inclusive: bool,
 ) -> Tensor:
-    crops = _empty_crops(levels, strides, boxes, image_index, size)
-    maps = [to_kernel(level) for level in levels]
-    backends.cpu.roi_align(maps, strides, boxes, image_index, inclusive, to_kernel(crops), backward=False)
+    crops = _empty_crops(levels, strides, boxes, index, size)
+    kernels.roi_align(list(map(to_kernel, levels)), strides, boxes, index, inclusive, to_kernel(crops), backward=False)
     return crops
 
 
-@torch.library.custom_op("upsnet::roi_align_backward", mutates_args=(), device_types="cpu")
+def _spread(
+    kernels: ModuleType,
+    grad: Tensor,
+    shapes: list[int],
+    strides: list[int],
+    boxes: Tensor,
+    index: Tensor,
+    inclusive: bool,
+) -> list[Tensor]:
+    """The levels' float32 gradients."""
+    grads = _empty_gradients(grad, shapes)
+    if kernels is not backends.cpu:  # which clears each row as it comes to it
+        torch._foreach_zero_(grads)
+    kernels.roi_align(list(map(to_kernel, grads)), strides, boxes, index, inclusive, to_kernel(grad), backward=True)
+    return grads
+
+
+@torch.library.custom_op("upsnet::roi_align", mutates_args=())
+def _forward(
+    levels: list[Tensor], strides: list[int], boxes: Tensor, image_index: Tensor, size: int, inclusive: bool
+) -> Tensor:
+    kernels = backends.gpu_kernels(boxes.device) or backends.cpu
+    return _pool(kernels, levels, strides, boxes, image_index, size, inclusive)
+
+
+@torch.library.custom_op("upsnet::roi_align_backward", mutates_args=())
 def _backward(
     grad: Tensor, shapes: list[int], strides: list[int], boxes: Tensor, image_index: Tensor, inclusive: bool
 ) -> list[Tensor]:
-    grads = _empty_gradients(grad, shapes)
-    maps = [to_kernel(level) for level in grads]
-    backends.cpu.roi_align(maps, strides, boxes, image_index, inclusive, to_kernel(grad), backward=True)
-    return grads
+    kernels = backends.gpu_kernels(boxes.device) or backends.cpu
+    return _spread(kernels, grad, shapes, strides, boxes, image_index, inclusive)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -124,6 +154,25 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[list[Tensor] | None, ...]:
     return _backward(grad, ctx.shapes, ctx.strides, *ctx.saved_tensors, ctx.inclusive), None, None, None, None, None
 
 
+def _trial(inputs: Inputs, large: bool) -> Trial:
+    channels, count, size, height, width = (256, 512, 7, 800, 1344) if large else (8, 12, 3, 96, 128)
+    levels = [inputs.maps(1, channels, height // stride, width // stride) for stride in PYRAMID_STRIDES]
+    centres, halves = inputs.integers(height, count, 2), 10 << torch.arange(count, device=inputs.device)[:, None] % 6
+    boxes, index = torch.cat([centres - halves, centres + halves], 1).float(), inputs.integers(1, count)
+    grad, leaves = inputs.maps(count, channels, size, size), [level.detach().requires_grad_() for level in levels]
+
+    def by_kernels(kernels: ModuleType) -> list[Tensor]:
+        shapes = [length for level in levels for length in level.shape]
+        crops = _pool(kernels, levels, PYRAMID_STRIDES, boxes, index, size, False)
+        return [crops, *_spread(kernels, grad, shapes, PYRAMID_STRIDES, boxes, index, False)]
+
+    def by_torch() -> list[Tensor]:
+        return gradients(_torch_roi_align(leaves, PYRAMID_STRIDES, boxes, index, size, False), grad, leaves)
+
+    return Trial(by_kernels, by_torch)
+
+
+CHOICE = Choice("roi_align", _trial, adds_atomically=True)
 _forward.register_fake(_empty_crops)
 _backward.register_fake(_empty_gradients)
 _forward.register_autograd(_differentiate, setup_context=_remember)

@@ -17,9 +17,9 @@ from upsnet.data.opening import open_training
 from upsnet.data.reuse import ReusedSamples
 from upsnet.errors import InputError, UpsnetError
 from upsnet.model import UPSNet
+from upsnet.model.precision import in_precision, with_tf32
 from upsnet.structures import Batch
 from upsnet.training.records import BadStepRecords, read_bad_step
-from upsnet.training.step import in_precision
 from upsnet.training.tuning import split_for_tuning
 from upsnet.weights.model_file import read_model
 
@@ -39,7 +39,9 @@ def replay(path: Path, overrides: Sequence[str] = ()) -> str:
             if not set(batch.names) <= set(fault.images):
                 log.warning("The data has moved or changed: the step had %s.", ", ".join(fault.images))
             model = weights.build().train().to(device)
-            if origin := first_non_finite(model, batch.to(device), config, record.loss_scale):
+            with with_tf32(config.train.tf32, device):
+                origin = first_non_finite(model, batch.to(device), config, record.loss_scale)
+            if origin:
                 return (
                     f"Step {record.step}, rank {fault.rank}: {fault.what}.\n"
                     f"With {', '.join(batch.names)}, the first non-finite value is in {origin}."

@@ -25,6 +25,7 @@ _LOCAL_KEYS = {
 _BOOKKEEPING_KEYS = {
     *("format_version", "auto", "train.log_every", "train.trackers", "train.timeout", "train.final_eval"),
     *("train.checkpoint_every", "train.checkpoint_minutes", "train.keep_checkpoints", "train.validate_every"),
+    "train.compile",
 }
 _TEST_SCALE_KEYS = {"test.size", "test.max_size", "test.scale", "test.trained_scale", "test.tile"}
 _LENGTH_KEYS = {"train.steps", "train.minutes", "train.patience"}

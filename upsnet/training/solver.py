@@ -62,6 +62,7 @@ class Solver:
             weights = [in_memory_order(self._parameters[name]) for name in names]
             flat_gradients = [in_memory_order(gradients[name]) for name in names]
             step(names, weights, flat_gradients, lr=lr * factor, weight_decay=weight_decay)
+        torch.autograd.graph.increment_version(self._parameters.values())  # fused updates are not counted as writes
 
     def _sgd(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
         momenta: list[Tensor | None] = [*self._state("momentum", names)]

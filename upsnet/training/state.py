@@ -11,7 +11,9 @@ from torch import Tensor
 from upsnet.cluster.ranks import Cluster
 from upsnet.config import Config
 from upsnet.model import UPSNet
+from upsnet.model.precision import check_precision
 from upsnet.structures import Categories
+from upsnet.training.compiling import CompiledTrunk
 from upsnet.training.frozen_maps import FrozenMaps
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
@@ -51,12 +53,14 @@ class Progress:
 class TrainingState:
     def __init__(self, config: Config, categories: Categories, data: DataIdentity, cluster: Cluster) -> None:
         self.config, self.categories, self.data = config, categories, data
+        check_precision("test.precision", config.test.precision, cluster.device)  # now, and not after the training
         with self._seeded():
             self.model = UPSNet(config.model, categories).to(cluster.device).train()
         self.metric_names = ("loss", *self.model.metric_names)
         self.solver = Solver(trainable(self.model), self.model.parameter_groups(), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)
         self.frozen_maps = FrozenMaps(self.model, config.train)
+        self.trunk = CompiledTrunk(self.model, config.train.compile)
         self.progress = Progress()
         self.is_whole = False  # not before it is filled, nor while that is under way
 

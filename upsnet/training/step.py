@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from upsnet.cluster.ranks import Cluster
 from upsnet.data.loader import Loader, plan_passes
+from upsnet.model.precision import in_precision, with_tf32
 from upsnet.training.state import TrainingState
 
 
@@ -49,11 +49,6 @@ class Outcome:
     status: Status
 
 
-def in_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
-    """The context of a forward pass."""
-    return torch.autocast(device.type, getattr(torch, precision)) if precision != "float32" else nullcontext()
-
-
 def run_passes(state: TrainingState, step: int, loader: Loader, cluster: Cluster, *, warming_up: bool) -> list[Pass]:
     """Accumulate the gradient of this rank's part of the batch that follows `step` steps, and start its allreduce.
 
@@ -73,10 +68,11 @@ def run_passes(state: TrainingState, step: int, loader: Loader, cluster: Cluster
 
         cluster.watchdog.note(f"training on {', '.join(batch.names)} in step {step + 1}", slow=warming_up)
         batch = batch.to(cluster.device)
-        with in_precision(config.precision, cluster.device):
-            losses = state.model.losses(batch, state.frozen_maps.of(batch, numbers))
-        loss = torch.stack(list(losses.terms.values())).sum()
-        state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), last_pass=index == count - 1)
+        with with_tf32(config.tf32, cluster.device), state.trunk.in_use():
+            with in_precision(config.precision, cluster.device):
+                losses = state.model.losses(batch, state.frozen_maps.of(batch, numbers))
+            loss = torch.stack(list(losses.terms.values())).sum()
+            state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), last_pass=index == count - 1)
         named = {"loss": loss, **losses.terms, **losses.stats}
         metrics = torch.stack([named[name].detach() for name in state.metric_names])
         passes.append(Pass(batch.names, numbers, metrics, problems, data_seconds))

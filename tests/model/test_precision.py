@@ -1,0 +1,73 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.model.examples import lively_model, noise
+from upsnet.config import TestConfig
+from upsnet.errors import InputError
+from upsnet.inference.predictor import Predictor
+from upsnet.model.precision import check_precision, with_tf32
+
+CARD = torch.device("cuda", 0)
+
+
+def switches():
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+
+@pytest.mark.parametrize(("allowed", "value"), [(True, "tf32"), (False, "ieee")])
+def test_tf32_is_set_for_a_block_on_a_gpu_and_then_left_as_found(allowed, value):
+    found = switches(), torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    with pytest.raises(KeyError), with_tf32(allowed, CARD):
+        assert switches() == (value, value)
+        raise KeyError
+    with with_tf32(allowed, torch.device("cpu")):
+        assert (switches(), torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == found
+
+
+def test_threads_each_get_what_they_ask_for():
+    found, start = switches(), threading.Barrier(6)
+
+    def work(allowed):
+        start.wait()
+        seen = set()
+        for _ in range(200):
+            with with_tf32(allowed, CARD):
+                torch.ones(300, 300).sum()  # lets other threads in
+                seen.update(switches())
+        return seen
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(work, [True, False] * 3)) == [{"tf32"}, {"ieee"}] * 3
+    assert switches() == found
+
+
+def test_bfloat16_is_refused_on_a_card_without_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    check_precision("test.precision", "float16", CARD)
+    with pytest.raises(InputError, match=r"the Tesla T4 lacks. Set `test.precision=float16`"):
+        check_precision("test.precision", "bfloat16", CARD)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("settings", [{}, {"flip": True}, {"scale": 1, "tile": 64}], ids=["whole", "flipped", "tiled"])
+def test_prediction_in_sixteen_bits_is_close_to_float32(precision, settings):
+    model, image, seen = lively_model().eval(), noise(64, 96).numpy(), set()
+    exact, rounded = (
+        Predictor(model, TestConfig(size=64, precision=each, **settings)) for each in ("float32", precision)
+    )
+    wanted = exact.raw(image, min_score=0)
+    model.fpn.outputs[0].register_forward_hook(lambda *call: seen.add(call[2].dtype))
+    found, (probabilities, _) = (
+        rounded.raw(image, min_score=0),
+        rounded.classify(image, torch.tensor([[4.0, 4, 40, 40]])),
+    )
+    assert seen == {getattr(torch, precision)}
+    assert {each.dtype for each in (found.semantic, found.instances.boxes, found.instances.scores, probabilities)} == {
+        torch.float32
+    }
+    assert (found.semantic - wanted.semantic).norm() < 0.05 * wanted.semantic.norm()
+    assert rounded(image).ids.shape == (64, 96)

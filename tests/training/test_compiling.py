@@ -1,0 +1,70 @@
+"""`train.compile`, with the CPU's compiler."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch._dynamo.utils import counters
+
+from tests.model.scenes import rectangles, tiny_model
+from upsnet.compat.classes import COCO
+from upsnet.config import load_config
+from upsnet.errors import UpsnetError
+from upsnet.model import UPSNet
+from upsnet.structures import Batch
+from upsnet.training.compiling import CompiledTrunk
+
+# Every size to which an image with a shorter side of 800 and a longer one of at most 1333 is padded.
+WIDE = [(800, width) for width in range(800, 1345, 32)] + [(height, 1344) for height in range(192, 800, 32)]
+COCO_SIZES = WIDE + [size[::-1] for size in WIDE]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+    counters.clear()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("experiment", ["r50_coco", "r101_dcn_coco"])
+def test_all_of_cocos_sizes_take_one_graph_each_for_the_backbone_and_the_fpn(monkeypatch, experiment):
+    compiler = CompileCounter()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
+    with torch.device("meta"):
+        model = UPSNet(load_config(experiment, ["model.backbone.depth=50"]).model, COCO)
+    with CompiledTrunk(model, enabled=True).in_use():
+        for size in COCO_SIZES[::3]:
+            pixels = torch.empty(1, *size, 3, dtype=torch.uint8, device="meta")
+            assert model.features(pixels, torch.empty(1, 2, device="meta")).levels[0].shape[3] == size[1] // 4
+    assert compiler.frame_count == 2 and not counters["graph_break"]
+
+
+def test_compiled_passes_give_the_plain_losses_and_gradients_at_every_size():
+    plain = tiny_model("model.backbone.norm=frozen", "model.backbone.frozen_stages=2", "model.head_norm=none")
+    model = copy.deepcopy(plain)
+    trunk = CompiledTrunk(model, enabled=True)
+    for size in [(64, 64), (70, 90), (130, 64)]:
+        batch, results = Batch.collate([rectangles(3, size)]), []
+        for each in (plain, model):
+            each.zero_grad()
+            with trunk.in_use():
+                loss = sum(each.losses(batch).terms.values())
+                loss.backward()
+            results.append([loss, *(parameter.grad for parameter in each.parameters() if parameter.requires_grad)])
+        torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=1e-4)
+    assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
+    assert "forward" not in vars(model.backbone) and model.state_dict().keys() == plain.state_dict().keys()
+
+
+def test_a_compiler_that_fails_gives_one_message_with_the_way_on(monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    model = tiny_model()
+    with pytest.raises(UpsnetError, match=r"no compiler.*`train.compile=false`"), CompiledTrunk(model, True).in_use():
+        model.losses(Batch.collate([rectangles(1)]))

@@ -1,0 +1,162 @@
+"""Whether an operator on a GPU takes our kernel or torch's path.
+
+On first use the kernel must agree with torch on a small case. Both are then timed on a large one, once for each kind of
+card, and the faster is used. `UPSNET_KERNELS` fixes the choice.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
+from types import ModuleType
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from upsnet.errors import InputError
+from upsnet.nms import backends, timing
+
+SETTING = "UPSNET_KERNELS"
+Name = Literal["deform_conv", "roi_align", "cross_entropy", "fusion"]
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PATHS = ("auto", "ours", "torch")
+# Of a result's largest value. That is four roundings of the type, or of TF32, which float32 products may use.
+_TOLERANCES = {torch.float32: 4e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class Inputs:
+    """Makes the tensors of a trial. Their values are coarse enough for every floating type to hold them exactly."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self._generator = device, dtype, torch.Generator(device).manual_seed(0)
+
+    def integers(self, stop: int, *shape: int) -> Tensor:
+        return torch.randint(stop, shape, generator=self._generator, device=self.device)
+
+    def floats(self, *shape: int) -> Tensor:
+        """Sixteenths from -2 to 2, in the trial's type."""
+        return self.integers(65, *shape).to(self.dtype).sub_(32).div_(16)
+
+    def maps(self, images: int, channels: int, height: int, width: int) -> Tensor:
+        """`floats` as [B, C, H, W], with channels last."""
+        return self.floats(images, height, width, channels).permute(0, 3, 1, 2)
+
+
+class Trial(NamedTuple):
+    """One piece of work, done in two ways. Each gives the results and then their gradients."""
+
+    by_kernels: Callable[[ModuleType], Sequence[Tensor]]
+    by_torch: Callable[[], Sequence[Tensor]]
+
+
+class Verdict(NamedTuple):
+    ours: bool
+    reason: str
+    faulty: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An operator that has both paths on a GPU."""
+
+    name: Name
+    trial: Callable[[Inputs, bool], Trial]  # a small one with odd shapes, or if true, one as large as in `r50_coco`
+    adds_atomically: bool = False  # in an order that changes from run to run
+
+    def __post_init__(self) -> None:
+        CHOICES[self.name] = self
+
+    def takes_kernel(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether input of this kind goes to our kernels, on any device."""
+        if backends.takes_cpu_kernel(device, dtype):
+            return True
+        if dtype not in DTYPES:
+            return False
+        if backends.forced_kernels() is not None or device.type != "cuda":
+            return backends.forced_kernels() is not None
+        if self.adds_atomically and torch.are_deterministic_algorithms_enabled():
+            return False
+        return _wins(self.name, device, dtype)
+
+    def verdict(self, device: torch.device, dtype: torch.dtype) -> Verdict:
+        """Which path a card takes, and why. The first call does the work."""
+        return _verdict(self, device, dtype, fixed_path(self.name), timing.precision_name(dtype))
+
+    def is_right(self, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> bool:
+        trial = self.trial(Inputs(device, dtype), False)
+        for found, wanted in zip(trial.by_kernels(kernels), trial.by_torch(), strict=True):
+            tolerance = _TOLERANCES[dtype] * wanted.is_floating_point()
+            if not (found.float() - wanted).abs().max() <= tolerance * wanted.abs().max():
+                return False
+        return True
+
+    def seconds(self, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> timing.Times:
+        trial = self.trial(Inputs(device, dtype), True)
+        paths = partial(trial.by_kernels, kernels), trial.by_torch
+        return timing.Times(*(timing.best_seconds(path, device) for path in paths))
+
+
+CHOICES: dict[Name, Choice] = {}  # of the operators that have been imported
+
+
+def gradients(output: Tensor, grad: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
+    """For a trial's torch path: its output, and then the leaves' gradients."""
+    return [output.detach(), *torch.autograd.grad(output, leaves, grad.to(output.dtype))]
+
+
+def fixed_path(name: Name) -> str:
+    """What the setting says of an operator, as in `torch` or `ours,fusion=auto`. Later entries count."""
+    path = "auto"
+    for entry in filter(None, os.environ.get(SETTING, "").split(",")):
+        operator, _, value = (part.strip() for part in entry.rpartition("="))
+        if value not in _PATHS or operator not in ("", *get_args(Name)):
+            raise InputError(
+                f"{SETTING} holds {entry!r}. Write auto, ours or torch, or entries such as `roi_align=torch` with "
+                f"commas between them, for the operators {', '.join(get_args(Name))}."
+            )
+        path = value if operator in ("", name) else path
+    return path
+
+
+@torch.compiler.assume_constant_result
+def _wins(name: Name, device: torch.device, dtype: torch.dtype) -> bool:
+    if not torch.cuda.device_count():  # a tensor that only pretends to be on a card
+        return False
+    verdict = CHOICES[name].verdict(device, dtype)
+    if verdict.faulty:
+        backends.warn_once(f"{verdict.reason} Until then `{name}` uses a slower torch path.")
+    return verdict.ours
+
+
+@cache
+def _verdict(choice: Choice, device: torch.device, dtype: torch.dtype, path: str, precision: str) -> Verdict:
+    if path == "torch":
+        return Verdict(False, f"set by {SETTING}")
+    backends.check_not_capturing()
+    # A new thread has none of the caller's modes, such as autocast or no_grad.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_judge, choice, device, dtype, path, precision).result()
+
+
+def _judge(choice: Choice, device: torch.device, dtype: torch.dtype, path: str, precision: str) -> Verdict:
+    if (kernels := backends.box_kernels(device)) is None:  # it has said why
+        return Verdict(False, "the CUDA kernels are not in use")
+    card = torch.cuda.get_device_name(device)
+    subject, remedy = f"upsnet's `{choice.name}` kernel", "Report it, with `upsnet doctor`'s output."
+    try:
+        with backends.on_card(device) as place:
+            if not choice.is_right(kernels, place, dtype):
+                return Verdict(False, f"{subject} gives wrong results in {precision} on the {card}. {remedy}", True)
+            if path == "ours":
+                return Verdict(True, f"set by {SETTING}")
+            measure = partial(choice.seconds, kernels, place, dtype)
+            times = timing.remembered((card, choice.name, precision), kernels, measure)
+    except torch.OutOfMemoryError:
+        raise  # no fault of the kernel
+    except RuntimeError as error:
+        return Verdict(False, f"{subject} does not run in {precision} on the {card} ({error}). {remedy}", True)
+    if times is None:  # ours need less memory
+        return Verdict(True, "there was no memory to time it")
+    return Verdict(times.ours <= times.torch, f"{1e3 * times.ours:.3g} ms, against {1e3 * times.torch:.3g} for torch")
