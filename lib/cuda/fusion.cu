@@ -1,5 +1,6 @@
 // The panoptic head at inference, in two launches for any number of instances: one drops those that overlap better ones,
 // and one labels the pixels. No mask is stored at full size; its logits are interpolated wherever they are needed.
+// Both kernels ask for room for only two blocks, as the compiler would otherwise spill registers to fit more.
 #include "launch.cuh"
 
 namespace upsnet::cuda {
@@ -52,7 +53,7 @@ __device__ unsigned mask_bits(const FusionTask& task, int instance, int x, int y
 // A block decides one instance, and waits for the fate of each better one of its class that it touches. Blocks draw their
 // instances in the order in which they start, so whatever one waits for is already running. The fate is all that it
 // reads of another block's work, so no fence is needed.
-__global__ void __launch_bounds__(kThreads) drop_overlaps(const __grid_constant__ FusionTask task, int* drawn, volatile int* fates) {
+__global__ void __launch_bounds__(kThreads, 2) drop_overlaps(const __grid_constant__ FusionTask task, int* drawn, volatile int* fates) {
   __shared__ int ticket;
   __shared__ Count area, overlap;
   if (threadIdx.x == 0) ticket = atomicAdd(drawn, 1), area = 0, overlap = 0;
@@ -103,7 +104,7 @@ __device__ void count_votes(const FusionTask& task, int x, int y, bool on_map, i
 }
 
 // A thread has one pixel.
-__global__ void __launch_bounds__(kThreads) label_pixels(const __grid_constant__ FusionTask task, const int* fates) {
+__global__ void __launch_bounds__(kThreads, 2) label_pixels(const __grid_constant__ FusionTask task, const int* fates) {
   const int across = blocks_of(task.pixels[0], kWarp), left = blockIdx.x % across * kWarp, top = blockIdx.x / across * kRows;
   const int x = left + threadIdx.x % kWarp, y = top + threadIdx.x / kWarp;
   const Tap x_tap = task.semantic_tap(0, x), y_tap = task.semantic_tap(1, y);

@@ -12,7 +12,7 @@
 #define __global__
 #define __device__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static  // blocks run one after another, so each starts with the last one's leavings
 #define __CUDA_ARCH_LIST__ 750, 800
 #define CUDART_VERSION 12080

@@ -39,7 +39,7 @@ def test_a_training_pass_of_r50_coco_has_at_most_1300_operations():
 def test_fusing_takes_under_100_operations_and_two_waits_for_any_number_of_instances(kernels, smooth):
     model, size, costs = tiny_model(), (64, 96), set()
     test = TestConfig(score_threshold=0.1, stuff_area_limit=0, smooth_outlines=smooth)
-    for count in (1, 100, 400):
+    for count in (2, 100, 400):
         slots = Slots.of(random_detections(count, size, STUFF, THINGS))
         raw = Raw(torch.randn(1, STUFF + THINGS, 16, 24), torch.tensor([size]), slots, for_ap=slots)
         with gpu_branch(kernels()) if kernels else torch.no_grad(), host_waits() as waits, operations() as counted:

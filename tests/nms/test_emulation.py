@@ -4,11 +4,13 @@ import faulthandler
 import itertools
 import os
 import re
+import subprocess
 
 import pytest
 import torch
 
 from lib import compile as build
+from lib.toolkit import find_nvcc
 from tests import emulation
 from tests.nms.fixtures import CPU
 from upsnet.model import panoptic_argmax  # noqa: F401  (adds the last of the choices)
@@ -118,3 +120,11 @@ def test_the_emulated_sixteen_bit_types_round_as_torchs_do(dtype):
     offset = torch.tensor([0, 0.5]).repeat(1, 1, len(columns), 1)
     emulation.emulated_kernels().deform_sample(input, offset, ((1, 1), (1, 1), (0, 0)), 0, columns)
     assert torch.equal(columns[:, 0], ((values[:-1].double() + values[1:].double()) / 2).to(dtype))
+
+
+@pytest.mark.skipif(emulation.SANITIZED or not find_nvcc(), reason="needs nvcc, and no sanitizer")
+@pytest.mark.parametrize("source", build.sources("lib/cuda/*.cu"), ids=str)
+def test_no_kernel_spills_registers(source):
+    command = [find_nvcc(), *build.NVCC_FLAGS, "-arch=sm_80", "-Xptxas=-v", "-cubin", str(source), "-o", os.devnull]
+    report = subprocess.run(command, cwd=build.ROOT, capture_output=True, text=True, check=True).stderr
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}

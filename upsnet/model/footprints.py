@@ -27,12 +27,12 @@ class Footprints(NamedTuple):
         origin, scale = self.mask_origin[:, axis], MASK_SIZE / self.mask_extent[:, axis]
         return (pixel + 0.5 - origin.take(instance)) * scale.take(instance)
 
-    def mask_term(self, masks: Tensor, instance: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        """The [N, 28, 28] mask logits of `instance` at pixels (x, y) of its footprint; the three broadcast."""
+    def mask_term(self, masks: Tensor, instance: Tensor, pixels: Tensor) -> Tensor:
+        """[Q]: the [N, 28, 28] mask logits of each `instance` [Q] at one of `pixels` [Q, 2] of its footprint."""
 
-        def read(row: Tensor, column: Tensor) -> Tensor:
-            index = (instance * MASK_SIZE + row) * MASK_SIZE + column
+        def read(rows: Tensor, columns: Tensor) -> Tensor:
+            index = columns.add(rows.add(instance, alpha=MASK_SIZE), alpha=MASK_SIZE)
             return masks.flatten().index_select(0, index.flatten()).view_as(index)
 
-        inside = (x < self.mask_stop[:, 0].take(instance)) & (y < self.mask_stop[:, 1].take(instance))
-        return bilinear(read, self.in_mask(instance, x, 0), self.in_mask(instance, y, 1), MASK_SIZE, MASK_SIZE) * inside
+        x, y = ((pixels + 0.5 - self.mask_origin[instance]) * (MASK_SIZE / self.mask_extent)[instance]).unbind(1)
+        return bilinear(read, x, y, MASK_SIZE, MASK_SIZE) * (pixels < self.mask_stop[instance]).all(1)

@@ -54,7 +54,7 @@ class Geometry:
 
         A box covers the pixels whose centres it holds, and at least one. Inclusive boxes snap to whole pixels instead.
         """
-        low, high = boxes[:, :2] / stride, boxes[:, 2:] / stride
+        low, high = (boxes / stride).chunk(2, dim=1)
         if self.inclusive_boxes:
             last = (boxes[:, 2:] - 1) / stride
             start, stop, mask_stop = low.floor(), last.round() + 1, last.floor() + 1
@@ -63,7 +63,7 @@ class Geometry:
             stop = mask_stop = (high - 0.5).ceil()
         limit = torch.tensor(size[::-1]).to(boxes.device, non_blocking=True)
         start = start.long().clamp(min=0).minimum(limit - 1)
-        stop, mask_stop = (end.long().maximum(start + 1).minimum(limit) for end in (stop, mask_stop))
+        stop, mask_stop = torch.stack([stop, mask_stop]).long().clamp(start + 1, limit)
         if self.inclusive_boxes:
             low, high = start.float(), mask_stop.float()
         return Footprints(start, stop, mask_stop, low, (high - low).clamp(min=1e-3))

@@ -92,8 +92,7 @@ class Conv(nn.Conv2d):
             folded = self._folded.of([self.weight, *norm.tensors()], lambda: self._fold(norm, dtype), dtype)
             return self._convolve(input, *folded)
         self._folded.forget()
-        # Scale whichever is smaller: in late stages, a small image's output is far smaller than the kernel.
-        if not torch.compiler.is_compiling() and input.dtype == torch.float32 and _is_smaller(input, self.weight):
+        if _is_quicker_to_scale_output(input, self.weight):
             scale, shift = norm.affine()
             return self._convolve(input, self.weight, None).mul_(scale[:, None, None]).add_(shift[:, None, None])
         return self._convolve(input, *self._fold(norm, self.weight.dtype))
@@ -122,6 +121,8 @@ class Conv(nn.Conv2d):
         return F.conv2d(input, weight, bias, stride, padding)
 
 
-def _is_smaller(input: Tensor, weight: Tensor) -> bool:
-    """Whether a channel of the input has fewer values than a filter."""
+def _is_quicker_to_scale_output(input: Tensor, weight: Tensor) -> bool:
+    """In late stages, a small image's output is far smaller than the kernel. A GPU would rather save the launch."""
+    if torch.compiler.is_compiling() or input.device.type != "cpu" or input.dtype != torch.float32:
+        return False
     return input.numel() * len(weight) < weight.numel() * input.shape[1]

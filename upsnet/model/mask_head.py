@@ -1,6 +1,7 @@
 """The mask head. Shapes: B images, R regions, D slots, C channels. `things` count from 0 among the thing classes."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -100,7 +101,7 @@ class MaskHead(nn.Module):
 def mask_losses(masks: Sequence[Tensor], rois: Rois, targets: Sequence[Target]) -> Losses:
     """Mean binary cross-entropy of each image's [R, 28, 28] logits, which are for its first R regions."""
     images = zip(masks, rois.boxes, rois.objects, targets, strict=True)
-    return Losses({"mask_loss": torch.stack([_image_loss(*image) for image in images]).sum()})
+    return Losses({"mask_loss": reduce(torch.add, (_image_loss(*image) for image in images))})
 
 
 def _image_loss(logits: Tensor, boxes: Tensor, objects: Tensor, target: Target) -> Tensor:

@@ -20,7 +20,6 @@ from torch import Tensor
 from upsnet.config.model import PanopticHeadConfig
 from upsnet.model.footprints import Footprints
 from upsnet.model.geometry import SEMANTIC_STRIDE, Geometry, semantic_grid
-from upsnet.model.resampling import nearest
 from upsnet.model.sampling import random_keys
 from upsnet.structures import VOID, Categories, Losses, Target
 
@@ -67,17 +66,17 @@ def _image_loss(
     """
     (height, width), num_stuff = semantic_grid(target.ids.shape), categories.num_stuff
     logits = semantic.permute(1, 2, 0)[:height, :width].flatten(0, 1)  # [P, K]
-    x, y = ((torch.arange(side, device=logits.device) + 0.5) * SEMANTIC_STRIDE for side in (width, height))
-    ids = nearest(target.ids, x, y[:, None]).flatten().long()
+    y, x = (_centres(side, logits.device) for side in target.ids.shape)
+    ids = target.ids[y[:, None], x].flatten().long()
     classes = target.classes[ids]
 
-    instance, x, y = _enumerate(instances.footprints, pairs)
-    pixel = y * width + x
-    semantic_term = logits.flatten().index_select(0, pixel * logits.shape[1] + instances.classes[instance])
-    inside = semantic_term + instances.footprints.mask_term(masks, instance, x, y)  # [Q]
+    instance, places = _enumerate(instances.footprints, pairs)
+    pixel = places[:, 0].add(places[:, 1], alpha=width)
+    semantic_term = logits.flatten().index_select(0, instances.classes[instance].add(pixel, alpha=logits.shape[1]))
+    inside = semantic_term + instances.footprints.mask_term(masks, instance, places)  # [Q]
 
     zeros = logits.new_zeros(len(logits))
-    outside = (zeros + len(masks)).index_add(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here
+    outside = (zeros + len(masks)).index_add_(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here
     zero_channel = torch.where(outside > 0, 0.0, -torch.inf)
     strongest = zero_channel.scatter_reduce(0, pixel, semantic_term, "amax") if len(masks) else zeros
     stuff, things, unlabelled = logits.split([num_stuff, categories.num_things, logits.shape[1] - len(categories)], 1)
@@ -98,12 +97,18 @@ def _image_loss(
     return loss, ((right >= peak) & labelled).sum() / labelled.sum().clamp(min=1)
 
 
-def _enumerate(covered: Footprints, pairs: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The instance, x and y of every pair, each [Q]."""
-    areas = covered.areas
+def _centres(side: int, device: torch.device) -> Tensor:
+    """The pixel at the centre of each cell along one side of an image, or else its last."""
+    half = SEMANTIC_STRIDE // 2
+    return torch.arange(half, side + half, SEMANTIC_STRIDE, device=device).clamp_(max=side - 1)
+
+
+def _enumerate(covered: Footprints, pairs: int) -> tuple[Tensor, Tensor]:
+    """The instance [Q] of every pair, and its pixel [Q, 2] as x and y."""
+    widths, heights = (covered.stop - covered.start).unbind(1)
+    areas = widths * heights
     ends = areas.cumsum(0)
     pair = torch.arange(pairs, device=ends.device)
     instance = torch.searchsorted(ends, pair, right=True)
-    place = pair - (ends - areas)[instance]
-    (left, top), right = covered.start[instance].unbind(1), covered.stop[:, 0][instance]
-    return instance, left + place % (right - left), top + place // (right - left)
+    place, width = pair - (ends - areas)[instance], widths[instance]
+    return instance, covered.start[instance] + torch.stack([place % width, place // width], 1)

@@ -7,12 +7,15 @@ from torch import Tensor
 
 
 def bilinear(read: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, height: int, width: int) -> Tensor:
-    """Interpolate `read(row, column)` at positions that broadcast together, so that the map need not exist whole."""
-    left, right, across = neighbours(x, width)
-    top, bottom, down = neighbours(y, height)
-    return (
-        read(top, left).lerp(read(top, right), across).lerp(read(bottom, left).lerp(read(bottom, right), across), down)
-    )
+    """Interpolate at positions of equal rank that broadcast together, so that the map need not exist whole.
+
+    `read(rows, columns)` is called once, with indices [2, 1, ...] and [1, 2, ...] of the four neighbours.
+    """
+    *columns, across = neighbours(x, width)
+    *rows, down = neighbours(y, height)
+    left, right = read(torch.stack(rows)[:, None], torch.stack(columns)[None]).unbind(1)
+    top, bottom = left.lerp(right, across)
+    return top.lerp(bottom, down)
 
 
 def nearest(values: Tensor, x: Tensor, y: Tensor) -> Tensor:

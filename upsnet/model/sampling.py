@@ -83,25 +83,19 @@ def random_keys(count: int, seed: int, purpose: str, device: torch.device) -> Te
 def pick(positive: Tensor, negative: Tensor, keys: Tensor, slots: int, positive_fraction: float) -> Picks:
     """Sample from two bool [M] masks: positives up to their fraction of the slots, and negatives for the rest."""
 
-    def draw(mask: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        chosen, index = torch.where(mask, keys, -1).topk(min(count, len(mask)))
-        return index, (chosen >= 0).sum()
-
-    positives, num_positive = draw(positive, max(1, int(slots * positive_fraction)))
-    negatives, num_negative = draw(negative, slots)
+    count, most_positives = min(slots, len(keys)), max(1, int(slots * positive_fraction))
+    chosen, index = torch.where(torch.stack([positive, negative]), keys, -1).topk(count)  # [2, count]
+    num_positive, num_negative = (chosen >= 0).sum(1)
+    num_positive = num_positive.clamp(max=most_positives)
     slot = torch.arange(slots, device=keys.device)
-    is_positive = slot < num_positive
-    index = torch.where(
-        is_positive,
-        positives[slot.clamp(max=len(positives) - 1)],
-        negatives[(slot - num_positive).clamp(0, len(negatives) - 1)],
-    )
-    return Picks(index, is_positive, slot < num_positive + num_negative)
+    is_positive, later = slot < num_positive, slot - num_positive
+    place = torch.where(is_positive, slot, later.clamp(max=count - 1) + count)
+    return Picks(index.take(place), is_positive, later < num_negative)
 
 
 def sum_of_means(values: Tensor, counted: Tensor, over: Tensor) -> Tensor:
     """Sum [B, slots] values where `counted`, divide by each image's number of `over`, and add up the images."""
-    return (torch.where(counted, values, 0).sum(1) / over.sum(1).clamp(min=1)).sum()
+    return (torch.where(counted, values, 0) / over.sum(1, keepdim=True).clamp(min=1)).sum()
 
 
 def slots_to_compute(counts: Tensor, slots: int) -> list[int]:

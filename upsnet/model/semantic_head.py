@@ -1,6 +1,7 @@
 """The semantic head. Shapes: B images of H x W pixels, C channels, K classes."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 
 import torch
@@ -70,7 +71,7 @@ class SemanticHead(nn.Module):
             if self.config.dice_weight:
                 dice.append(self.config.dice_weight * _dice_loss(image, labels))
         terms = {"fcn_loss": whole, "fcn_roi_loss": in_boxes, "fcn_dice_loss": dice}
-        return Losses({name: torch.stack(losses).sum() for name, losses in terms.items() if losses})
+        return Losses({name: reduce(torch.add, losses) for name, losses in terms.items() if losses})
 
 
 def _roi_loss(logits: Tensor, labels: Tensor, boxes: Tensor, geometry: Geometry) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from upsnet.nms import backends
 from upsnet.operators.layout import empty_channels_last, to_kernel
 
-# With less, the transforms cost more than they save.
+# With less, or with under two pixels for each channel, the transforms cost more than they save.
 LEAST_CHANNELS, LEAST_PIXELS = 32, 384
 
 
@@ -22,7 +22,7 @@ def is_faster(input: Tensor, weight: Tensor) -> bool:
     if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu") or weight.shape[1] < LEAST_CHANNELS:
         return False
     # A compiled graph must serve every size.
-    return torch.compiler.is_compiling() or input.numel() >= LEAST_PIXELS * input.shape[1]
+    return torch.compiler.is_compiling() or input.numel() >= max(LEAST_PIXELS, 2 * input.shape[1]) * input.shape[1]
 
 
 def _empty_output(input: Tensor, weight: Tensor, *_: Any) -> Tensor:

@@ -47,7 +47,8 @@ class CompiledTrunk:
 
 
 def _for_any_size(module: nn.Module) -> Callable[[Any], Any]:
-    compiled = torch.compile(module.forward)
+    # Without this option, the backward pass of a convolution is compiled anew for each size.
+    compiled = torch.compile(module.forward, options={"force_layout_optimization": True})
 
     def forward(maps: Tensor | list[Tensor]) -> Any:
         # Otherwise the first size gets a graph of its own, and sides that happen to be equal are taken to stay so.
