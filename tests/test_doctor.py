@@ -25,8 +25,9 @@ def test_it_shows_each_card_and_both_engines(horovod, capsys):
     for name, precision in [
         ("deform_conv", "bfloat16"),
         ("roi_align", "float16"),
-        ("cross_entropy", "tf32"),
-        ("fusion", "tf32"),
+        ("deform_conv", "tf32"),
+        ("cross_entropy", "float32"),
+        ("fusion", "float32"),
     ]:
         assert re.search(rf"{name} +ours in {precision}: 1 ms, against 2 for torch", report)
     assert "torch.distributed  Gloo yes" in report
@@ -43,7 +44,7 @@ def test_a_wrong_kernel_is_a_fault(card, horovod, monkeypatch, capsys):  # noqa:
     horovod("print('CUDA yes')")
     monkeypatch.setattr(card, "cross_entropy", lambda logits, labels, gradient: gradient.zero_().sum())
     assert main(["doctor"]) == 1
-    assert re.search(r"cross_entropy +FAULT: torch in tf32: .* gives wrong results", capsys.readouterr().out)
+    assert re.search(r"cross_entropy +FAULT: torch in float32: .* gives wrong results", capsys.readouterr().out)
 
 
 def test_a_gpu_that_torch_cannot_use_is_a_fault(horovod, monkeypatch, capsys):

@@ -4,7 +4,8 @@
 
 step        `upsnet train`, one image a step: the median of the steps after the first third
 Mask R-CNN  the same for torchvision's, on one generated image. It has no loader, semantic head or panoptic head.
-evaluation  `upsnet eval` from start to end, on the weights that the baseline has just trained
+evaluation  `upsnet eval` from start to end, on the weights that the baseline has just trained. They find next to
+            nothing, so the score thresholds are 0, and every image gets its fill of instances.
 
 Paths in the settings must be absolute. A GPU trains in bfloat16.
 """
@@ -29,6 +30,7 @@ from upsnet.config import load_config
 from upsnet.model.precision import in_precision, with_tf32
 
 OBJECTS = 7  # in the generated image; COCO's average
+EVERY_INSTANCE = ["test.score_threshold=0", "test.ap_score_threshold=0"]
 QUIET = ["train.batch_size=1", "train.log_every=1", "train.validate_every=null", "train.final_eval=false"]
 
 
@@ -71,7 +73,8 @@ def mask_rcnn_seconds(side: int, steps: int, precision: str, device: torch.devic
         started = time.perf_counter()
         with with_tf32(True, device):
             with in_precision(precision, device):
-                loss = sum(model([image.to(device)], [{key: each.to(device) for key, each in target.items()}]).values())
+                losses = model([image.to(device)], [{key: each.to(device) for key, each in target.items()}])
+            loss = torch.stack([each.float() for each in losses.values()]).sum()
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -108,7 +111,7 @@ def main() -> None:
             row("The same against torchvision's Mask R-CNN", mask_rcnn_seconds(side, steps, precision, device), ours)
         weights = Path(folder, "baseline/model.safetensors")
         theirs, ours = (
-            upsnet(checkout, "eval", "--weights", weights, f"output={folder}/scores-{name}")[-1][0]
+            upsnet(checkout, "eval", "--weights", weights, *EVERY_INSTANCE, f"output={folder}/scores-{name}")[-1][0]
             for name, checkout in sides.items()
         )
         row(f"Evaluation, against {Path(args.baseline).name}", theirs, ours)

@@ -21,7 +21,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -115,6 +115,7 @@ class Check:
             Stage("predict", self.predict, first),
             Stage(f"resume with {engines[-1]} in float16", partial(self.resume, engines[-1], "float16"), first),
             Stage("resume with torch in bfloat16", partial(self.resume, "torch", "bfloat16"), first),
+            Stage("resume compiled", self.compiled, first),
             Stage("speed", self.speed, "generate data and weights"),
         ]
 
@@ -127,7 +128,11 @@ class Check:
         """The tests that put tensors on the GPU. Those of the CPU's instruction sets and the emulation are left out."""
         files = [
             "tests/nms/test_suppression.py",
-            *([] if self.rehearsal else ["tests/operators", "tests/nms/test_choice.py"]),
+            *(
+                []
+                if self.rehearsal
+                else ["tests/operators", "tests/nms/test_choice.py::test_on_a_card_each_kernel_passes_and_is_timed"]
+            ),
         ]
         chosen = "torch" if self.rehearsal else "not (emulated or portable or avx)"
         output = self._run([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files], ROOT)
@@ -151,15 +156,20 @@ class Check:
             raise StageFailed(f"the loss did not fall: {first:.2f} to {last:.2f}")
         return f"loss {first:.2f} to {last:.2f}, {note}"
 
-    def resume(self, engine: str, precision: str) -> str:
+    def resume(self, engine: str, precision: str, *settings: str) -> str:
         """Go on with the torch engine's run."""
         if precision == "bfloat16" and not self.rehearsal and torch.cuda.get_device_capability() < (8, 0):
             return "not run: this card has no bfloat16"
         before = self._losses("torch")
-        note, losses = self._train(engine, "torch", len(before) + MORE_STEPS, f"train.precision={precision}")
+        note, losses = self._train(engine, "torch", len(before) + MORE_STEPS, f"train.precision={precision}", *settings)
         if losses[: len(before)] != before or not statistics.mean(losses[len(before) :]) < statistics.mean(before[:5]):
             raise StageFailed("it did not go on from where the run was")
         return note
+
+    def compiled(self) -> str:
+        if self.rehearsal:
+            return "not run: the tests have the CPU's compiler"
+        return replace(self, timeout=3 * self.timeout).resume("torch", "float16", "train.compile=true")
 
     def evaluate(self) -> str:
         self._run([*UPSNET, "eval", "--weights", "torch/model.safetensors", "--device", self.device, "output=scores"])
@@ -187,7 +197,8 @@ class Check:
         if not self.rehearsal:  # enough images that start-up is not all that is timed
             write_scenes(self.folder / "more", train=32, val=TIMED_IMAGES, size=SIDE)
         settings = [*self.settings, *([] if self.rehearsal else [f"data.root={self.folder / 'more'}"])]
-        output = self._run([sys.executable, str(ROOT / "tools/bench_release.py"), *options, *settings], patience=3)
+        script = [sys.executable, str(ROOT / "tools/bench_release.py")]
+        output = replace(self, timeout=3 * self.timeout)._run([*script, *options, *settings])
         print(output, flush=True)
         step, mask_rcnn, evaluation = re.findall(r"\| ([0-9.]+) \|$", output, re.MULTILINE)
         against = f"step {step} and evaluation {evaluation} of {RELEASE}'s" if has_release else f"no {RELEASE} to race"
@@ -223,17 +234,17 @@ class Check:
         path = self.folder / run / "metrics.jsonl"
         return [json.loads(line)["loss"] for line in path.read_text().splitlines()] if path.exists() else []
 
-    def _run(self, command: list[str], cwd: Path | None = None, patience: float = 1) -> str:
-        """What the command printed. If it fails, all of that is shown. It may take `patience` timeouts."""
+    def _run(self, command: list[str], cwd: Path | None = None) -> str:
+        """What the command printed. If it fails, all of that is shown."""
         environment = os.environ | {"HF_HUB_OFFLINE": "1", "NCCL_DEBUG": "WARN", "COLUMNS": "1000"}
         environment["UPSNET_CACHE"] = str(self.folder / "cache")
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         if self.rehearsal:
             environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        code, output = run_with_timeout(command, cwd or self.folder, environment, patience * self.timeout)
+        code, output = run_with_timeout(command, cwd or self.folder, environment, self.timeout)
         if code != 0 or "slower torch path" in output:
             print(f"$ {shlex.join(command)}\n{output}", flush=True)
-            ended = f"no end within {patience * self.timeout:g} s" if code is None else f"exit code {code}"
+            ended = f"no end within {self.timeout:g} s" if code is None else f"exit code {code}"
             raise StageFailed(f"{'the CUDA kernels were not used' if code == 0 else ended}; its output is above")
         return output
 

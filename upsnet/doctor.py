@@ -82,14 +82,13 @@ def _choices(device: torch.device) -> Iterator[Finding]:
     """Each operator's path on a card, in the precisions that it is used in. This checks and times them if need be."""
     from upsnet.model.precision import with_tf32
     from upsnet.nms.choice import CHOICES, DTYPES
-    from upsnet.nms.timing import precision_name
 
     is_recent = torch.cuda.get_device_capability(device) >= (8, 0)
     for name, choice in CHOICES.items():  # importing the model has brought all four
         dtypes = DTYPES if name in ("deform_conv", "roi_align") else DTYPES[:1]  # logits are always float32
         for dtype in (dtype for dtype in dtypes if is_recent or dtype != torch.bfloat16):
             with with_tf32(True, device):
-                verdict, precision = choice.verdict(device, dtype), precision_name(dtype)
+                verdict, precision = choice.verdict(device, dtype), choice.precision(dtype)
             text = f"{'ours' if verdict.ours else 'torch'} in {precision}: {verdict.reason}"
             yield Finding(f"  {name}", text, verdict.faulty)
 

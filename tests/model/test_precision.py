@@ -8,7 +8,7 @@ from tests.model.examples import lively_model, noise
 from upsnet.config import TestConfig
 from upsnet.errors import InputError
 from upsnet.inference.predictor import Predictor
-from upsnet.model.precision import check_precision, with_tf32
+from upsnet.model.precision import _tf32_set_to, check_precision, with_tf32
 
 CARD = torch.device("cuda", 0)
 
@@ -17,14 +17,43 @@ def switches():
     return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
 
+def everything():
+    """What each of torch's getters answers. The older ones raise where the newer switches disagree with them."""
+    answers = [*switches(), torch.backends.mkldnn.matmul.fp32_precision]
+    for read in (
+        torch.get_float32_matmul_precision,
+        lambda: torch.backends.cuda.matmul.allow_tf32,
+        lambda: torch.backends.cudnn.allow_tf32,
+    ):
+        try:
+            answers.append(read())
+        except RuntimeError:
+            answers.append("mixed")
+    return answers
+
+
 @pytest.mark.parametrize(("allowed", "value"), [(True, "tf32"), (False, "ieee")])
-def test_tf32_is_set_for_a_block_on_a_gpu_and_then_left_as_found(allowed, value):
-    found = switches(), torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    with pytest.raises(KeyError), with_tf32(allowed, CARD):
-        assert switches() == (value, value)
-        raise KeyError
-    with with_tf32(allowed, torch.device("cpu")):
-        assert (switches(), torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == found
+@pytest.mark.parametrize(
+    "users_setting",
+    [
+        lambda: None,
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", False),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+    ],
+)
+def test_tf32_is_set_for_a_block_on_a_gpu_and_then_left_as_found(users_setting, allowed, value):
+    with _tf32_set_to(False):  # undoes the user's setting afterwards
+        torch.backends.cudnn.allow_tf32 = True
+        users_setting()
+        found = everything()
+        with pytest.raises(KeyError), with_tf32(allowed, CARD):
+            assert switches() == (value, value)
+            assert torch.backends.cuda.matmul.allow_tf32 == torch.backends.cudnn.allow_tf32 == allowed
+            raise KeyError
+        with with_tf32(allowed, torch.device("cpu")):
+            assert everything() == found
 
 
 def test_threads_each_get_what_they_ask_for():

@@ -84,8 +84,12 @@ def device(request, seeded, dirty_memory):
         kernels.controls.set_thread_order(seeded % 4)
         with backends.gpu_branch(kernels):
             yield CPU
+    elif request.param == "torch":
+        device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
+        with with_tf32(False, device), backends.gpu_branch():
+            yield device
     else:
-        with backends.gpu_branch() if request.param == "torch" else using(request.param):
+        with using(request.param):
             yield CPU
 
 

@@ -12,7 +12,7 @@ from upsnet.nms import backends, choice, timing
 from upsnet.nms.choice import CHOICES, DTYPES, SETTING, Choice
 from upsnet.storage.cache import cache_folder
 
-ROI_ALIGN = CHOICES["roi_align"]
+ROI_ALIGN, REAL_SECONDS = CHOICES["roi_align"], Choice.seconds
 # Each kernel, and a slight error in one of the tensors that it fills.
 FAULTS = [
     ("deform_conv", "deform_sample", lambda arguments: arguments[4][-1].zero_()),
@@ -20,7 +20,7 @@ FAULTS = [
     ("deform_conv", "deform_scatter", lambda arguments: arguments[6][1, 2, 4].zero_()),
     ("deform_conv", "deform_scatter", lambda arguments: arguments[4].mul_(1.05)),
     *(("roi_align", "roi_align", lambda arguments, level=level: arguments[0][level].mul_(1.1)) for level in range(4)),
-    ("roi_align", "roi_align", lambda arguments: arguments[5][0, 0, 0].fill_(torch.nan)),
+    ("roi_align", "roi_align", lambda arguments: arguments[0][0][0, 0, 0].fill_(torch.nan)),
     ("cross_entropy", "cross_entropy", lambda arguments: arguments[2][:, -1].mul_(0.8)),
     *(("fusion", "fuse", lambda arguments, part=part: arguments[3][part][-1].add_(1)) for part in range(4)),
 ]
@@ -85,9 +85,9 @@ def test_the_faster_is_used_and_each_kind_of_card_and_precision_is_timed_once(ti
     assert timed.measurements == 1
     assert not in_a_new_process(torch.bfloat16)
     with with_tf32(True, CARD):
-        assert not in_a_new_process()
+        assert in_a_new_process() and CHOICES["deform_conv"].precision(torch.float32) == "tf32"
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Another card")
-    assert not in_a_new_process() and timed.measurements == 4
+    assert not in_a_new_process() and timed.measurements == 3
 
 
 @pytest.mark.parametrize("damage", [lambda text: text.replace("1.0", "9.0"), lambda text: text[:20], lambda _: "{}"])
@@ -103,12 +103,28 @@ def test_a_cache_that_cannot_be_written_costs_only_time(timed):
     assert in_a_new_process() and in_a_new_process() and timed.measurements == 2
 
 
-def test_with_no_memory_for_timing_ours_is_used_and_nothing_is_kept(card, monkeypatch):  # noqa: F811
-    def refuse(*_):
-        raise torch.OutOfMemoryError("no room")
+@pytest.mark.parametrize(
+    ("side", "error", "faulty"),
+    [
+        (0, torch.OutOfMemoryError, False),
+        (1, torch.OutOfMemoryError, False),
+        (1, RuntimeError, False),
+        (0, RuntimeError, True),
+    ],
+)
+def test_only_its_own_failure_in_the_timing_counts_against_a_kernel(card, monkeypatch, side, error, faulty):  # noqa: F811
+    def fail(*_):
+        raise error("it failed")
 
-    monkeypatch.setattr(Choice, "seconds", refuse)
-    assert in_a_new_process() and not cache_folder().exists()
+    def trial(inputs, large):
+        paths = [lambda *_: [torch.ones(1)]] * 2
+        paths[side] = fail if large else paths[side]
+        return choice.Trial(*paths)
+
+    monkeypatch.setattr(Choice, "seconds", REAL_SECONDS)
+    monkeypatch.setitem(CHOICES, "roi_align", None)  # so that the real one is put back
+    verdict = Choice("roi_align", trial).verdict(CARD, torch.float32)
+    assert (verdict.ours, verdict.faulty) == (not faulty, faulty) and not cache_folder().exists()
 
 
 @pytest.mark.parametrize(
@@ -142,8 +158,7 @@ def test_the_large_trials_are_well_formed(name):
         def integers(self, stop, *shape):
             return torch.empty(shape, dtype=torch.long, device="meta")
 
-    inputs = Hollow(CPU, torch.bfloat16)
-    inputs.device = torch.device("meta")
+    inputs = Hollow(torch.device("meta"), torch.bfloat16)
     assert all(result.is_meta for result in CHOICES[name].trial(inputs, True).by_torch())
 
 

@@ -1,17 +1,23 @@
 """`train.compile`, with the CPU's compiler."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
+from tests.emulation import emulated_kernels
 from tests.model.scenes import rectangles, tiny_model
+from tests.nms.test_backends import CARD, card  # noqa: F401
 from upsnet.compat.classes import COCO
 from upsnet.config import load_config
 from upsnet.errors import UpsnetError
 from upsnet.model import UPSNet
+from upsnet.model.precision import with_tf32
+from upsnet.nms.backends import gpu_branch
+from upsnet.operators.deform_conv import CHOICE
 from upsnet.structures import Batch
 from upsnet.training.compiling import CompiledTrunk
 
@@ -64,6 +70,29 @@ def test_compiled_passes_give_the_plain_gradients_at_every_size_with_no_recompil
             assert (found - wanted).norm() <= 2e-3 * wanted.norm()
     assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
     assert "forward" not in vars(model.backbone) and model.state_dict().keys() == plain.state_dict().keys()
+
+
+@pytest.mark.parametrize("branch", ["cpu", "emulated"])
+def test_our_operators_go_into_the_graph_under_autocast_and_tf32(monkeypatch, branch):
+    compile_with(monkeypatch, "aot_eager")
+    model = tiny_model(
+        "model.backbone.deformable_from=5", "model.backbone.frozen_stages=4", "model.backbone.norm=frozen"
+    )
+    kernels = gpu_branch(emulated_kernels()) if branch == "emulated" else nullcontext()
+    with kernels, with_tf32(True, torch.device("cuda")), CompiledTrunk(model, True).in_use():
+        for size in [(96, 96), (96, 130)]:
+            with torch.autocast("cpu", torch.bfloat16):
+                levels = model.features(*Batch.collate([rectangles(1, size)]).images).levels
+            sum(level.sum() for level in levels).backward()
+    assert model.backbone.stages[3][0].convs[1].offset.weight.grad.any()
+    assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
+
+
+def test_a_cards_choice_is_made_while_tracing_and_breaks_no_graph(card):  # noqa: F811
+    def twice_if_ours(values):
+        return values * (1 + CHOICE.takes_kernel(CARD, torch.bfloat16))
+
+    assert torch.compile(twice_if_ours, backend="eager", fullgraph=True)(torch.ones(())) == 2
 
 
 def test_a_compiler_that_fails_gives_one_message_with_the_way_on(monkeypatch):

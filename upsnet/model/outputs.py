@@ -116,4 +116,4 @@ class Segmentation:
 
     def cpu(self) -> Self:
         """The same in the host's memory."""
-        return type(self)(**{name: None if part is None else part.cpu() for name, part in vars(self).items()})
+        return replace(self, **{name: part.cpu() for name, part in vars(self).items() if part is not None})

@@ -1,13 +1,18 @@
 """The arithmetic that the network runs in: autocast, and TF32 on a GPU."""
 
+import logging
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 
 from upsnet.errors import InputError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def in_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
@@ -21,36 +26,61 @@ def check_precision(key: str, precision: str, device: torch.device) -> None:
         raise InputError(f"`{key}` is bfloat16, which the {card} lacks. Set `{key}=float16`.")
 
 
-class _Tf32Switches:
-    """Torch's switches belong to the process. So threads that want the same share them, and others wait their turn."""
+@contextmanager
+def _tf32_set_to(allowed: bool) -> Iterator[None]:
+    """Torch has older and newer switches, and refuses to read the older where the two disagree. So both are set."""
+    backends: Any = torch.backends
+    newer = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+    found = [switch.fp32_precision for switch in newer]
+    matmul, cudnn = (
+        _older(torch.get_float32_matmul_precision, "highest"),
+        _older(lambda: backends.cudnn.allow_tf32, True),
+    )
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = allowed
+    for switch in newer[:3]:
+        switch.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = cudnn
+        for switch, value in zip(newer, found, strict=True):
+            switch.fp32_precision = value
+
+
+def _older(read: Callable[[], T], default: T) -> T:
+    try:
+        return read()
+    except RuntimeError as error:
+        log.debug("The process uses torch's newer switches: %s", error)
+        return default
+
+
+class _Turns:
+    """The switches belong to the process. So threads that want the same share them, and others wait their turn."""
 
     def __init__(self) -> None:
-        self._turn = threading.Condition()
+        self._turn, self._switches = threading.Condition(), ExitStack()
         self._users, self._allowed = 0, False
-        self._found: list[str] = []
 
     @contextmanager
     def set_to(self, allowed: bool) -> Iterator[None]:
-        switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
         with self._turn:
             self._turn.wait_for(lambda: not self._users or self._allowed == allowed)
             if not self._users:
-                self._found, self._allowed = [switch.fp32_precision for switch in switches], allowed
-                for switch in switches:
-                    switch.fp32_precision = "tf32" if allowed else "ieee"
-            self._users += 1
+                self._switches.enter_context(_tf32_set_to(allowed))
+            self._users, self._allowed = self._users + 1, allowed
         try:
             yield
         finally:
             with self._turn:
                 self._users -= 1
                 if not self._users:
-                    for switch, value in zip(switches, self._found, strict=True):
-                        switch.fp32_precision = value
+                    self._switches.close()
                     self._turn.notify_all()
 
 
-_TF32 = _Tf32Switches()
+_TF32 = _Turns()
 
 
 def with_tf32(allowed: bool, device: torch.device) -> AbstractContextManager[object]:

@@ -35,6 +35,10 @@ def gpu_kernels(device: torch.device) -> ModuleType | None:
     return _forced_kernels or (cuda_kernels() if device.type == "cuda" else None)
 
 
+def is_forced() -> bool:
+    return _gpu_branch_forced
+
+
 def forced_kernels() -> ModuleType | None:
     return _forced_kernels
 

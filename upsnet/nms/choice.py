@@ -1,9 +1,10 @@
 """Whether an operator on a GPU takes our kernel or torch's path.
 
-On first use the kernel must agree with torch on a small case. Both are then timed on a large one, once for each kind of
-card, and the faster is used. `UPSNET_KERNELS` fixes the choice.
+On first use the kernel must agree on a small case with torch's path, run on the CPU. Both are then timed on a
+large one, once for each kind of card, and the faster is used. `UPSNET_KERNELS` fixes the choice.
 """
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from torch import Tensor
 from upsnet.errors import InputError
 from upsnet.nms import backends, timing
 
+log = logging.getLogger(__name__)
+
 SETTING = "UPSNET_KERNELS"
 Name = Literal["deform_conv", "roi_align", "cross_entropy", "fusion"]
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -30,10 +33,11 @@ class Inputs:
     """Makes the tensors of a trial. Their values are coarse enough for every floating type to hold them exactly."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self._generator = device, dtype, torch.Generator(device).manual_seed(0)
+        self.device, self.dtype, self._generator = device, dtype, torch.Generator().manual_seed(0)
 
     def integers(self, stop: int, *shape: int) -> Tensor:
-        return torch.randint(stop, shape, generator=self._generator, device=self.device)
+        """The same on every device."""
+        return torch.randint(stop, shape, generator=self._generator, dtype=torch.int16).to(self.device).long()
 
     def floats(self, *shape: int) -> Tensor:
         """Sixteenths from -2 to 2, in the trial's type."""
@@ -64,6 +68,7 @@ class Choice:
     name: Name
     trial: Callable[[Inputs, bool], Trial]  # a small one with odd shapes, or if true, one as large as in `r50_coco`
     adds_atomically: bool = False  # in an order that changes from run to run
+    multiplies: bool = False  # both paths take matrix products, whose speed TF32 changes
 
     def __post_init__(self) -> None:
         CHOICES[self.name] = self
@@ -74,7 +79,7 @@ class Choice:
             return True
         if dtype not in DTYPES:
             return False
-        if backends.forced_kernels() is not None or device.type != "cuda":
+        if backends.is_forced() or device.type != "cuda":
             return backends.forced_kernels() is not None
         if self.adds_atomically and torch.are_deterministic_algorithms_enabled():
             return False
@@ -82,20 +87,35 @@ class Choice:
 
     def verdict(self, device: torch.device, dtype: torch.dtype) -> Verdict:
         """Which path a card takes, and why. The first call does the work."""
-        return _verdict(self, device, dtype, fixed_path(self.name), timing.precision_name(dtype))
+        return _verdict(self, device, dtype, fixed_path(self.name), self.precision(dtype))
+
+    def precision(self, dtype: torch.dtype) -> str:
+        is_tf32 = self.multiplies and dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return "tf32" if is_tf32 else str(dtype).removeprefix("torch.")
 
     def is_right(self, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> bool:
-        trial = self.trial(Inputs(device, dtype), False)
-        for found, wanted in zip(trial.by_kernels(kernels), trial.by_torch(), strict=True):
+        results = self.trial(Inputs(device, dtype), False).by_kernels(kernels)
+        for found, wanted in zip(
+            results, self.trial(Inputs(torch.device("cpu"), dtype), False).by_torch(), strict=True
+        ):
             tolerance = _TOLERANCES[dtype] * wanted.is_floating_point()
-            if not (found.float() - wanted).abs().max() <= tolerance * wanted.abs().max():
+            if not (found.cpu().float() - wanted).abs().max() <= tolerance * wanted.abs().max():
                 return False
         return True
 
-    def seconds(self, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> timing.Times:
-        trial = self.trial(Inputs(device, dtype), True)
-        paths = partial(trial.by_kernels, kernels), trial.by_torch
-        return timing.Times(*(timing.best_seconds(path, device) for path in paths))
+    def seconds(self, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> timing.Times | None:
+        """None if torch's path does not run, as when it has no deterministic form, or if memory is short."""
+        try:
+            trial = self.trial(Inputs(device, dtype), True)
+            ours = timing.best_seconds(partial(trial.by_kernels, kernels), device)
+        except torch.OutOfMemoryError as error:
+            log.debug("`%s` could not be timed: %s", self.name, error)
+            return None
+        try:
+            return timing.Times(ours, timing.best_seconds(trial.by_torch, device))
+        except RuntimeError as error:
+            log.debug("Torch's path of `%s` could not be timed: %s", self.name, error)
+            return None
 
 
 CHOICES: dict[Name, Choice] = {}  # of the operators that have been imported
@@ -157,6 +177,6 @@ def _judge(choice: Choice, device: torch.device, dtype: torch.dtype, path: str, 
         raise  # no fault of the kernel
     except RuntimeError as error:
         return Verdict(False, f"{subject} does not run in {precision} on the {card} ({error}). {remedy}", True)
-    if times is None:  # ours need less memory
-        return Verdict(True, "there was no memory to time it")
+    if times is None:  # ours has passed its check, and needs less memory
+        return Verdict(True, "the two paths could not be timed")
     return Verdict(times.ours <= times.torch, f"{1e3 * times.ours:.3g} ms, against {1e3 * times.torch:.3g} for torch")

@@ -30,12 +30,6 @@ class Times(NamedTuple):
     torch: float
 
 
-def precision_name(dtype: torch.dtype) -> str:
-    """TF32 changes which path is faster, so it counts as a precision of its own."""
-    is_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if is_tf32 else str(dtype).removeprefix("torch.")
-
-
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     """The shortest of some runs, after one that warms up. Other work on the card can only lengthen them."""
     times = []
@@ -48,8 +42,8 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     return min(times[1:])
 
 
-def remembered(subject: tuple[str, ...], kernels: ModuleType, measure: Callable[[], Times]) -> Times | None:
-    """The times of `subject` under this build and this torch, from the cache or else measured. None without memory."""
+def remembered(subject: tuple[str, ...], kernels: ModuleType, measure: Callable[[], Times | None]) -> Times | None:
+    """The times of `subject` under this build and this torch, from the cache or else measured."""
     key = [*subject, torch.__version__, torchvision.__version__, _checksum(kernels)]
     path = cache_folder() / "kernels" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
     try:
@@ -57,10 +51,7 @@ def remembered(subject: tuple[str, ...], kernels: ModuleType, measure: Callable[
         return Times(float(record["ours"]), float(record["torch"]))
     except (OSError, ValueError, KeyError) as error:
         log.debug("%s will be measured: %s", path, error)
-    try:
-        times = measure()
-    except torch.OutOfMemoryError as error:
-        log.debug("%s could not be timed: %s", subject, error)
+    if (times := measure()) is None:
         return None
     try:
         write_text(path, json.dumps(with_checksum({"format_version": _FORMAT_VERSION, "of": key, **times._asdict()})))

@@ -135,7 +135,7 @@ def _trial(inputs: Inputs, large: bool) -> Trial:
     )
 
 
-CHOICE = Choice("deform_conv", _trial, adds_atomically=True)
+CHOICE = Choice("deform_conv", _trial, adds_atomically=True, multiplies=True)
 _forward.register_fake(_empty_output)
 _backward.register_fake(_empty_gradients)
 _forward.register_autograd(_differentiate, setup_context=_remember)

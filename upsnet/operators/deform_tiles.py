@@ -55,10 +55,10 @@ def backward(
     for first, columns, rows in _tiles(grad, filters):
         torch.mm(rows, filters, out=columns)
         kernels.deform_scatter(*sampling, first, columns, grad_input, grad_offset)
-        if columns.dtype == torch.float32:
-            grad_filters.addmm_(rows.T, columns)
+        if columns.dtype == torch.float32 or columns.is_cpu:  # the emulation; only a GPU widens inside the product
+            grad_filters.addmm_(rows.T.float(), columns.float())
         else:
-            grad_filters.add_(torch.mm(rows.T, columns, out=torch.empty_like(filters)))
+            grad_filters.add_(torch.mm(rows.T, columns, out_dtype=torch.float32))
     return grads
 
 
