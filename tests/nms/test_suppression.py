@@ -140,6 +140,6 @@ def test_classic_functions_take_inclusive_pixels(classic):
 
 def test_gpu_nms_says_once_that_it_has_no_gpu(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    backends._warn_once.cache_clear()
+    backends.warn_once.cache_clear()
     assert gpu_nms([[0, 0, 1, 1, 1]], 0.5) == gpu_nms([[0, 0, 1, 1, 1]], 0.5) == [0]
     assert caplog.text.count("found no GPU") == 1

@@ -54,7 +54,9 @@ def test_all_of_cocos_sizes_take_one_graph_each_for_the_backbone_and_the_fpn(mon
 
 
 def test_compiled_passes_give_the_plain_gradients_at_every_size_with_no_recompilation():
-    plain = tiny_model("model.backbone.norm=frozen", "model.backbone.frozen_stages=4", "model.head_norm=none")
+    # Any narrower, and some maps would straddle the size at which torch's CPU convolution changes its method.
+    backbone = ["model.backbone.width=16", "model.backbone.norm=frozen", "model.backbone.frozen_stages=4"]
+    plain = tiny_model(*backbone, "model.head_norm=none")
     model = copy.deepcopy(plain)
     trunk = CompiledTrunk(model, enabled=True)
     for size in [(800, 800), (800, 1333), (1067, 800), (450, 1333)]:

@@ -31,8 +31,7 @@ def fuse_at_thresholds(
     for threshold in thresholds:
         if (count := int((scores > threshold).sum())) != last_count:
             settings = test.model_copy(update={"score_threshold": threshold, "class_thresholds": {}})
-            (found,) = predictor.model.fuse(raw._replace(for_ap=None), settings, [size], with_semantic=False)
-            found, last_count = found.cpu(), count
+            found, last_count = predictor.fuse(raw, size, settings).cpu(), count
         yield found
 
 

@@ -95,9 +95,8 @@ class Choice:
 
     def is_right(self, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> bool:
         results = self.trial(Inputs(device, dtype), False).by_kernels(kernels)
-        for found, wanted in zip(
-            results, self.trial(Inputs(torch.device("cpu"), dtype), False).by_torch(), strict=True
-        ):
+        references = self.trial(Inputs(torch.device("cpu"), dtype), False).by_torch()
+        for found, wanted in zip(results, references, strict=True):
             tolerance = _TOLERANCES[dtype] * wanted.is_floating_point()
             if not (found.cpu().float() - wanted).abs().max() <= tolerance * wanted.abs().max():
                 return False
