@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from upsnet.allocator import keep_freed_memory
 from upsnet.commands.arguments import add_model, add_settings
 from upsnet.evaluation import MEMORY_ADVICE
 
@@ -22,6 +23,7 @@ def run(args: Namespace) -> None:
     from upsnet.cluster.job import join
     from upsnet.weights.onnx_file import is_exported
 
+    keep_freed_memory()
     device = args.device or ("cpu" if is_exported(args.weights) else None)
     with join(device, memory_advice=MEMORY_ADVICE) as cluster:
         metrics = Evaluation.open(request).run(cluster, cluster.device)

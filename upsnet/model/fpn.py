@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -37,9 +38,16 @@ class FPN(nn.Module):
             merged = merged + self.context(maps[-1].mean((2, 3)))[:, :, None, None]
         levels = [self.outputs[-1](merged)]
         for level in reversed(range(len(LEVEL_STRIDES) - 1)):
-            merged = self._lateral(maps, level).add_(F.interpolate(merged, scale_factor=2.0, mode=self.upsampling))
+            merged = self._add_upsampled(self._lateral(maps, level), merged)
             levels.insert(0, self.outputs[level](merged))
         return levels
+
+    def _add_upsampled(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        """In place. At inference, broadcasting spares a whole map; a backward pass or a trace would pay for it."""
+        if self.upsampling != "nearest" or torch.is_grad_enabled() or torch.jit.is_tracing():
+            return fine.add_(F.interpolate(coarse, scale_factor=2.0, mode=self.upsampling))
+        fine.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).add_(coarse[:, :, :, None, :, None])
+        return fine
 
     def _lateral(self, maps: list[Tensor], level: int) -> Tensor:
         source = self.sources[level]

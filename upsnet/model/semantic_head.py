@@ -36,7 +36,7 @@ class PyramidLogits(nn.Conv2d):
         logits = F.conv2d(levels[0], weights[0], self.bias).float()
         for features, weight, stride in zip(levels[1:], weights[1:], LEVEL_STRIDES[1:], strict=True):
             coarse = F.conv2d(features, weight).float()
-            logits = logits + F.interpolate(coarse, scale_factor=stride / SEMANTIC_STRIDE, mode="bilinear")
+            logits += F.interpolate(coarse, scale_factor=stride / SEMANTIC_STRIDE, mode="bilinear")
         return logits
 
 
