@@ -16,6 +16,7 @@ from upsnet.model.sampling import lies_inside, lies_on, match, pick, random_keys
 from upsnet.nms import padded_nms
 from upsnet.operators import Proposals
 from upsnet.operators.boxes import area, clip, decode, encode
+from upsnet.operators.linear import quick_linear
 from upsnet.structures import Losses, Target
 
 ROI_SIZE = 7
@@ -71,8 +72,9 @@ class BoxHead(nn.Module):
         images, regions = boxes.shape[:2]
         image = torch.arange(images, device=boxes.device)[:, None].expand(-1, regions).flatten()
         features = pyramid.crop(boxes.flatten(0, 1), image, ROI_SIZE)
-        hidden = self.norm1(self.fc1(features.flatten(1))).relu_()
-        hidden = self.norm2(self.fc2(hidden)).relu_().unflatten(0, (images, regions))
+        with quick_linear(features):
+            hidden = self.norm1(self.fc1(features.flatten(1))).relu_()
+            hidden = self.norm2(self.fc2(hidden)).relu_().unflatten(0, (images, regions))
         return self.scores(hidden).float(), self.deltas(hidden).float().unflatten(2, (-1, 4))
 
     def outputs(self) -> list[nn.Module]:

@@ -16,6 +16,7 @@ from upsnet.model.outputs import MASK_SIZE
 from upsnet.model.resampling import bilinear
 from upsnet.model.sampling import slots_to_compute
 from upsnet.operators.boxes import bin_centres
+from upsnet.operators.linear import quick_linear
 from upsnet.structures import Losses, Target
 
 ROI_SIZE = MASK_SIZE // 2
@@ -40,7 +41,8 @@ class Upsample(nn.ConvTranspose2d):
         """[R, C, 14, 14] -> [R x 14 x 14, 4 x outputs]: the four pixels that each one becomes, not yet in place."""
         assert self.bias is not None
         weight = self.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        return F.linear(features.permute(0, 2, 3, 1).flatten(0, 2), weight, self.bias.repeat(4))
+        with quick_linear(features):
+            return F.linear(features.permute(0, 2, 3, 1).flatten(0, 2), weight, self.bias.repeat(4))
 
 
 class OwnClassLogits(nn.Conv2d):

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from upsnet.config.model import BackboneConfig
 from upsnet.config.section import Count, OneOrMany, Section
 from upsnet.model.backbone import Backbone, ParameterGroup, frozen_layers, parse_options
+from upsnet.operators.linear import quick_linear
 
 PATCH = 14  # pixels
 TRAINED_GRID = 37  # rows and columns of the position embedding
@@ -89,7 +90,8 @@ class ViT(Backbone):
         extra = self.cls_token if self.register_tokens is None else torch.cat([self.cls_token, self.register_tokens])
         tokens, read = torch.cat([extra.expand(images.shape[0], -1, -1), patches], 1), []
         for number, block in enumerate(self.blocks, start=1):
-            tokens = block(tokens)
+            with quick_linear(tokens):
+                tokens = block(tokens)
             if number in self.read_blocks:
                 read.append(self.norm(tokens[:, extra.shape[0] :]))
         features = torch.cat(read, 2).unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
