@@ -87,11 +87,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--baseline", default="bf52784", help="a commit, or a built checkout")
-    parser.add_argument("--steps", type=int, help="30 on a GPU, and 3 on a CPU")
+    parser.add_argument("--steps", type=int, help="30 on a GPU, and 9 on a CPU")
     parser.add_argument("--mask-rcnn", action="store_true", help="time it too; it is fair on square images alone")
     args = parser.parse_intermixed_args()
     on_gpu = torch.cuda.is_available()
-    device, steps = torch.device("cuda" if on_gpu else "cpu"), args.steps or (30 if on_gpu else 3)
+    device, steps = torch.device("cuda" if on_gpu else "cpu"), args.steps or (30 if on_gpu else 9)
     precision = "float32" if not on_gpu else "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float16"
     if on_gpu:  # the baseline is built for this card alone
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability()))

@@ -16,35 +16,35 @@ struct Matrix {
 // Six rows of this many vectors of sums leave just enough registers for the operands.
 constexpr int kPanelRows = 6, kPanelVectors = kLanes == 16 ? 4 : 2;
 
+// Up to six rows of the product, from `top` on, and `Vectors` vectors of its columns.
 template <int Vectors>
-void multiply_panel(const Matrix& left, const float* right, float* product, bool accumulate) {
-  for (int top = 0; top < left.rows; top += kPanelRows, product += kPanelRows * kBlock) {
-    const float* rows[kPanelRows];
-    Vec sums[kPanelRows][Vectors];
+UPSNET_INLINE void multiply_panel(const Matrix& left, int top, const float* right, float* product, bool accumulate) {
+  const float* rows[kPanelRows];
+  Vec sums[kPanelRows][Vectors];
+#pragma GCC unroll 6
+  for (int r = 0; r < kPanelRows; ++r) {
+    const int row = std::min(top + r, left.rows - 1);  // rows past the end repeat the last, and are not stored
+    rows[r] = left.values + row * left.row_step;
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = accumulate ? load(product + row * kBlock + v * kLanes) : Vec{};
+  }
+#pragma GCC unroll 4
+  for (int k = 0; k < left.columns; ++k) {
+    Vec factors[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) factors[v] = load(right + k * kBlock + v * kLanes);
 #pragma GCC unroll 6
     for (int r = 0; r < kPanelRows; ++r) {
-      const int row = std::min(r, left.rows - 1 - top);  // rows past the end repeat the last, and are not stored
-      rows[r] = left.values + (top + row) * left.row_step;
+      const Vec value = splat(rows[r][k * left.column_step]);
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = accumulate ? load(product + row * kBlock + v * kLanes) : Vec{};
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(value, factors[v], sums[r][v]);
     }
-    for (int k = 0; k < left.columns; ++k) {
-      Vec factors[Vectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) factors[v] = load(right + k * kBlock + v * kLanes);
+  }
 #pragma GCC unroll 6
-      for (int r = 0; r < kPanelRows; ++r) {
-        const Vec value = splat(rows[r][k * left.column_step]);
+  for (int r = 0; r < kPanelRows; ++r) {
+    if (top + r >= left.rows) break;
 #pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(value, factors[v], sums[r][v]);
-      }
-    }
-#pragma GCC unroll 6
-    for (int r = 0; r < kPanelRows; ++r) {
-      if (top + r >= left.rows) break;
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) store(product + r * kBlock + v * kLanes, sums[r][v]);
-    }
+    for (int v = 0; v < Vectors; ++v) store(product + (top + r) * kBlock + v * kLanes, sums[r][v]);
   }
 }
 
@@ -52,16 +52,18 @@ void multiply_panel(const Matrix& left, const float* right, float* product, bool
 // whole vectors, and is at most kBlock.
 void multiply(const Matrix& left, const float* right, int width, float* product, bool accumulate) {
   constexpr int kDepth = 64;  // rows of `right` that stay in the first-level cache
-  for (int k = 0; k < left.columns; k += kDepth) {
+  const int end = ceil_div(width, kLanes) * kLanes;
+  for (int k = 0; k < left.columns; k += kDepth, right += kDepth * kBlock, accumulate = true) {
     Matrix slice = left;
     slice.values += k * left.column_step;
     slice.columns = std::min(kDepth, left.columns - k);
-    for (int first = 0; first < width;) {
-      const int rest = ceil_div(width - first, kLanes);
-      const int vectors = rest >= kPanelVectors ? kPanelVectors : std::min(rest, 2);
-      const auto panel = vectors == 1 ? multiply_panel<1> : vectors == 2 ? multiply_panel<2> : multiply_panel<kPanelVectors>;
-      panel(slice, right + int64_t(k) * kBlock + first, product + first, accumulate || k > 0);
-      first += vectors * kLanes;
+    for (int top = 0; top < left.rows; top += kPanelRows) {  // outermost, so that `left` and `product` stream by once
+      int at = 0;
+      for (; at + kPanelVectors * kLanes <= end; at += kPanelVectors * kLanes) {
+        multiply_panel<kPanelVectors>(slice, top, right + at, product + at, accumulate);
+      }
+      if (at + 2 * kLanes <= end) multiply_panel<2>(slice, top, right + at, product + at, accumulate), at += 2 * kLanes;
+      if (at < end) multiply_panel<1>(slice, top, right + at, product + at, accumulate);
     }
   }
 }
