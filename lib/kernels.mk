@@ -1,7 +1,8 @@
 # These work from the checkout, and gpu-check installs nothing, so it also runs on a machine with no network.
 KERNEL_PYTHON := PYTHONPATH=$(CURDIR) $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
 NATIVE_TESTS := tests/nms/test_suppression.py tests/nms/test_emulation.py \
-	$(addprefix tests/operators/test_,proposals.py deform_conv.py roi_pooling.py cross_entropy.py fusion.py winograd.py)
+	$(addprefix tests/operators/test_,proposals.py deform_conv.py roi_pooling.py cross_entropy.py fusion.py) \
+	$(addprefix tests/operators/test_,winograd.py pointwise.py)
 MODEL ?= runs/demo/model.safetensors
 
 .PHONY: kernels bench-operators sanitize gpu-check

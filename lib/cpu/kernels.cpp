@@ -37,6 +37,7 @@ namespace {
 #include "deform_conv.h"
 #include "fusion.h"
 #include "nms.h"
+#include "pointwise.h"
 #include "proposals.h"
 #include "roi_align.h"
 #include "winograd.h"
@@ -45,7 +46,7 @@ namespace {
 
 extern const Kernels UPSNET_ISA{
     nms, proposals, deform_forward, deform_backward, roi_align_forward, roi_align_backward, cross_entropy, fuse,
-    conv3x3, conv3x3_weight_gradient,
+    conv3x3, conv3x3_weight_gradient, conv1x1,
 };
 
 }  // namespace upsnet::cpu

@@ -44,6 +44,8 @@ struct Kernels {
   // It keeps the size. The weight is [3, 3, channels, out_channels], and its gradient [out_channels, 3, 3, channels].
   void (*conv3x3)(const ConvShape&, const float* input, const float* weight, const float* bias, float* output, int);
   void (*conv3x3_weight_gradient)(const ConvShape&, const float* input, const float* grad_output, float* grad_weight, int);
+  // The weight is [out_channels, channels].
+  void (*conv1x1)(const ConvShape&, const float* input, const float* weight, const float* bias, float* output, int);
 };
 
 struct InstructionSet {

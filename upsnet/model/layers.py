@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.model.folding import Derived
-from upsnet.operators import deform_conv2d, winograd
+from upsnet.operators import deform_conv2d, pointwise, winograd
 from upsnet.operators.layout import autocast_dtype
 
 Norm = Literal["none", "frozen", "group"]
@@ -118,6 +118,8 @@ class Conv(nn.Conv2d):
             return deform_conv2d(input, self.offset(input), weight, bias, stride, padding)
         if (self.kernel_size[0], stride) == (3, 1) and winograd.is_faster(input, weight):
             return winograd.conv3x3(input, weight, bias)
+        if (self.kernel_size[0], stride) == (1, 1) and pointwise.is_faster(input, weight, bias):
+            return pointwise.conv1x1(input, weight, bias)
         return F.conv2d(input, weight, bias, stride, padding)
 
 

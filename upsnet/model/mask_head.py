@@ -15,6 +15,7 @@ from upsnet.model.layers import Conv, Norm, initialised, kaiming_normal
 from upsnet.model.outputs import MASK_SIZE
 from upsnet.model.resampling import bilinear
 from upsnet.model.sampling import slots_to_compute
+from upsnet.operators import pointwise
 from upsnet.operators.boxes import bin_centres
 from upsnet.operators.linear import quick_linear
 from upsnet.structures import Losses, Target
@@ -40,9 +41,11 @@ class Upsample(nn.ConvTranspose2d):
     def forward(self, features: Tensor) -> Tensor:  # type: ignore[override]
         """[R, C, 14, 14] -> [R x 14 x 14, 4 x outputs]: the four pixels that each one becomes, not yet in place."""
         assert self.bias is not None
-        weight = self.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        weight, bias = self.weight.permute(2, 3, 1, 0).flatten(0, 2), self.bias.repeat(4)
+        if pointwise.is_faster(features, weight, bias):
+            return pointwise.conv1x1(features, weight, bias).permute(0, 2, 3, 1).flatten(0, 2)
         with quick_linear(features):
-            return F.linear(features.permute(0, 2, 3, 1).flatten(0, 2), weight, self.bias.repeat(4))
+            return F.linear(features.permute(0, 2, 3, 1).flatten(0, 2), weight, bias)
 
 
 class OwnClassLogits(nn.Conv2d):

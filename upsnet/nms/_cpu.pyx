@@ -38,6 +38,7 @@ cdef extern from "cpu/kernels.h" namespace "upsnet::cpu" nogil:
         void fuse(const FusionTask&, int) except +
         void conv3x3(const ConvShape&, const float*, const float*, const float*, float*, int) except +
         void conv3x3_weight_gradient(const ConvShape&, const float*, const float*, float*, int) except +
+        void conv1x1(const ConvShape&, const float*, const float*, const float*, float*, int) except +
 
     cdef cppclass InstructionSet:
         string name
@@ -148,6 +149,17 @@ cdef ConvShape conv_shape(input, output) except *:
     if not shape.channels or not shape.out_channels:
         raise ValueError("a kernel needs at least one channel in and out")
     return shape
+
+
+def conv1x1(input, weight, bias, output):
+    cdef ConvShape shape = conv_shape(input, output)
+    cdef const float* source = floats(input, tuple(input.shape))
+    cdef const float* filters = floats(weight, (shape.out_channels, shape.channels))
+    cdef const float* biases = floats(bias, (shape.out_channels,))
+    cdef float* result = floats(output, (*input.shape[:3], shape.out_channels))
+    cdef int threads = torch.get_num_threads()
+    with nogil:
+        kernels.conv1x1(shape, source, filters, biases, result, threads)
 
 
 def conv3x3(input, weight, bias, output):
