@@ -57,7 +57,7 @@ def current_version(kind: Kind) -> int:
 def check_version(kind: Kind, version: object, source: object) -> int:
     """Refuse a version that this release cannot know."""
     if type(version) is not int or version < 1:
-        raise InputError(f"{source}: `format_version` cannot be {version!r:.40}. It counts from 1.")
+        raise InputError(f"{source}: `format_version` cannot be {version!r:.40}. It counts from 1, unquoted.")
     if version > current_version(kind):
         raise InputError(
             f"{source}: `format_version` is {version}, and this upsnet reads {current_version(kind)}. Upgrade it."
