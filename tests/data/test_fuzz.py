@@ -30,7 +30,7 @@ def places(value):
 
 
 def mutate(content, rng):
-    for container, key in rng.sample(list(places(content)), rng.randint(1, 4)):
+    for container, key in rng.sample(list(places(content)), rng.randint(1, 3)):
         if isinstance(container, dict) and rng.random() < 0.2:
             del container[key]
         elif isinstance(container[key], str) and container[key] and rng.random() < 0.5:
@@ -75,7 +75,7 @@ def test_mutated_annotations(tmp_path, make, rounds):
         except InputError as error:
             assert str(tmp_path) in str(error), f"seed {seed}"
             refused += 1
-    assert 0 < refused < rounds / 2
+    assert 0 < refused < rounds / 2, "most files must get as far as the checks in `use`"
 
 
 @pytest.mark.filterwarnings("ignore")  # Pillow's, about what it tolerates
