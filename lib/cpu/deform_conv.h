@@ -61,28 +61,12 @@ void gather(const Convolution& conv, int block, const Sample* samples, int count
   }
 }
 
-// The weights as [out_blocks, taps * channels, kBlock], zero past the last output channel.
-Floats transposed_weights(const Convolution& conv, int out_blocks, int threads) {
-  const int64_t depth = int64_t(conv.taps) * conv.channels, pieces = ceil_div(depth, kBlock);
-  Floats packed(out_blocks * depth * kBlock);
-  parallel_for(out_blocks * pieces, threads, [&](int64_t job) {
-    const int64_t block = job / pieces, first = job % pieces * kBlock, rows = std::min<int64_t>(kBlock, depth - first);
-    float* to = packed + (block * depth + first) * kBlock;
-    std::fill_n(to, rows * kBlock, 0.0f);
-    for (int o = 0; o < std::min<int64_t>(kBlock, conv.out_channels - block * kBlock); ++o) {
-      const float* from = conv.weight + (block * kBlock + o) * depth + first;
-      for (int row = 0; row < rows; ++row) to[row * kBlock + o] = from[row];
-    }
-  });
-  return packed;
-}
-
 void deform_forward(const DeformTask& task, const float* bias, float* output, int threads) {
   const Convolution conv(task);
   if (conv.outputs == 0) return;
   const int out_blocks = ceil_div(conv.out_channels, kBlock);
   const auto out_width = [&](int block) { return std::min(kBlock, conv.out_channels - block * kBlock); };
-  const Floats weights = transposed_weights(conv, out_blocks, threads);
+  const Floats weights = transposed_weights(conv.weight, conv.out_channels, int64_t(conv.taps) * conv.channels, threads);
   const int64_t tile = std::min<int64_t>(kTile, ceil_div(conv.outputs, threads));
   prefer_huge_pages(output, conv.outputs * conv.out_channels);
 

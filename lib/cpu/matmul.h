@@ -67,3 +67,19 @@ void multiply(const Matrix& left, const float* right, int width, float* product,
     }
   }
 }
+
+// [outs, depth] weights as right operands [blocks of outs, depth, kBlock], zero past the last output channel.
+Floats transposed_weights(const float* weight, int outs, int64_t depth, int threads) {
+  const int64_t out_blocks = ceil_div(outs, kBlock), pieces = ceil_div(depth, kBlock);
+  Floats packed(out_blocks * depth * kBlock);
+  parallel_for(out_blocks * pieces, threads, [&](int64_t job) {
+    const int64_t block = job / pieces, first = job % pieces * kBlock, rows = std::min<int64_t>(kBlock, depth - first);
+    float* to = packed + (block * depth + first) * kBlock;
+    std::fill_n(to, rows * kBlock, 0.0f);
+    for (int o = 0; o < std::min<int64_t>(kBlock, outs - block * kBlock); ++o) {
+      const float* from = weight + (block * kBlock + o) * depth + first;
+      for (int row = 0; row < rows; ++row) to[row * kBlock + o] = from[row];
+    }
+  });
+  return packed;
+}

@@ -7,12 +7,7 @@ void conv1x1(const ConvShape& shape, const float* input, const float* weight, co
   constexpr int64_t kPixelsAtOnce = 16 * kPanelRows;
   const int64_t pixels = int64_t(shape.images) * shape.height * shape.width;
   const int channels = shape.channels, outs = shape.out_channels;
-  const int64_t out_blocks = ceil_div(outs, kBlock), per_block = int64_t(channels) * kBlock;
-  const Floats weights(out_blocks * per_block);  // [out_blocks, channels, kBlock], zero past the last output
-  std::fill_n(+weights, out_blocks * per_block, 0.0f);
-  for (int64_t out = 0; out < outs; ++out) {
-    for (int in = 0; in < channels; ++in) weights[out / kBlock * per_block + in * kBlock + out % kBlock] = weight[out * channels + in];
-  }
+  const Floats weights = transposed_weights(weight, outs, channels, threads);
 
   prefer_huge_pages(output, pixels * outs);
   const int64_t share = ceil_div(pixels, 4 * threads);  // in long runs, so that two threads seldom wait for one page
@@ -22,7 +17,7 @@ void conv1x1(const ConvShape& shape, const float* input, const float* weight, co
       const int count = std::min(kPixelsAtOnce, end - first);
       for (int out = 0; out < outs; out += kBlock) {
         const int width = std::min(kBlock, outs - out);
-        multiply({input + first * channels, count, channels, channels, 1}, weights + out / kBlock * per_block, width, sums, false);
+        multiply({input + first * channels, count, channels, channels, 1}, weights + int64_t(out) * channels, width, sums, false);
         for (int pixel = 0; pixel < count; ++pixel) {
           float* to = output + (first + pixel) * outs + out;
           for_each_vector(width, [&](int c, auto lanes) {

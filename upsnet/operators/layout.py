@@ -35,6 +35,17 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
 
+def is_cpu_float32(tensor: Tensor) -> bool:
+    """Whether a layer would now compute on this tensor in float32, on a CPU that has our kernels, outside a trace."""
+    if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+        return False
+    return tensor.dtype == torch.float32 and backends.takes_cpu_kernel(tensor.device, tensor.dtype)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
 def in_memory_order(tensor: Tensor) -> Tensor:
     """A flat view. Horovod takes only contiguous tensors, and fused optimisers on the CPU would copy the others."""
     return tensor.detach().as_strided([tensor.numel()], [1])

@@ -13,15 +13,14 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from upsnet.nms import backends
+from upsnet.operators.layout import is_cpu_float32, needs_gradient
 
 LEAST_PRODUCTS = 1 << 24  # with fewer, preparing the call costs more than it saves
 
 
 def quick_linear(like: Tensor) -> AbstractContextManager[object]:
     """A block around linear layers whose input is like this tensor."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or like.requires_grad or like.dtype != torch.float32:
-        return nullcontext()
-    if not backends.takes_cpu_kernel(like.device, like.dtype) or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or like.requires_grad or not is_cpu_float32(like):
         return nullcontext()
     return _ThroughOneDnn() if has_one_dnn() else nullcontext()
 
@@ -33,8 +32,7 @@ def has_one_dnn() -> bool:
 
 class _ThroughOneDnn(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) == 3 and args[0].numel() * len(args[1]) >= LEAST_PRODUCTS:
-            is_trained = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in args)
-            if not is_trained:
-                return torch.ops.mkldnn._linear_pointwise(args[0], args[1].contiguous(), args[2], "none", [], "")
+        is_large = func is F.linear and len(args) == 3 and args[0].numel() * len(args[1]) >= LEAST_PRODUCTS
+        if is_large and not needs_gradient(*args):
+            return torch.ops.mkldnn._linear_pointwise(args[0], args[1].contiguous(), args[2], "none", [], "")
         return func(*args, **(kwargs or {}))

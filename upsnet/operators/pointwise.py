@@ -8,19 +8,16 @@ import torch
 from torch import Tensor
 
 from upsnet.nms import backends
-from upsnet.operators.layout import empty_channels_last, to_kernel
+from upsnet.operators.layout import empty_channels_last, is_cpu_float32, needs_gradient, to_kernel
 
 LEAST_BYTES = 1 << 25  # glibc reuses smaller blocks
 
 
 def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether to prefer `conv1x1` to torch's convolution."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or not is_cpu_float32(input) or needs_gradient(input, weight, bias):
         return False
-    if input.dtype != torch.float32 or not backends.takes_cpu_kernel(input.device, input.dtype):
-        return False
-    is_trained = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (input, weight, bias))
-    return not is_trained and input.nbytes * len(weight) >= LEAST_BYTES * input.shape[1]
+    return input.nbytes * len(weight) >= LEAST_BYTES * input.shape[1]
 
 
 @torch.library.custom_op("upsnet::conv1x1", mutates_args=(), device_types="cpu")

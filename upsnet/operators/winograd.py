@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from upsnet.nms import backends
-from upsnet.operators.layout import empty_channels_last, to_kernel
+from upsnet.operators.layout import empty_channels_last, is_cpu_float32, to_kernel
 
 # With less, or with under two pixels for each channel, the transforms cost more than they save.
 LEAST_CHANNELS, LEAST_PIXELS = 32, 384
@@ -17,9 +17,7 @@ LEAST_CHANNELS, LEAST_PIXELS = 32, 384
 
 def is_faster(input: Tensor, weight: Tensor) -> bool:
     """Whether to prefer `conv3x3` to torch's convolution, for a 3x3 kernel of stride 1 and padding 1."""
-    if input.dtype != torch.float32 or not backends.takes_cpu_kernel(input.device, input.dtype):
-        return False
-    if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu") or weight.shape[1] < LEAST_CHANNELS:
+    if not is_cpu_float32(input) or weight.shape[1] < LEAST_CHANNELS:
         return False
     # A compiled graph must serve every size.
     return torch.compiler.is_compiling() or input.numel() >= max(LEAST_PIXELS, 2 * input.shape[1]) * input.shape[1]
