@@ -29,8 +29,8 @@ def places(value):
         yield from places(value[key])
 
 
-def mutate(content, rng):
-    for container, key in rng.sample(list(places(content)), rng.randint(1, 3)):
+def mutate(content, rng, most=4):
+    for container, key in rng.sample(list(places(content)), rng.randint(1, most)):
         if isinstance(container, dict) and rng.random() < 0.2:
             del container[key]
         elif isinstance(container[key], str) and container[key] and rng.random() < 0.5:
@@ -66,16 +66,17 @@ def use(root):
 @pytest.mark.parametrize("make", [with_masks, panoptic])
 def test_mutated_annotations(tmp_path, make, rounds):
     file, refused = write(tmp_path, make(names(2))), 0
-    for seed in range(rounds):
+    cases = [(seed, most) for seed in range(rounds) for most in (1, 4)]  # four changes often wreck the structure
+    for seed, most in cases:
         content = make(names(2))
-        mutate(content, random.Random(seed))
+        mutate(content, random.Random(seed), most)
         save_json(file, content)
         try:
             use(tmp_path)
         except InputError as error:
-            assert str(tmp_path) in str(error), f"seed {seed}"
+            assert str(tmp_path) in str(error), f"seed {seed}, up to {most} changes"
             refused += 1
-    assert 0 < refused < rounds / 2, "most files must get as far as the checks in `use`"
+    assert 0 < refused < len(cases) / 2, "most files must get as far as the checks in `use`"
 
 
 @pytest.mark.filterwarnings("ignore")  # Pillow's, about what it tolerates
