@@ -11,7 +11,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from tools import peer_harness as harness
 from upsnet.config import TrainConfig
 from upsnet.model import ParameterGroup
-from upsnet.training.solver import Solver
+from upsnet.training.optimizer import Optimizer
 
 COLOURS = {7: (200, 0, 0), 70_000: (0, 200, 0)}  # of the image, by segment id
 
@@ -63,7 +63,7 @@ def test_the_peers_get_our_muon(shape):
     torch.manual_seed(0)
     theirs = copy.deepcopy(ours := torch.nn.Parameter(torch.randn(shape)))
     config = TrainConfig(optimizer="muon", weight_decay=0.05)
-    solver, muon = Solver({"w": ours}, {"w": ParameterGroup(hidden_matrix=True)}, config), harness.Muon([theirs])
+    solver, muon = Optimizer({"w": ours}, {"w": ParameterGroup(hidden_matrix=True)}, config), harness.Muon([theirs])
     for _ in range(3):
         theirs.grad = torch.randn(shape)
         solver.update({"w": theirs.grad}, 0.1)

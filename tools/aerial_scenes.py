@@ -3,7 +3,7 @@
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from pathlib import Path
 
-from upsnet.data.aerial_scenes import write_aerial_scenes
+from upsnet.data.scenes.aerial import write_aerial_scenes
 
 
 def main() -> None:

@@ -26,12 +26,12 @@ import numpy as np
 import psutil
 
 from upsnet.config import load_config
-from upsnet.data.fitting import fit_to_data
-from upsnet.data.images import encode_ids
-from upsnet.data.loader import Loader
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.dataset.loader import Loader
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
-from upsnet.data.regions import Regions
-from upsnet.data.samples import TrainingSamples
+from upsnet.io.images import encode_ids
+from upsnet.structures.regions import Regions
 
 SEGMENTS = 11  # in an image, as in COCO's panoptic labels
 POINTS = 27  # of a polygon, as in COCO's instances

@@ -25,7 +25,7 @@ from upsnet.config.changes import settings
 from upsnet.data.opening import open_validation
 from upsnet.data.split import Split
 from upsnet.evaluation.metrics import mean_percent
-from upsnet.evaluation.panoptic_quality import Tally, tally
+from upsnet.evaluation.panoptic_quality import PQStat, tally
 from upsnet.evaluation.ranks import evenly_spaced
 from upsnet.export.check import agreeing_pixels
 from upsnet.export.exporter import export_model
@@ -40,7 +40,7 @@ REWRITE = """
 import json, sys, pathlib, safetensors.torch
 from upsnet.config import Config
 from upsnet.config.loading import fields, updated
-from upsnet.structures import Categories, Category
+from upsnet.structures.categories import Categories, Category
 from upsnet.weights.model_file import save_model
 values, classes = json.load(sys.stdin)
 config = updated(Config(), {k: v for k, v in values.items() if k in fields() and k.startswith(("model.", "test."))})
@@ -71,7 +71,7 @@ print(json.dumps([ready, ready_cpu, seconds[1:], peak]))
 
 def agreement(weights: Path, file: Path, split: Split) -> None:
     predictors = upsnet.load(weights, "cpu", WHOLE), upsnet.load(file)
-    totals, shares, stuff = [Tally.empty(len(split.categories))] * 2, [], split.categories.num_stuff
+    totals, shares, stuff = [PQStat.empty(len(split.categories))] * 2, [], split.categories.num_stuff
     for truth in map(split.read, range(len(split))):
         wanted, found = (predictor.predict(truth.image) for predictor in predictors)
         totals = [total + tally(truth, each) for total, each in zip(totals, (wanted, found), strict=True)]

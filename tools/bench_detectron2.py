@@ -51,8 +51,8 @@ def make_case(root: str, foreground: int) -> dict[str, Any]:
     from safetensors.torch import load_file
 
     from upsnet.config import load_config
+    from upsnet.data.dataset.samples import TrainingSamples
     from upsnet.data.opening import open_training
-    from upsnet.data.samples import TrainingSamples
     from upsnet.operators.boxes import iou
 
     config = load_config("r50_coco", [f"data.root={root}"])
@@ -84,8 +84,9 @@ def make_case(root: str, foreground: int) -> dict[str, Any]:
 def upsnet_side(case: dict[str, Any]) -> Side:
     from upsnet.config import load_config
     from upsnet.model import UPSNet
-    from upsnet.structures import Batch, Categories, Category, Images, Sample, Target
-    from upsnet.training.solver import Solver, trainable
+    from upsnet.structures.batch import Batch, Images, Sample, Target
+    from upsnet.structures.categories import Categories, Category
+    from upsnet.training.optimizer import Optimizer, trainable
     from upsnet.weights.initial import initialise
 
     config, seen = load_config("r50_coco", ["test.score_threshold=0"]), {}
@@ -93,7 +94,7 @@ def upsnet_side(case: dict[str, Any]) -> Side:
     model: Any = UPSNet(config.model, Categories(tuple(categories)))
     initialise(model, config)
     parameters = trainable(model.to(DEVICE))
-    solver = Solver(parameters, model.parameter_groups(), config.train)
+    solver = Optimizer(parameters, model.parameter_groups(), config.train)
     image = case["image"].permute(1, 2, 0).contiguous()
     batch = Batch.collate(
         [Sample(image, Target(case["ids"], case["classes"], case["boxes"], torch.zeros(0, 4), 0), "")]

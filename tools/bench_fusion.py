@@ -17,7 +17,7 @@ from pycocotools import mask as coco_mask
 from upsnet.data.opening import open_validation
 from upsnet.evaluation.masks import detected_instances
 from upsnet.evaluation.metrics import mean_percent
-from upsnet.evaluation.panoptic_quality import Tally, tally
+from upsnet.evaluation.panoptic_quality import PQStat, tally
 from upsnet.inference.predictor import Predictor, as_prediction, build_predictor, configure
 from upsnet.model import Detections, Segmentation
 from upsnet.weights.model_file import read_model
@@ -66,7 +66,7 @@ def main() -> None:
     predictor = build_predictor(stored, config, None)
     split = open_validation(config.data, categories, stored.config.data)
 
-    totals: dict[tuple[float, str], Tally] = defaultdict(lambda: Tally.empty(len(categories)))
+    totals: dict[tuple[float, str], PQStat] = defaultdict(lambda: PQStat.empty(len(categories)))
     for truth in map(split.read, range(len(split))):
         for way, found in both_ways(predictor, truth.image, args.thresholds or [config.test.score_threshold]).items():
             totals[way] += tally(truth, as_prediction(truth.image, found, categories))

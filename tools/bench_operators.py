@@ -77,9 +77,9 @@ def clustered_rpn(device: torch.device) -> RpnOutput:
 @torch.no_grad()
 def trained_rpn(path: Path, picture: Path | None, device: torch.device) -> RpnOutput:
     """Unless given a picture, the model sees a mosaic of generated scenes, each of the size that it tests at."""
-    from upsnet.data.images import read_image
+    from upsnet.io.images import read_image
     from upsnet.data.scenes import write_scenes
-    from upsnet.structures import Images
+    from upsnet.structures.batch import Images
     from upsnet.weights.model_file import read_model
 
     stored = read_model(path)

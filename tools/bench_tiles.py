@@ -33,18 +33,18 @@ from torch.nn import functional as F
 
 import upsnet
 from upsnet import cli
-from upsnet.categories import Categories, Category
 from upsnet.config import TestConfig, load_config
 from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_validation
-from upsnet.data.scenes import write_scenes
 from upsnet.data.split import Split
-from upsnet.data.transforms import resize, resize_ids
 from upsnet.evaluation.metrics import mean_percent
-from upsnet.evaluation.panoptic_quality import Tally, tally
+from upsnet.evaluation.panoptic_quality import PQStat, tally
 from upsnet.inference.predictor import Predictor, as_prediction, build_predictor
-from upsnet.model import Detections, Raw, Segmentation, UPSNet
+from upsnet.io.resizing import resize, resize_ids
+from upsnet.model import Detections, ModelOutput, Segmentation, UPSNet
 from upsnet.model.outputs import MASK_SIZE, Slots
+from upsnet.data.scenes import write_scenes
+from upsnet.structures.categories import Categories, Category
 from upsnet.weights.model_file import read_model, save_model
 
 PARTS = ("outlines", "mosaics", "time", "memory")
@@ -81,7 +81,7 @@ def under(predictor: Predictor, **settings: object) -> Predictor:
 def quality(pairs: Iterable[tuple[Labelled, Segmentation]], categories: Categories) -> list[float]:
     """PQ over all classes, things and stuff."""
     tallies = (tally(truth, as_prediction(truth.image, found, categories)) for truth, found in pairs)
-    pq, stuff = sum(tallies, Tally.empty(len(categories))).qualities()["pq"], categories.num_stuff
+    pq, stuff = sum(tallies, PQStat.empty(len(categories))).qualities()["pq"], categories.num_stuff
     return [mean_percent(part) or 0 for part in (pq, pq[stuff:], pq[:stuff])]
 
 
@@ -165,7 +165,7 @@ def discs(side: int) -> np.ndarray:
     return np.pad(cell, ((0, side - PITCH), (0, side - PITCH), (0, 0)), mode="wrap")
 
 
-def stand_in(model: UPSNet, pixels: Tensor, sizes: Tensor, test: TestConfig, for_ap: bool = False) -> Raw:
+def stand_in(model: UPSNet, pixels: Tensor, sizes: Tensor, test: TestConfig, for_ap: bool = False) -> ModelOutput:
     """In place of `UPSNet.forward`, for a batch of one: each red blob is an object of the last class."""
     (red,) = model.geometry.pad(pixels)[..., 0].cpu() > 128
     semantic = torch.zeros(1, len(model.categories), red.shape[0] // 4, red.shape[1] // 4)
@@ -175,7 +175,7 @@ def stand_in(model: UPSNet, pixels: Tensor, sizes: Tensor, test: TestConfig, for
     along, count = torch.linspace(-1, 1, MASK_SIZE), len(boxes)
     masks = (5 - 5 * along.hypot(along[:, None])).expand(count, -1, -1)
     found = Detections(boxes, torch.full((count,), 0.9), torch.full((count,), len(model.categories) - 1), masks)
-    return Raw(semantic, sizes, Slots.of(found))
+    return ModelOutput(semantic, sizes, Slots.of(found))
 
 
 def untrained_model(path: Path, classes: int) -> Path:

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 from upsnet.training.guard import Guard, Health
-from upsnet.training.solver import trainable
+from upsnet.training.optimizer import trainable
 from upsnet.weights.model_file import StoredModel, read_model
 
 LINES = 5  # of the log

@@ -17,15 +17,15 @@ import torch
 from torch import Tensor
 
 from upsnet.config import load_config
-from upsnet.data.fitting import fit_to_data
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
-from upsnet.data.samples import TrainingSamples
 from upsnet.model import UPSNet
 from upsnet.model.precision import with_tf32
 from upsnet.nms.backends import gpu_branch
 from upsnet.nms.choice import SETTING
 from upsnet.operators import Proposals
-from upsnet.structures import Batch
+from upsnet.structures.batch import Batch
 from upsnet.weights.initial import initialise
 
 # Relative. Rounding also switches a few ReLUs, which moves gradients more than losses.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 import upsnet
-from upsnet.cluster.devices import unusable_gpu
+from upsnet.distributed.devices import unusable_gpu
 
 # Run in a process of its own, since a Horovod that was built for another torch can crash on import.
 _HOROVOD_PROBE = """

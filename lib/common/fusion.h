@@ -1,4 +1,4 @@
-// The arguments of the panoptic head at inference, and how both devices read them. upsnet/model/panoptic_head.py states
+// The arguments of the panoptic head at inference, and how both devices read them. upsnet/model/upsnet/panoptic_head.py states
 // the formula. Axis 0 is x, and axis 1 is y.
 #pragma once
 

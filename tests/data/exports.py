@@ -8,8 +8,8 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from upsnet.config import DataConfig
-from upsnet.data.images import encode_ids
 from upsnet.data.opening import open_training
+from upsnet.io.images import encode_ids
 
 HEIGHT, WIDTH = 24, 32
 ROAD, CAR, DOG = 1, 2, 3

@@ -25,7 +25,7 @@ from tests.data.exports import (
     write,
 )
 from upsnet.config import DataConfig
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.shapes import MAX_POINTS
 from upsnet.errors import InputError
 

@@ -6,8 +6,8 @@ import tifffile
 
 from tests.data.exports import HEIGHT, WIDTH, instances, open_train, write
 from upsnet.config import DataConfig, ModelConfig
-from upsnet.data.appearance import vary_appearance
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.dataset.appearance import vary_appearance
+from upsnet.data.dataset.samples import TrainingSamples
 
 EVERYTHING = {"brightness": (0.25, 1.5), "contrast": (0.5, 1.5), "color": 0.4, "blur": 2, "noise": 0.3}
 KINDS = {"rgb": None, **{f"{n} deep": [(1000 * k - 500, 1100 * k + 400) for k in range(n)] for n in (1, 2, 3, 5, 16)}}

@@ -8,8 +8,8 @@ from tests.data.exports import DOG, annotation, id_map, instances, names, panopt
 from upsnet.commands.check_data import check_data
 from upsnet.data import listing
 from upsnet.data.formats import coco
-from upsnet.data.images import encode_ids, read_image
 from upsnet.data.index import Index
+from upsnet.io.images import encode_ids, read_image
 from upsnet.storage.cache import cache_folder
 
 

@@ -5,9 +5,9 @@ from tests.data.exports import HEIGHT, PICTURE, WIDTH, open_train, panoptic, pic
 from tests.data.exports import id_map as panoptic_ids
 from upsnet.config import DataConfig
 from upsnet.data.formats.cityscapes import CITYSCAPES
-from upsnet.data.images import encode_ids
 from upsnet.data.opening import open_training, open_validation
 from upsnet.errors import InputError
+from upsnet.io.images import encode_ids
 
 NAME = "ulm_000001_000019"
 # Road, sky, two cars, a crowd of cars, a person; then ignored: ego vehicle, a caravan, parking.

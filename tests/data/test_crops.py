@@ -8,13 +8,13 @@ import torch
 
 from tests.data.exports import CAR, DOG
 from tests.data.rectangles import SHADES, rectangles, scattered
-from upsnet.categories import VOID
 from upsnet.config import DataConfig, ModelConfig
-from upsnet.data import augmentation
-from upsnet.data.decoded import DecodedImages
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.dataset import augmentation
+from upsnet.data.dataset.decoded import DecodedImages
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.split import Split
-from upsnet.data.transforms import resize
+from upsnet.io.resizing import resize
+from upsnet.structures.categories import VOID
 
 
 def drawn(split, count, model=None, **settings):

@@ -10,11 +10,11 @@ from tests.data.rectangles import rectangles, scattered
 from upsnet.commands.check_data import check_data
 from upsnet.config import load_config
 from upsnet.config.root import FITTED_KEYS
-from upsnet.data.aerial_scenes import write_aerial_scenes
-from upsnet.data.fitting import fit_to_data
-from upsnet.data.object_layout import ObjectLayout
-from upsnet.data.orientation import has_no_up
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.autoconfig.object_layout import ObjectLayout
+from upsnet.data.autoconfig.orientation import has_no_up
+from upsnet.data.dataset.samples import TrainingSamples
+from upsnet.data.scenes.aerial import write_aerial_scenes
 from upsnet.data.scenes import write_scenes
 
 # A fifth of the usual sizes, so that the images can be small.

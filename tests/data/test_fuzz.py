@@ -7,12 +7,12 @@ import pytest
 from tests.data.exports import HEIGHT, instances, names, panoptic, rle, save_image, save_json, write
 from upsnet.config import Config, DataConfig
 from upsnet.config.root import FITTED_KEYS
-from upsnet.data.channels import UnreadableImage
-from upsnet.data.fitting import fit_to_data
-from upsnet.data.images import read_header, read_ids, read_image
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
-from upsnet.data.samples import TrainingSamples
 from upsnet.errors import InputError
+from upsnet.io.channels import UnreadableImage
+from upsnet.io.images import read_header, read_ids, read_image
 
 ODD_VALUES = [
     *(None, True, 0, 1, 2, -1, 0.5, 31.7, 70_001, 2**31, -(2**63), 10**30, 10**400, 1e308, float("nan"), float("inf")),

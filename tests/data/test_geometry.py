@@ -5,7 +5,7 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from upsnet.data import shapes
-from upsnet.data.regions import Regions
+from upsnet.structures.regions import Regions
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # pycocotools' decode
 

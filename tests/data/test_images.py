@@ -10,10 +10,10 @@ from PIL import Image, ImageOps
 
 from tests.data.exports import HEIGHT, WIDTH, id_map, instances, names, open_train, panoptic, save_image, write
 from upsnet.config import DataConfig
-from upsnet.data.channels import UnreadableImage
-from upsnet.data.images import MAX_SIDE, encode_ids, read_header, read_ids, read_image
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.errors import InputError
+from upsnet.io.channels import UnreadableImage
+from upsnet.io.images import MAX_SIDE, encode_ids, read_header, read_ids, read_image
 
 RAMP = np.add.outer(3 * np.arange(HEIGHT), 5 * np.arange(WIDTH)).astype(np.uint8)
 COLOUR = np.dstack([RAMP, 255 - RAMP, np.full_like(RAMP, 90)])

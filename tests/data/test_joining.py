@@ -8,8 +8,8 @@ import pytest
 from tests.data.exports import PICTURE, WIDTH, instances, open_train, panoptic, picture, save_image, save_json, write
 from upsnet.config import Config, DataConfig, load_config
 from upsnet.config.loading import config_from_tree
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training, open_training_as, open_validation
-from upsnet.data.samples import TrainingSamples
 from upsnet.errors import InputError
 from upsnet.storage.ownership import PREDICTIONS_MARK, open_output
 

@@ -13,7 +13,7 @@ from tests.data.exports import HEIGHT, WIDTH, open_train, picture, polygon, save
 from upsnet.data import shapes
 from upsnet.data.formats import IGNORED, Crowd, Source, register_format, table
 from upsnet.errors import InputError
-from upsnet.structures import VOID
+from upsnet.structures.categories import VOID
 
 EXAMPLE = Path(__file__).parents[2] / "examples/circle_format.py"
 

@@ -23,10 +23,10 @@ from tests.data.exports import (
     write,
 )
 from upsnet.config import DataConfig
-from upsnet.data.images import encode_ids
 from upsnet.data.opening import open_training, open_validation
 from upsnet.errors import InputError
-from upsnet.structures import VOID
+from upsnet.io.images import encode_ids
+from upsnet.structures.categories import VOID
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 DOG_IGNORED = [("car", 80), ("car", 144), ("road", 392)]

@@ -9,7 +9,7 @@ from pycocotools.coco import COCO
 
 from tests.data.exports import picture
 from upsnet.config import DataConfig, load_config
-from upsnet.data.fitting import fit_to_data
+from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.opening import open_training, open_validation
 from upsnet.errors import InputError
 

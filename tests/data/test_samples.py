@@ -10,12 +10,12 @@ from torchvision.ops import box_iou, masks_to_boxes
 
 from tests.data.exports import id_map, instances, names, open_train, panoptic, save_image, write
 from upsnet.config import DataConfig, load_config
-from upsnet.data.anchor_fitting import anchor_overlaps
-from upsnet.data.fitting import fit_to_data
-from upsnet.data.object_layout import ObjectLayout
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.autoconfig.anchor_fitting import anchor_overlaps
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.autoconfig.object_layout import ObjectLayout
+from upsnet.data.dataset.samples import TrainingSamples
+from upsnet.io.resizing import resize_image, resized_shape
 from upsnet.data.scenes import write_scenes
-from upsnet.data.transforms import resize_image, resized_shape
 
 AUGMENTATIONS = {
     "plain": {},

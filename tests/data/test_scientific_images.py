@@ -16,18 +16,18 @@ from tests.evaluation.helpers import category, segments, write_split
 from tests.model.examples import TINY
 from upsnet.commands.check_data import check_data
 from upsnet.config import load_config
-from upsnet.data import fitting
-from upsnet.data.channels import UnreadableImage, for_model, for_training, is_out_of_range, to_rgb
-from upsnet.data.fitting import fit_to_data
-from upsnet.data.images import as_pixels, read_header, read_image, read_pixels
+from upsnet.data.autoconfig import fitting
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
-from upsnet.data.samples import TrainingSamples
-from upsnet.data.transforms import resize_image
 from upsnet.errors import InputError, with_remedy
 from upsnet.evaluation.ranks import Alone, Skipped, map_images
 from upsnet.inference.predictor import Predictor
+from upsnet.io.channels import UnreadableImage, for_model, for_training, is_out_of_range, to_rgb
+from upsnet.io.images import as_pixels, read_header, read_image, read_pixels
+from upsnet.io.resizing import resize_image
 from upsnet.model import UPSNet
-from upsnet.structures import Batch
+from upsnet.structures.batch import Batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stored as RGB with contiguous samples")
 SIZE = (24, 40)

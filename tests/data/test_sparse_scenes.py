@@ -5,7 +5,7 @@ import pytest
 
 import upsnet
 from tests.data.exports import open_train
-from upsnet.data.aerial_scenes import write_aerial_scenes
+from upsnet.data.scenes.aerial import write_aerial_scenes
 
 EXPERIMENT = """
 base: demo

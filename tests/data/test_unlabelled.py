@@ -9,10 +9,10 @@ from PIL import Image
 
 from tests.model.examples import TINY
 from upsnet.config import load_config
-from upsnet.data.fitting import fit_to_data
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
-from upsnet.data.samples import TrainingSamples
-from upsnet.structures import VOID
+from upsnet.structures.categories import VOID
 
 
 def fitted(root, ground_from, *overrides):

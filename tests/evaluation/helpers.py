@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 from upsnet.config import DataConfig, ModelConfig, TestConfig, load_config
-from upsnet.data.images import UnreadableImage
 from upsnet.data.opening import open_validation
 from upsnet.evaluation.evaluate import evaluate_split
 from upsnet.evaluation.identity import Data, Identity, Weights
 from upsnet.evaluation.ranks import Alone
+from upsnet.io.images import UnreadableImage
 from upsnet.model import Detections, Segmentation, UPSNet
 from upsnet.weights.model_file import save_model
 

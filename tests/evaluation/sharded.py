@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.evaluation.helpers import Copyist, evaluate, validation
-from upsnet.cluster.job import join
+from upsnet.distributed.job import join
 
 if __name__ == "__main__":
     with join() as cluster:

@@ -11,7 +11,7 @@ from upsnet.commands.disputes import report_disputes
 from upsnet.config import Config, DataConfig
 from upsnet.evaluation import disputes
 from upsnet.evaluation.disputes import Opinions, rank
-from upsnet.structures import VOID, Categories, Category
+from upsnet.structures.categories import VOID, Categories, Category
 
 
 def classes(stuff, things):

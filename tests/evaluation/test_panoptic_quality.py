@@ -7,7 +7,7 @@ from upsnet.data.labels import Labelled
 from upsnet.evaluation.metrics import semantic_overlap
 from upsnet.evaluation.panoptic_quality import tally
 from upsnet.inference.prediction import Prediction
-from upsnet.structures import Categories, Category
+from upsnet.structures.categories import Categories, Category
 
 CATEGORIES = Categories((Category(7, "road", False), Category(3, "car", True), Category(0, "dog", True)))
 

@@ -10,12 +10,12 @@ import upsnet
 from tests.evaluation.helpers import RELEASE, category, segments, validation, write_split
 from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
-from upsnet.data.scenes import write_scenes
 from upsnet.evaluation import tuning
-from upsnet.evaluation.panoptic_quality import Tally, tally
+from upsnet.evaluation.panoptic_quality import PQStat, tally
 from upsnet.evaluation.tuning import AREA_LIMITS, THRESHOLDS, best_settings, try_settings, tune
 from upsnet.inference.predictor import as_prediction
-from upsnet.structures import Categories, Category
+from upsnet.data.scenes import write_scenes
+from upsnet.structures.categories import Categories, Category
 
 MODEL = RELEASE / "finished/model.safetensors"
 BOTH = TuneConfig(score_threshold=True, stuff_area_limit=True)
@@ -38,7 +38,7 @@ def trials(counts, peaks, best_limit=256):
     quality[..., 0] = 1 - abs(np.log2(np.maximum(AREA_LIMITS, 8) / best_limit)) / 20
     quality[..., 1:] = 1 - abs(np.array(THRESHOLDS)[:, None, None] - peaks)
     tp = np.broadcast_to([50, *counts], quality.shape)
-    return Tally(tp * quality, tp, 0 * tp, 0 * tp)
+    return PQStat(tp * quality, tp, 0 * tp, 0 * tp)
 
 
 def test_common_classes_get_their_own_threshold_and_rare_ones_the_common():
@@ -75,7 +75,7 @@ def test_only_what_is_asked_for_and_has_evidence_is_tuned():
 
 
 def test_of_equally_good_area_limits_the_nearest_to_the_untuned_one_is_taken():
-    flat = Tally(*np.ones((4, len(THRESHOLDS), len(AREA_LIMITS), len(CLASSES))))
+    flat = PQStat(*np.ones((4, len(THRESHOLDS), len(AREA_LIMITS), len(CLASSES))))
     assert best_settings(flat, CLASSES, TestConfig(stuff_area_limit=500), BOTH)["test.stuff_area_limit"] == 512
 
 

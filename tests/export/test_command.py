@@ -15,15 +15,15 @@ from PIL import Image
 import upsnet
 from tests.export.examples import RELEASE, save_lively_model
 from upsnet.cli import main
-from upsnet.compat.classes import numbered
 from upsnet.config import ModelConfig, TestConfig
 from upsnet.errors import InputError
 from upsnet.export import exporter
 from upsnet.export.check import agreeing_pixels
-from upsnet.inference.cautions import Cautions
 from upsnet.inference.prediction import Prediction
-from upsnet.model.fpn import FPN
+from upsnet.inference.warnings import InputWarnings
+from upsnet.model.upsnet.fpn import FPN
 from upsnet.report.comparison import compare, open_entrant
+from upsnet.weights.convert.classes import numbered
 from upsnet.weights.model_file import read_model
 
 TRAINED = RELEASE / "finished/model.safetensors"
@@ -210,5 +210,5 @@ def test_a_tiled_model_is_checked_on_images_of_about_a_tile(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(("count", "exported", "warns"), [(45, True, True), (45, False, False), (30, True, False)])
 def test_a_file_that_nears_its_cap_says_what_to_do(caplog, count, exported, warns):
-    Cautions(ModelConfig(), exported).check_count(count, TestConfig(max_instances=50), "photo")
+    InputWarnings(ModelConfig(), exported).check_count(count, TestConfig(max_instances=50), "photo")
     assert ["export it again" in message for message in caplog.messages] == [True] * warns

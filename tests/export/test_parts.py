@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from upsnet.compat.classes import numbered
 from upsnet.config import ModelConfig, TestConfig
-from upsnet.data.transforms import resize
 from upsnet.export import operators, panoptic_head, resizing
 from upsnet.export.graph import FLOAT, UINT8, Graph
 from upsnet.inference.onnx_session import Session
 from upsnet.inference.sizing import input_size
+from upsnet.io.resizing import resize
 from upsnet.model import Detections
-from upsnet.model.geometry import Geometry
-from upsnet.model.panoptic_head import fuse
+from upsnet.model.upsnet.geometry import Geometry
+from upsnet.model.upsnet.panoptic_head import fuse
 from upsnet.nms import padded_nms
 from upsnet.operators import pyramid_proposal, pyramid_roi_align
+from upsnet.weights.convert.classes import numbered
 
 STRIDES = [4, 8, 16, 32]
 

@@ -12,10 +12,10 @@ import pytest
 import upsnet
 from tests.export.examples import save_lively_model
 from tests.model.examples import BALANCED
-from upsnet.data.images import read_pixels
 from upsnet.export.check import agreeing_pixels
 from upsnet.export.exporter import export_model
 from upsnet.inference.prediction import Prediction
+from upsnet.io.images import read_pixels
 
 PAGE = Path(__file__).parents[2] / "docs/deployment.md"
 ONNX_RUNTIME, OPENVINO = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)

@@ -3,7 +3,7 @@ import pytest
 
 from tests.evaluation.helpers import save_untrained_model
 from upsnet.cli import main
-from upsnet.structures import Categories, Category
+from upsnet.structures.categories import Categories, Category
 
 
 @pytest.fixture(scope="package")

@@ -8,11 +8,11 @@ import torch
 
 import upsnet
 from tests.release.conftest import RELEASE
-from upsnet.data.transforms import resize
 from upsnet.errors import InputError
 from upsnet.inference.predictor import Predictor
 from upsnet.inference.tiles import cut_tiles
-from upsnet.model.tiling import Tiling
+from upsnet.inference.tiling.grid import Tiling
+from upsnet.io.resizing import resize
 
 TILES = {"test.scale": 1, "test.tile": 64}
 

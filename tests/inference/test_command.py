@@ -17,7 +17,7 @@ from tests.storage.full_disk import size_limit
 from upsnet.errors import UpsnetError
 from upsnet.inference import job
 from upsnet.inference.predictor import Predictor
-from upsnet.inference.video import write_video
+from upsnet.io.video import write_video
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.weights.model_file import read_model, save_model
 

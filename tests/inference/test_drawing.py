@@ -5,10 +5,10 @@ import pytest
 from PIL import ImageDraw
 
 from upsnet.errors import InputError
-from upsnet.inference import drawing
-from upsnet.inference.colors import class_colors
-from upsnet.inference.drawing import Style, draw
-from upsnet.structures import Categories, Category
+from upsnet.structures.categories import Categories, Category
+from upsnet.visualization import drawing
+from upsnet.visualization.colors import class_colors
+from upsnet.visualization.drawing import Style, draw
 
 GREY = np.full((300, 300, 3), 128, np.uint8)
 NOISE = np.random.default_rng(0).integers(0, 256, (300, 300, 3), np.uint8)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import ImageDraw
 
-from upsnet.inference import fonts
-from upsnet.inference.drawing import draw
-from upsnet.structures import Categories, Category
+from upsnet.structures.categories import Categories, Category
+from upsnet.visualization import fonts
+from upsnet.visualization.drawing import draw
 
 CAT = "\U000f732b"  # of private use, so that no font of this machine has it
 

@@ -6,8 +6,8 @@ import torch
 from tests.model.examples import TINY, lively_model, noise
 from upsnet.config import TestConfig, load_config
 from upsnet.config.changes import ADJUSTABLE_MODEL_KEYS, settings
-from upsnet.inference.origin import inference_settings
-from upsnet.structures import Images
+from upsnet.inference.provenance import inference_settings
+from upsnet.structures.batch import Images
 
 WORDS = {"model.backbone.weights": "other", "model.detection_losses": "balanced", "model.mask_head.max_rois": 1}
 

@@ -15,9 +15,10 @@ import upsnet
 from tests.inference.test_outlines import by_pixel_centres
 from tests.inference.test_writers import scene
 from tests.storage.full_disk import size_limit
-from upsnet.inference import drawing, json_text
+from upsnet.inference import json_text
 from upsnet.inference.json_text import json_pieces
 from upsnet.inference.prediction import Prediction
+from upsnet.visualization import drawing
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # inside pycocotools
 

@@ -18,16 +18,16 @@ from tests.evaluation.helpers import read_json, save_untrained_model
 from tests.inference.test_command import save, snapshot
 from tests.inference.test_outlines import by_pixel_centres
 from upsnet.config import DataConfig
-from upsnet.data.channels import to_rgb
 from upsnet.data.formats.brush import decode_brush
-from upsnet.data.images import read_image, read_pixels
 from upsnet.data.opening import open_training
 from upsnet.inference import writers
 from upsnet.inference.outlines import signed_area
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
 from upsnet.inference.writers.csv import _as_text
-from upsnet.structures import Categories, Category
+from upsnet.io.channels import to_rgb
+from upsnet.io.images import read_image, read_pixels
+from upsnet.structures.categories import Categories, Category
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # inside pycocotools
 

@@ -5,10 +5,11 @@ from pathlib import Path
 import torch
 from torchvision.ops import masks_to_boxes
 
-from upsnet.compat.classes import numbered
 from upsnet.config import load_config
 from upsnet.model import UPSNet
-from upsnet.structures import VOID, Sample, Target
+from upsnet.structures.batch import Sample, Target
+from upsnet.structures.categories import VOID
+from upsnet.weights.convert.classes import numbered
 
 TINY = Path(__file__).parents[1] / "tiny.yaml"
 PUBLISHED = ["model.inclusive_boxes=true", "model.rpn.round_anchors=true", "model.pixel_format=caffe"]

@@ -6,7 +6,8 @@ import torch
 
 from upsnet.config import load_config
 from upsnet.model import UPSNet
-from upsnet.structures import VOID, Batch, Categories, Category, Sample, Target
+from upsnet.structures.batch import Batch, Sample, Target
+from upsnet.structures.categories import VOID, Categories, Category
 
 TINY = Path(__file__).parents[1] / "tiny.yaml"
 STUFF, THINGS = 2, 3

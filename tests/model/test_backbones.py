@@ -15,8 +15,9 @@ from tests.model.scenes import batch_of, tiny_model
 from upsnet.cli import main
 from upsnet.config import load_config
 from upsnet.errors import InputError
-from upsnet.model import Backbone, backbone, register_backbone
-from upsnet.structures import Images
+from upsnet.model import Backbone, register_backbone
+from upsnet.model.backbones import base as backbone
+from upsnet.structures.batch import Images
 from upsnet.weights.initial import initialise
 from upsnet.weights.model_file import read_model, save_model
 from upsnet.weights.stem import adapted

@@ -12,10 +12,11 @@ from tests.model import reference
 from tests.model.examples import BALANCED, lively_model, scene
 from tests.model.test_losses import CASES, PORTRAIT, STREET
 from upsnet.config import TestConfig
-from upsnet.model import balanced
+from upsnet.model.upsnet import balanced
 from upsnet.operators.anchors import grid_anchors
 from upsnet.operators.boxes import clip, decode
-from upsnet.structures import VOID, Batch
+from upsnet.structures.batch import Batch
+from upsnet.structures.categories import VOID
 
 
 def parts(model, sample):

@@ -11,13 +11,13 @@ from tests.model.test_devices import answering_tolist
 from tests.operators.test_fusion import random_detections
 from tools.count_operations import operations
 from tools.host_waits import host_waits
-from upsnet.compat.classes import COCO
 from upsnet.config import TestConfig, load_config
-from upsnet.model import Raw, UPSNet
+from upsnet.model import ModelOutput, UPSNet
 from upsnet.model.outputs import Slots
 from upsnet.nms.backends import gpu_branch
 from upsnet.operators import deform_tiles
-from upsnet.structures import Batch
+from upsnet.structures.batch import Batch
+from upsnet.weights.convert.classes import COCO
 
 META = torch.device("meta")
 
@@ -41,7 +41,7 @@ def test_fusing_takes_under_100_operations_and_two_waits_for_any_number_of_insta
     test = TestConfig(score_threshold=0.1, stuff_area_limit=0, smooth_outlines=smooth)
     for count in (2, 100, 400):
         slots = Slots.of(random_detections(count, size, STUFF, THINGS))
-        raw = Raw(torch.randn(1, STUFF + THINGS, 16, 24), torch.tensor([size]), slots, for_ap=slots)
+        raw = ModelOutput(torch.randn(1, STUFF + THINGS, 16, 24), torch.tensor([size]), slots, for_ap=slots)
         with gpu_branch(kernels()) if kernels else torch.no_grad(), host_waits() as waits, operations() as counted:
             model.fuse(raw, test, [(50, 70)])
         costs.add((counted.total(), waits.total()))

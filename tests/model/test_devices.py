@@ -9,10 +9,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from tests.model.examples import BALANCED
 from tests.model.scenes import batch_of, tiny_model
 from tools.host_waits import host_waits
-from upsnet.compat.classes import COCO
 from upsnet.config import TestConfig, load_config
 from upsnet.model import UPSNet
-from upsnet.structures import Images
+from upsnet.structures.batch import Images
+from upsnet.weights.convert.classes import COCO
 
 
 def answering_tolist(kind, objects):

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from tools.count_operations import operations
 from upsnet.config import TrainConfig
-from upsnet.model.backbone import ParameterGroup
+from upsnet.model.backbones.base import ParameterGroup
 from upsnet.model.layers import Conv
-from upsnet.training.solver import Solver
+from upsnet.training.optimizer import Optimizer
 
 INPUT = torch.linspace(-1, 1, 4 * 12 * 12).view(1, 4, 12, 12)
 
@@ -32,7 +32,7 @@ def assert_up_to_date(conv):
 
 
 def solve(conv, optimizer):
-    solver = Solver({"weight": conv.weight}, {"weight": ParameterGroup()}, TrainConfig(optimizer=optimizer))
+    solver = Optimizer({"weight": conv.weight}, {"weight": ParameterGroup()}, TrainConfig(optimizer=optimizer))
     solver.update({"weight": torch.ones_like(conv.weight)}, lr=0.1)
 
 

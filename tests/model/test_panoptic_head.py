@@ -7,7 +7,7 @@ from tests.model import reference
 from tests.model.examples import PUBLISHED, lively_model, noise
 from tests.operators.test_fusion import assert_same, conventions, no_gradients  # noqa: F401
 from upsnet.config import TestConfig
-from upsnet.structures import Images
+from upsnet.structures.batch import Images
 
 
 def predict(model, image, original, test):

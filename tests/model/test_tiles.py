@@ -7,15 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from upsnet.compat.classes import numbered
 from upsnet.config import TestConfig
-from upsnet.model import Detections, Raw, blending, stitch
-from upsnet.model.blending import Blend
-from upsnet.model.geometry import Geometry, semantic_grid
-from upsnet.model.joining import join
+from upsnet.inference.tiling import blending
+from upsnet.inference.tiling.blending import Blend
+from upsnet.inference.tiling.grid import Tiling
+from upsnet.inference.tiling.joining import join
+from upsnet.model import Detections, ModelOutput, stitch
 from upsnet.model.outputs import Slots, TopLogits
-from upsnet.model.panoptic_head import fuse
-from upsnet.model.tiling import Tiling
+from upsnet.model.upsnet.geometry import Geometry, semantic_grid
+from upsnet.model.upsnet.panoptic_head import fuse
+from upsnet.weights.convert.classes import numbered
 
 CPU = torch.device("cpu")
 tilings = st.builds(
@@ -57,7 +58,9 @@ def segmented(raw, size, num_stuff=1, num_things=1, limit=0):
 def stitched(tiling, logits, ids=None):
     ids = torch.zeros(tiling.size) if ids is None else ids
     sizes = torch.tensor([[tiling.side] * 2])
-    return stitch((Raw(logits[None, :, *cells(w)], sizes, Slots.of(seen_in(ids[w]))) for w in tiling.windows), tiling)
+    return stitch(
+        (ModelOutput(logits[None, :, *cells(w)], sizes, Slots.of(seen_in(ids[w]))) for w in tiling.windows), tiling
+    )
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

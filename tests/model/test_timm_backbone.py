@@ -11,7 +11,7 @@ from tests.model.examples import noise
 from tests.model.scenes import TINY, batch_of, tiny_model
 from upsnet.config import load_config
 from upsnet.errors import InputError
-from upsnet.structures import Images
+from upsnet.structures.batch import Images
 from upsnet.weights.initial import check_start, initialise
 from upsnet.weights.model_file import save_model
 

@@ -10,8 +10,8 @@ from tests.model.scenes import batch_of, rectangles, tiny_model
 from upsnet.config import TestConfig
 from upsnet.config.model import BackboneConfig
 from upsnet.model import ResNet, merge
-from upsnet.model.sampling import pick, random_keys
-from upsnet.structures import Batch, Images
+from upsnet.model.upsnet.sampling import pick, random_keys
+from upsnet.structures.batch import Batch, Images
 
 CPU = torch.device("cpu")
 

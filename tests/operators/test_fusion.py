@@ -8,12 +8,13 @@ import torch
 from torch.nn import functional as F
 
 from tests.model import reference
-from upsnet.compat.classes import numbered
 from upsnet.config import TestConfig
-from upsnet.model import Detections, panoptic_blocks, panoptic_head, upsampling
-from upsnet.model.geometry import Geometry
+from upsnet.model import Detections, panoptic_blocks, upsampling
 from upsnet.model.outputs import TopLogits
-from upsnet.structures import VOID
+from upsnet.model.upsnet import panoptic_head
+from upsnet.model.upsnet.geometry import Geometry
+from upsnet.structures.categories import VOID
+from upsnet.weights.convert.classes import numbered
 
 conventions = pytest.mark.parametrize("inclusive", [False, True], ids=["continuous", "published"])
 outlines = pytest.mark.parametrize("smooth", [False, True], ids=["resized", "smooth"])

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from upsnet.model.layers import Conv
-from upsnet.model.mask_head import Upsample
+from upsnet.model.upsnet.mask_head import Upsample
 from upsnet.operators import pointwise
 from upsnet.operators.pointwise import conv1x1
 

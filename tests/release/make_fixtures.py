@@ -21,11 +21,11 @@ from safetensors.torch import load_file, save_file
 
 import upsnet
 from upsnet import cli
-from upsnet.compat.resnet import RULES
 from upsnet.config import Config, load_config
 from upsnet.config.loading import flatten
+from upsnet.model.backbones.base import ResNet
 from upsnet.data.scenes import write_scenes
-from upsnet.model.backbone import ResNet
+from upsnet.weights.convert.resnet import RULES
 
 FINISHED = """\
 output: finished

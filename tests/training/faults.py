@@ -23,15 +23,15 @@ from pathlib import Path
 
 import torch
 
-from upsnet.cluster import connected
-from upsnet.cluster.engine import Transfer
-from upsnet.cluster.failure import RankLost
-from upsnet.cluster.horovod_engine import HorovodEngine
-from upsnet.cluster.launcher import Launcher
-from upsnet.cluster.torch_engine import TorchEngine
-from upsnet.data.samples import TrainingSamples
+from upsnet.data.dataset.samples import TrainingSamples
+from upsnet.distributed import connected
+from upsnet.distributed.engine import Transfer
+from upsnet.distributed.failure import RankLost
+from upsnet.distributed.horovod_engine import HorovodEngine
+from upsnet.distributed.launcher import Launcher
+from upsnet.distributed.torch_engine import TorchEngine
 from upsnet.model import UPSNet
-from upsnet.structures import VOID
+from upsnet.structures.categories import VOID
 
 NAN = float("nan")
 

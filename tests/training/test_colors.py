@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tests.training.watching import stop_at
-from upsnet.categories import Categories
-from upsnet.inference.colors import class_colors
+from upsnet.structures.categories import Categories
+from upsnet.visualization.colors import class_colors
 from upsnet.weights.model_file import read_model
 
 

@@ -11,15 +11,15 @@ from torch._dynamo.utils import counters
 from tests.emulation import emulated_kernels
 from tests.model.scenes import rectangles, tiny_model
 from tests.nms.test_backends import CARD, card  # noqa: F401
-from upsnet.compat.classes import COCO
 from upsnet.config import load_config
 from upsnet.errors import UpsnetError
 from upsnet.model import UPSNet
 from upsnet.model.precision import with_tf32
 from upsnet.nms.backends import gpu_branch
 from upsnet.operators.deform_conv import CHOICE
-from upsnet.structures import Batch
+from upsnet.structures.batch import Batch
 from upsnet.training.compiling import CompiledTrunk
+from upsnet.weights.convert.classes import COCO
 
 # Every size to which an image with a shorter side of 800 and a longer one of at most 1333 is padded.
 WIDE = [(800, width) for width in range(800, 1345, 32)] + [(height, 1344) for height in range(192, 800, 32)]

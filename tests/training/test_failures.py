@@ -49,9 +49,9 @@ def test_a_hard_crash_names_the_rank_and_its_images(ranks_place, fault):
 BUSY_SURVIVOR = """
 import itertools, os, time, torch
 from pathlib import Path
-from upsnet.cluster.failure import RankLost
-from upsnet.cluster.horovod_engine import HorovodEngine
-from upsnet.cluster.launcher import Launcher
+from upsnet.distributed.failure import RankLost
+from upsnet.distributed.horovod_engine import HorovodEngine
+from upsnet.distributed.launcher import Launcher
 
 engine = HorovodEngine(Launcher.detect(), owns_process=True)
 engine.connect()

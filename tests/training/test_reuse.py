@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.training.jobs import assert_identical
-from upsnet.compat.classes import numbered
 from upsnet.config import TrainConfig, load_config
-from upsnet.data.fitting import fit_to_data
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.dataset.reuse import Reuse
 from upsnet.data.opening import open_training
-from upsnet.data.reuse import Reuse
 from upsnet.model import UPSNet
 from upsnet.training.frozen_maps import FrozenMaps
+from upsnet.weights.convert.classes import numbered
 
 FROZEN = ("model.backbone.frozen_stages=5", "train.sample_reuse=3", "train.steps=9", "train.validate_every=null")
 

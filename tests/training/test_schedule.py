@@ -5,9 +5,9 @@ import torch
 from torch.optim import lr_scheduler
 
 from tests.training.jobs import TINY
-from upsnet.cluster.ranks import Cluster
 from upsnet.config import TrainConfig, load_config
-from upsnet.structures import Categories, Category
+from upsnet.distributed.ranks import Cluster
+from upsnet.structures.categories import Categories, Category
 from upsnet.training import gradients
 from upsnet.training.schedule import learning_rate, never_decays
 from upsnet.training.state import DataIdentity, TrainingState

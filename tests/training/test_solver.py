@@ -5,7 +5,7 @@ import torch
 
 from upsnet.config import TrainConfig
 from upsnet.model import ParameterGroup
-from upsnet.training.solver import Solver, orthogonalised
+from upsnet.training.optimizer import Optimizer, orthogonalised
 
 
 def kernel():
@@ -18,7 +18,7 @@ def after_three_steps(optimizer, hidden_matrix, reference):
     start = kernel()
     ours, theirs = start.clone(), start.flatten(1).clone().requires_grad_()
     group = ParameterGroup(pretrained=False, lr_scale=1, bias=False, decays=True, hidden_matrix=hidden_matrix)
-    solver = Solver({"kernel": ours}, {"kernel": group}, TrainConfig(optimizer=optimizer, weight_decay=0.1))
+    solver = Optimizer({"kernel": ours}, {"kernel": group}, TrainConfig(optimizer=optimizer, weight_decay=0.1))
     reference = reference([theirs], lr=0.01, weight_decay=0.1)
     for gradient in (kernel() for _ in range(3)):
         solver.update({"kernel": gradient}, 0.01)
@@ -63,6 +63,6 @@ def test_orthogonalising_through_the_gram_matrix_equals_the_plain_steps(shape, r
 def test_a_pretrained_layers_rate_is_the_product_of_its_factors():
     groups = {"head": ParameterGroup(), "top": ParameterGroup(True), "deep": ParameterGroup(True, layers_above=2)}
     weights = {name: torch.zeros(1) for name in groups}
-    solver = Solver(weights, groups, TrainConfig(backbone_lr_factor=0.1, backbone_layer_decay=0.5))
+    solver = Optimizer(weights, groups, TrainConfig(backbone_lr_factor=0.1, backbone_layer_decay=0.5))
     solver.update({name: -torch.ones(1) for name in groups}, 1, backbone_warmth=0.4)
     assert [weight.item() for weight in weights.values()] == pytest.approx([1, 0.04, 0.01])

@@ -1,6 +1,6 @@
 import torch
 
-from upsnet.structures import Categories, Category
+from upsnet.structures.categories import Categories, Category
 
 
 def categories(stuff, things):

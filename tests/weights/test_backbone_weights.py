@@ -14,7 +14,7 @@ from tests.weights.examples import categories, vary
 from upsnet.config import load_config
 from upsnet.errors import InputError
 from upsnet.model import UPSNet
-from upsnet.structures import Images
+from upsnet.structures.batch import Images
 from upsnet.weights.hub import locate
 from upsnet.weights.initial import check_start, initialise
 

@@ -12,7 +12,7 @@ from upsnet.config import load_config, override
 from upsnet.errors import InputError
 from upsnet.model import UPSNet
 from upsnet.storage.integrity import with_checksum
-from upsnet.structures import Categories, Category
+from upsnet.structures.categories import Categories, Category
 from upsnet.weights.model_file import DamagedModelError, import_checkpoint, read_model, save_model
 from upsnet.weights.tensor_file import read_tensors
 

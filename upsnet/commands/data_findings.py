@@ -8,11 +8,11 @@ from rich.table import Column, Table
 
 from upsnet.config import Config
 from upsnet.console import console
-from upsnet.data.anchor_fitting import anchor_overlaps
-from upsnet.data.fitting import fit_to_data
-from upsnet.data.framing import MOSTLY_EMPTY
+from upsnet.data.autoconfig.anchor_fitting import anchor_overlaps
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.autoconfig.framing import MOSTLY_EMPTY
+from upsnet.data.autoconfig.object_layout import ObjectLayout, box_sides
 from upsnet.data.inspection import FATAL, Inspection
-from upsnet.data.object_layout import ObjectLayout, box_sides
 from upsnet.data.split import Split
 
 FORMAT_VERSION = 1

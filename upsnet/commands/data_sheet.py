@@ -8,15 +8,15 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from upsnet.data.channels import to_rgb
-from upsnet.data.images import UnreadableImage
 from upsnet.data.split import Split
-from upsnet.data.transforms import resize_image
 from upsnet.errors import InputError
-from upsnet.inference.drawing import draw
+from upsnet.io.channels import to_rgb
+from upsnet.io.images import UnreadableImage
+from upsnet.io.resizing import resize_image
 from upsnet.storage.atomic import shortened
 from upsnet.storage.cache import cache_folder
 from upsnet.storage.ownership import OutputFolder
+from upsnet.visualization.drawing import draw
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ def run(args: Namespace) -> None:
     from upsnet.report.evaluate import Evaluation, Request
 
     request = Request.checked(args.weights, args.settings, args.cfg)  # before the seconds that torch takes to import
-    from upsnet.cluster.job import join
+    from upsnet.distributed.job import join
     from upsnet.weights.onnx_file import is_exported
 
     keep_freed_memory()

@@ -15,7 +15,7 @@ from upsnet.errors import InputError, TerminatedError
 from upsnet.inference.writers import WRITERS, check_format
 
 if TYPE_CHECKING:
-    from upsnet.inference.drawing import Style
+    from upsnet.visualization.drawing import Style
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def run(args: Namespace) -> None:
 
 def _style(args: Namespace) -> "Style | None":
     """How the overlays are to look, or None if there are to be none."""
-    from upsnet.inference.drawing import Style
+    from upsnet.visualization.drawing import Style
 
     opacity = Style.opacity if args.opacity is None else args.opacity
     style = Style(opacity, args.outlines_only, tuple(args.hide), not args.no_labels, args.legend)

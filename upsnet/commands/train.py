@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from upsnet.cluster.launcher import Launcher
+    from upsnet.distributed.launcher import Launcher
 
     alone = Launcher.detect().alone
     if args.devices < 1 or (args.devices > 1 and not alone):
@@ -24,7 +24,7 @@ def run(args: Namespace) -> int:
     if alone:  # several ranks meet first, so that one speaks for all
         check_settings(args.settings, args.cfg)
     if args.devices > 1:
-        from upsnet.cluster.local_launcher import run_ranks
+        from upsnet.distributed.local_launcher import run_ranks
 
         command = [sys.executable, "-P", "-m", "upsnet", "train", "--cfg", args.cfg, *args.settings]
         return run_ranks(command, args.devices)

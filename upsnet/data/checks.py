@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-from upsnet.categories import VOID, Categories
 from upsnet.config import DataConfig
 from upsnet.data.classes import (
     background_class,
@@ -15,6 +14,7 @@ from upsnet.data.index import Index
 from upsnet.data.records import UNREADABLE
 from upsnet.data.split import Part, Split
 from upsnet.errors import InputError
+from upsnet.structures.categories import VOID, Categories
 
 log = logging.getLogger(__name__)
 

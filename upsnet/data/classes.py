@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from upsnet.categories import VOID, Categories, Category
 from upsnet.config import DataConfig
 from upsnet.data.index import Index
 from upsnet.data.labels import DROPPED
 from upsnet.data.records import ListedCategory
 from upsnet.errors import InputError
+from upsnet.structures.categories import VOID, Categories, Category
 
 BACKGROUND = "background"
 _PLACEHOLDERS = (BACKGROUND, "_background_", "__background__", "__ignore__")  # tools list these of their own accord

@@ -12,9 +12,9 @@ from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from upsnet.data.channels import UnreadableImage
-from upsnet.data.images import IMAGE_SUFFIXES
 from upsnet.data.records import spread
+from upsnet.io.channels import UnreadableImage
+from upsnet.io.images import IMAGE_SUFFIXES
 from upsnet.storage.ownership import LEDGER, PREDICTIONS_MARK, written_files
 
 ROLES = {"train": "train(ing)?", "val": "val|valid|validation|eval", "test": "test(ing)?"}

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from upsnet.data import shapes
-from upsnet.data.channels import UnreadableImage
-from upsnet.data.images import Header, size_mismatch
 from upsnet.data.label_values import read_mask
 from upsnet.data.records import (
     IGNORED,
@@ -24,6 +22,8 @@ from upsnet.data.records import (
     Role,
 )
 from upsnet.errors import InputError
+from upsnet.io.channels import UnreadableImage
+from upsnet.io.images import Header, size_mismatch
 
 if TYPE_CHECKING:
     from upsnet.data.listing import Listing

@@ -10,10 +10,8 @@ from typing import Literal
 
 import numpy as np
 
-from upsnet.categories import VOID, Categories
 from upsnet.config import DataConfig
-from upsnet.data.channels import DROPPED_BAND, Ranges, UnreadableImage, drops_a_band, for_training
-from upsnet.data.fitting import measure_pixel_ranges
+from upsnet.data.autoconfig.fitting import measure_pixel_ranges
 from upsnet.data.index import Index
 from upsnet.data.label_images import compare_with_pixels
 from upsnet.data.labels import DROPPED, Interpretation
@@ -23,6 +21,8 @@ from upsnet.data.records import UNREADABLE, Annotation, Entry, Problem, Problems
 from upsnet.data.selection import is_empty
 from upsnet.data.split import Split, read_entry
 from upsnet.errors import InputError
+from upsnet.io.channels import DROPPED_BAND, Ranges, UnreadableImage, drops_a_band, for_training
+from upsnet.structures.categories import VOID, Categories
 
 FATAL = "cannot_train"
 _BATCH = 128  # images between two updates of the progress bar

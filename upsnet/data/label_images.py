@@ -3,12 +3,12 @@
 import cv2
 import numpy as np
 
-from upsnet.data.channels import UnreadableImage
-from upsnet.data.images import read_ids
 from upsnet.data.label_values import read_binary, read_values
 from upsnet.data.records import NO_BOX, Annotation, Entry, Problem, Problems
-from upsnet.data.regions import Regions
 from upsnet.data.shapes import boxes_agree
+from upsnet.io.channels import UnreadableImage
+from upsnet.io.images import read_ids
+from upsnet.structures.regions import Regions
 
 
 def read_label(entry: Entry) -> np.ndarray:

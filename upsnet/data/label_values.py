@@ -12,8 +12,8 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from upsnet.data.images import MAX_PIXELS, UnreadableImage, open_image, read_ids
 from upsnet.data.shapes import BadShape
+from upsnet.io.images import MAX_PIXELS, UnreadableImage, open_image, read_ids
 
 _TIFF = (".tif", ".tiff")
 _FEW_VALUES = 6  # so few cannot be a photo's, nor a blurred edge's

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from upsnet.categories import VOID
 from upsnet.data import shapes
 from upsnet.data.label_images import read_label
 from upsnet.data.records import NO_CATEGORY, Annotation, Entry, Role
-from upsnet.data.regions import Regions
+from upsnet.structures.categories import VOID
+from upsnet.structures.regions import Regions
 
 DROPPED = -2  # in place of a class, for a category that counts as never drawn
 _PAINTED = 1 << 32  # above every value of a label image

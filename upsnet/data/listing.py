@@ -6,10 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from upsnet.data import shapes
-from upsnet.data.channels import UnreadableImage
 from upsnet.data.filenames import Finder, best_finder, stamp, walk
 from upsnet.data.image_labels import Id, ImageLabels, Meaning, Name
-from upsnet.data.images import IMAGE_SUFFIXES, Header, read_header
 from upsnet.data.label_images import decode_label, number_components
 from upsnet.data.records import (
     UNREADABLE,
@@ -23,8 +21,10 @@ from upsnet.data.records import (
     read_each,
     spread,
 )
-from upsnet.data.regions import Regions
+from upsnet.io.channels import UnreadableImage
+from upsnet.io.images import IMAGE_SUFFIXES, Header, read_header
 from upsnet.storage.atomic import replacing
+from upsnet.structures.regions import Regions
 
 __all__ = ["ImageLabels", "Listing", "Meaning", "Name", "hidden_text"]
 

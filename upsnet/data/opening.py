@@ -7,11 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from upsnet.categories import VOID, Categories
 from upsnet.config import DataConfig
 from upsnet.data import checks
 from upsnet.data.cache import open_index
-from upsnet.data.catalogue import HOLDOUT, Catalogue
 from upsnet.data.classes import (
     background_class,
     check_class_keys,
@@ -20,12 +18,14 @@ from upsnet.data.classes import (
     match_classes,
     with_ids_of,
 )
+from upsnet.data.discovery.catalogue import HOLDOUT, Catalogue
 from upsnet.data.index import Index
 from upsnet.data.labels import Interpretation
 from upsnet.data.records import Source
 from upsnet.data.selection import Parts, hold_out, is_empty, without_repeats
 from upsnet.data.split import Part, Split
 from upsnet.errors import InputError
+from upsnet.structures.categories import VOID, Categories
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from enum import Enum, IntEnum
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from upsnet.data.channels import UnreadableImage
+from upsnet.io.channels import UnreadableImage
 
 Box = tuple[float, float, float, float]  # continuous x1 y1 x2 y2
 NO_BOX: Box = (0, 0, 0, 0)

@@ -12,8 +12,8 @@ import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from upsnet.data.fields import as_integer, as_number
 from upsnet.data.records import NO_BOX, Box
+from upsnet.io.fields import as_integer, as_number
 
 MAX_POINTS = 100_000  # of one polygon
 MAX_PERIMETER = 2_000_000  # pixels; pycocotools allocates about 100 bytes for each

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from upsnet.categories import VOID, Categories
 from upsnet.data import shapes
-from upsnet.data.channels import UnreadableImage
-from upsnet.data.fields import as_key
-from upsnet.data.images import read_pixels
 from upsnet.data.index import Index
 from upsnet.data.labels import Interpretation, Labelled, may_be_an_object
 from upsnet.data.records import Entry, Role, Source, read_each, spread
+from upsnet.io.channels import UnreadableImage
+from upsnet.io.fields import as_key
+from upsnet.io.images import read_pixels
+from upsnet.structures.categories import VOID, Categories
 
 # `unlabelled_fraction` is measured at every start, on this many pixels, but within these numbers of images.
 _SAMPLED_PIXELS, _SAMPLED_IMAGES = 30_000_000, (8, 48)

@@ -10,7 +10,7 @@ from upsnet.data.split import Split
 from upsnet.evaluation.crops import JudgedImage, write_crops
 from upsnet.evaluation.identity import Identity
 from upsnet.evaluation.metrics import Scores, class_names, mean_percent
-from upsnet.evaluation.panoptic_quality import Tally
+from upsnet.evaluation.panoptic_quality import PQStat
 from upsnet.evaluation.records import ANALYSIS_JSON, Record, as_stored, as_text
 from upsnet.evaluation.verdicts import confusion_matrix, tally_of
 from upsnet.storage.ownership import OutputFolder
@@ -24,7 +24,7 @@ class Analysis:
     def __init__(self, split: Split) -> None:
         self._split, self._num_classes, self._num_stuff = split, len(split.categories), split.categories.num_stuff
         self._images: list[JudgedImage] = []
-        self._by_threshold: dict[float | None, Tally] = defaultdict(lambda: Tally.empty(self._num_classes))
+        self._by_threshold: dict[float | None, PQStat] = defaultdict(lambda: PQStat.empty(self._num_classes))
         self._threshold_images = 0
 
     def add(self, index: int, scores: Scores, png: Path, predicted_classes: np.ndarray) -> None:
@@ -49,7 +49,7 @@ class Analysis:
         }
         folder.write_text(ANALYSIS_JSON, as_text(as_stored(identity.as_record() | content), indent=None))
 
-    def _figures(self, tally: Tally) -> Record:
+    def _figures(self, tally: PQStat) -> Record:
         """PQ, and the counts of objects."""
         pq, things = tally.qualities()["pq"], slice(self._num_stuff, None)
         counts = {name: int(getattr(tally, name)[things].sum()) for name in ("tp", "fp", "fn")}

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from upsnet.categories import Categories
-from upsnet.data.channels import to_rgb
-from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.split import Split
 from upsnet.evaluation.examples import save_picture
 from upsnet.evaluation.records import Record
 from upsnet.evaluation.table import CAUSES
 from upsnet.evaluation.verdicts import Cause, CountedAs, points_lost
-from upsnet.inference.colors import class_colors
-from upsnet.inference.drawing import paint, resized, resized_ids
+from upsnet.io.channels import to_rgb
+from upsnet.io.images import UnreadableImage, read_ids
 from upsnet.storage.ownership import OutputFolder
+from upsnet.structures.categories import Categories
+from upsnet.visualization.colors import class_colors
+from upsnet.visualization.drawing import paint, resized, resized_ids
 
 log = logging.getLogger(__name__)
 

@@ -18,13 +18,13 @@ import cv2
 import numpy as np
 import torch
 
-from upsnet.categories import VOID, Categories
 from upsnet.console import progress
 from upsnet.data.labels import Labelled
-from upsnet.data.regions import Regions
 from upsnet.data.split import Split
 from upsnet.evaluation.ranks import Alone, Skipped, map_images
 from upsnet.inference.predictor import Predictor
+from upsnet.structures.categories import VOID, Categories
+from upsnet.structures.regions import Regions
 
 log = logging.getLogger(__name__)
 

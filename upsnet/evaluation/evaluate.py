@@ -11,9 +11,7 @@ import numpy as np
 
 from upsnet.config import Config
 from upsnet.console import progress
-from upsnet.data.channels import for_training
-from upsnet.data.fitting import unlabelled_advice
-from upsnet.data.images import encode_ids
+from upsnet.data.autoconfig.fitting import unlabelled_advice
 from upsnet.data.labels import Labelled
 from upsnet.data.records import UNREADABLE
 from upsnet.data.split import Split
@@ -23,15 +21,17 @@ from upsnet.evaluation.folders import choose_folder
 from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights
 from upsnet.evaluation.masks import detected_instances, labelled_instances
 from upsnet.evaluation.metrics import Metrics, Scores, Totals, class_areas, mean_percent, semantic_overlap
-from upsnet.evaluation.panoptic_quality import Tally, match_segments, tally
+from upsnet.evaluation.panoptic_quality import PQStat, match_segments, tally
 from upsnet.evaluation.ranks import Later, Ranks, Skipped, evenly_spaced, map_images
 from upsnet.evaluation.records import SUBMISSION, as_stored
 from upsnet.evaluation.results import Output, has_room, open_results
 from upsnet.evaluation.table import summary
 from upsnet.evaluation.verdicts import judge
 from upsnet.inference.onnx_predictor import OnnxPredictor
-from upsnet.inference.origin import inference_settings
 from upsnet.inference.predictor import Predictor, as_prediction
+from upsnet.inference.provenance import inference_settings
+from upsnet.io.channels import for_training
+from upsnet.io.images import encode_ids
 from upsnet.model import Segmentation
 from upsnet.storage.integrity import tensor_checksum
 
@@ -65,13 +65,13 @@ def validation_pq(predictor: Predictor, split: Split, cluster: Ranks, max_images
     Every rank must call it, and gets the same result. Unreadable images are left out.
     """
 
-    def score(index: int, truth: Labelled) -> Tally | Later[Tally]:
+    def score(index: int, truth: Labelled) -> PQStat | Later[PQStat]:
         prediction = as_prediction(truth.image, predictor.segment(truth.image), split.categories)
         return tally(truth, prediction) if _is_large(truth) else Later(partial(tally, truth, prediction))
 
     indices = evenly_spaced(len(split), max_images) if split.labelled else []
-    tallies = (outcome for outcome in map_images(score, split, indices, cluster) if isinstance(outcome, Tally))
-    pq, stuff = sum(tallies, Tally.empty(len(split.categories))).qualities()["pq"], split.categories.num_stuff
+    tallies = (outcome for outcome in map_images(score, split, indices, cluster) if isinstance(outcome, PQStat))
+    pq, stuff = sum(tallies, PQStat.empty(len(split.categories))).qualities()["pq"], split.categories.num_stuff
     return Quality(mean_percent(pq), mean_percent(pq[stuff:]), mean_percent(pq[:stuff]))
 
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from upsnet.data.channels import to_rgb
-from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.split import Split
 from upsnet.evaluation.identity import Identity
 from upsnet.evaluation.records import EXAMPLES_JSON, as_stored, as_text
-from upsnet.inference.drawing import draw, resized, resized_ids
 from upsnet.inference.prediction import Segment
+from upsnet.io.channels import to_rgb
+from upsnet.io.images import UnreadableImage, read_ids
 from upsnet.storage.integrity import file_checksum
 from upsnet.storage.ownership import OutputFolder
+from upsnet.visualization.drawing import draw, resized, resized_ids
 
 log = logging.getLogger(__name__)
 

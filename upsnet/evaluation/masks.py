@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from upsnet.categories import Categories
 from upsnet.data.labels import Labelled
 from upsnet.inference.coco_format import Record
 from upsnet.inference.measures import mask_in_box, measure, run_lengths
 from upsnet.model import Detections
+from upsnet.structures.categories import Categories
 
 
 def detected_instances(detections: Detections, shape: tuple[int, int]) -> list[Record]:

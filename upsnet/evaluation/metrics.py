@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from upsnet.categories import Categories
 from upsnet.data.labels import Labelled
 from upsnet.evaluation.average_precision import KINDS, THRESHOLDS, Matches, precision
-from upsnet.evaluation.panoptic_quality import Matching, Tally, count_pairs
+from upsnet.evaluation.panoptic_quality import Matching, PQStat, count_pairs
 from upsnet.evaluation.table import CAUSES
 from upsnet.evaluation.verdicts import points_lost
 from upsnet.inference.coco_format import Record
-from upsnet.inference.colors import class_colors
+from upsnet.structures.categories import Categories
+from upsnet.visualization.colors import class_colors
 
 AREAS = ("labelled_area", "predicted_area", "predicted_on_unlabelled")  # the rows of `class_areas`
 
@@ -24,13 +24,13 @@ Metrics = dict[str, Any]
 class Scores:
     """One image's part of each metric."""
 
-    tally: Tally
+    tally: PQStat
     verdicts: np.ndarray  # from `judge`
     areas: np.ndarray  # from `class_areas`
     unlabelled: tuple[int, int]  # the pixels without a label, and all pixels
     semantic: np.ndarray  # from `semantic_overlap`
     matches: Matches  # for AP
-    by_threshold: dict[float | None, Tally]  # from `tally_thresholds`; empty for an image that they are not tried on
+    by_threshold: dict[float | None, PQStat]  # from `tally_thresholds`; empty for an image that they are not tried on
 
 
 def class_areas(matching: Matching) -> np.ndarray:
@@ -68,7 +68,7 @@ class Totals:
 
     def __init__(self, categories: Categories) -> None:
         self._categories = categories
-        self._tally = Tally.empty(len(categories))
+        self._tally = PQStat.empty(len(categories))
         self._lost = np.zeros((len(categories), len(CAUSES)))
         self._areas = np.zeros((len(AREAS), len(categories)), np.int64)
         self._unlabelled = np.zeros(2, np.int64)

@@ -15,7 +15,7 @@ MATCH_IOU = 0.5
 
 
 @dataclass(frozen=True)
-class Tally:
+class PQStat:
     """Sums per class, each [C]. The tallies of images add up to that of a split."""
 
     iou: np.ndarray  # of the matches
@@ -99,12 +99,12 @@ class Matching:
             false_positives=self.false_positives & ~dropped,
         )
 
-    def tally(self) -> Tally:
+    def tally(self) -> PQStat:
         def per_class(classes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
             return np.bincount(classes, weights, minlength=self.num_classes)
 
         found = self.true_classes[self.matches.true]
-        return Tally(
+        return PQStat(
             iou=per_class(found, self.matches.iou),
             tp=per_class(found),
             fp=per_class(self.predicted_classes[self.false_positives]),
@@ -138,5 +138,5 @@ def match_segments(truth: Labelled, prediction: Prediction) -> Matching:
     )
 
 
-def tally(truth: Labelled, prediction: Prediction) -> Tally:
+def tally(truth: Labelled, prediction: Prediction) -> PQStat:
     return match_segments(truth, prediction).tally()

@@ -81,7 +81,7 @@ def map_images(
 def _start(
     work: Callable[[int, Labelled], T | Later[T]], split: Split, index: int, reading: Future[Labelled], pool: Executor
 ) -> T | Future[T] | Skipped:
-    from upsnet.data.channels import UnreadableImage  # imports torch
+    from upsnet.io.channels import UnreadableImage  # imports torch
 
     try:
         outcome = work(index, reading.result())

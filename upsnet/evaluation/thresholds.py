@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from upsnet.categories import Categories
 from upsnet.config import TestConfig
-from upsnet.data.channels import to_rgb
 from upsnet.data.labels import Labelled
 from upsnet.evaluation.panoptic_quality import Matching, match_segments
 from upsnet.inference.predictor import Predictor, as_prediction
-from upsnet.model import Raw, Segmentation
+from upsnet.io.channels import to_rgb
+from upsnet.model import ModelOutput, Segmentation
 from upsnet.model.outputs import Size
+from upsnet.structures.categories import Categories
 
 THRESHOLDS = (0.2, 0.35, 0.5, 0.65, 0.8)
 MOST_IMAGES = 100  # they are tried on a subset, so that a large split takes hardly longer
@@ -21,7 +21,7 @@ def own_threshold(test: TestConfig) -> float | None:
 
 
 def fuse_at_thresholds(
-    predictor: Predictor, raw: Raw, size: Size, thresholds: Iterable[float], test: TestConfig
+    predictor: Predictor, raw: ModelOutput, size: Size, thresholds: Iterable[float], test: TestConfig
 ) -> Iterator[Segmentation]:
     """An image's segments at each of some ordered thresholds that hold for all classes. `raw` reaches the lowest.
 

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from upsnet.categories import Categories
 from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
 from upsnet.data.labels import Labelled
 from upsnet.data.split import Split
-from upsnet.evaluation.panoptic_quality import Tally
+from upsnet.evaluation.panoptic_quality import PQStat
 from upsnet.evaluation.ranks import Alone, Ranks, map_images
 from upsnet.evaluation.thresholds import fuse_at_thresholds, match_each
 from upsnet.inference.predictor import Predictor
-from upsnet.model import Raw
+from upsnet.model import ModelOutput
+from upsnet.structures.categories import Categories
 
 THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 AREA_LIMITS = (0, *(2**power for power in range(4, 21)))
@@ -43,19 +43,19 @@ def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks 
     budget = config.images * IMAGE_PIXELS
     window = max(WINDOW_PIXELS, budget // max(1, len(split)))
 
-    def try_image(index: int, truth: Labelled) -> Tally:
+    def try_image(index: int, truth: Labelled) -> PQStat:
         part = _window(predictor, truth.ids.shape[0], truth.ids.shape[1], window, index)
         truth = truth._replace(image=np.ascontiguousarray(truth.image[part]), ids=truth.ids[part])
         return try_settings(predictor, predictor.raw(truth.image, min(THRESHOLDS)), truth, split.categories)
 
-    trials, count = Tally.empty(len(split.categories)), 0
+    trials, count = PQStat.empty(len(split.categories)), 0
     for outcome in map_images(try_image, split, _sample(predictor, split, budget, window), cluster or Alone()):
-        if isinstance(outcome, Tally):
+        if isinstance(outcome, PQStat):
             trials, count = trials + outcome, count + 1
     return best_settings(trials, split.categories, predictor.test, config) if count else {}, count
 
 
-def try_settings(predictor: Predictor, raw: Raw, truth: Labelled, categories: Categories) -> Tally:
+def try_settings(predictor: Predictor, raw: ModelOutput, truth: Labelled, categories: Categories) -> PQStat:
     """One image's tallies [T, L, C], which add up over images. `raw` reaches down to the lowest threshold.
 
     An image that the network saw shrunk is scored at that size, so that a large photo takes no longer.
@@ -73,10 +73,10 @@ def try_settings(predictor: Predictor, raw: Raw, truth: Labelled, categories: Ca
         areas[: categories.num_stuff] = found.stuff_areas.numpy() * (math.prod(original) / truth.ids.size)
         areas = areas[matching.predicted_classes]
         tallies.append([astuple(matching.without(areas < limit).tally()) for limit in AREA_LIMITS])
-    return Tally(*np.moveaxis(np.array(tallies), 2, 0))
+    return PQStat(*np.moveaxis(np.array(tallies), 2, 0))
 
 
-def best_settings(trials: Tally, categories: Categories, test: TestConfig, config: TuneConfig) -> Settings:
+def best_settings(trials: PQStat, categories: Categories, test: TestConfig, config: TuneConfig) -> Settings:
     """The settings that `config` asks for, from the sum of `try_settings`. Those without evidence are left out.
 
     With N matches at the best common threshold p, and n of a class at its own best threshold t:

@@ -11,7 +11,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from upsnet.evaluation.panoptic_quality import MATCH_IOU, Matching, Tally
+from upsnet.evaluation.panoptic_quality import MATCH_IOU, Matching, PQStat
 
 NEAR_IOU = 0.1  # above this, an unmatched prediction is a poor attempt at an unmatched segment
 
@@ -93,12 +93,12 @@ def points_lost(verdicts: np.ndarray, num_classes: int) -> np.ndarray:
     return lost
 
 
-def tally_of(verdicts: np.ndarray, num_classes: int) -> Tally:
+def tally_of(verdicts: np.ndarray, num_classes: int) -> PQStat:
     """PQ's sums over any selection of verdicts."""
     counts = (
         np.bincount(verdicts["class"][verdicts["counted_as"] == kind], minlength=num_classes) for kind in CountedAs
     )
-    return Tally(np.bincount(verdicts["class"], verdicts["iou"], num_classes), *counts)
+    return PQStat(np.bincount(verdicts["class"], verdicts["iou"], num_classes), *counts)
 
 
 def confusion_matrix(verdicts: np.ndarray, num_classes: int) -> np.ndarray:

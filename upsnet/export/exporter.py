@@ -9,8 +9,6 @@ from pathlib import Path
 from upsnet import __version__
 from upsnet.config import Config, Overrides, TestConfig
 from upsnet.config.loading import command_line, updated
-from upsnet.data.channels import UnreadableImage, for_training
-from upsnet.data.images import read_pixels
 from upsnet.data.opening import open_validation
 from upsnet.errors import InputError, is_out_of_memory
 from upsnet.evaluation.ranks import evenly_spaced
@@ -28,6 +26,8 @@ from upsnet.inference.inputs import find_inputs
 from upsnet.inference.onnx_predictor import OnnxPredictor
 from upsnet.inference.onnx_session import Session
 from upsnet.inference.predictor import Predictor, configure
+from upsnet.io.channels import UnreadableImage, for_training
+from upsnet.io.images import read_pixels
 from upsnet.storage.atomic import replacing
 from upsnet.weights.model_file import StoredModel, read_model
 from upsnet.weights.onnx_file import SUFFIX, is_exported, metadata, read_exported

@@ -1,4 +1,4 @@
-"""The panoptic head inside the graph. `model/panoptic_head.py` states its formula.
+"""The panoptic head inside the graph. `model/upsnet/panoptic_head.py` states its formula.
 
 The formula is applied as it stands, but to one block of pixels at a time and to the instances that reach into it. So
 memory grows with the pixels plus the instances, and not with their product. Bilinear resizing is a product of matrices.
@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from upsnet.categories import Categories
 from upsnet.config import ModelConfig, TestConfig
 from upsnet.export.graph import BOOL, FLOAT, INT32, INT64, Value
 from upsnet.export.resizing import Size
-from upsnet.model.geometry import SEMANTIC_STRIDE
 from upsnet.model.outputs import MASK_SIZE
+from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE
+from upsnet.structures.categories import Categories
 
 _BLOCK = (64, 128)  # rows and columns
 _NEVER = -1e30  # a logit that cannot win; unlike minus infinity, it may be multiplied by 0

@@ -1,12 +1,12 @@
-"""Resizing inside the graph, as the predictor does with OpenCV (`data/transforms.py`).
+"""Resizing inside the graph, as the predictor does with OpenCV (`io/resizing.py`).
 
 ONNX's own Resize cannot average areas, and rounds 8-bit pixels otherwise. Sizes are int64 scalars, and positions are
 worked out in float64, as Python and OpenCV do.
 """
 
 from upsnet.config import TestConfig
-from upsnet.data.transforms import AVERAGED_FROM
 from upsnet.export.graph import DOUBLE, FLOAT, INT64, UINT8, Value
+from upsnet.io.resizing import AVERAGED_FROM
 
 Size = tuple[Value, Value]  # height and width
 

@@ -25,8 +25,8 @@ from upsnet.errors import UpsnetError, is_out_of_memory
 from upsnet.export.graph import OPSET
 from upsnet.export.operators import DOMAIN
 from upsnet.model import UPSNet
+from upsnet.model.backbones.vit import bicubic_weights
 from upsnet.model.layers import Conv
-from upsnet.model.vit import bicubic_weights
 
 _EXAMPLE_SIDES = (288, 352)  # pixels at least
 _EXAMPLE_BOXES = 3

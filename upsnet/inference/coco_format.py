@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from upsnet import __version__
-from upsnet.categories import Categories
-from upsnet.inference.colors import class_colors
 from upsnet.inference.json_text import json_pieces
 from upsnet.inference.prediction import Segment
+from upsnet.structures.categories import Categories
+from upsnet.visualization.colors import class_colors
 
 FORMAT_VERSION = 1
 PANOPTIC_JSON = "panoptic.json"

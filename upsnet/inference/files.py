@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON
-from upsnet.inference.drawing import Style
 from upsnet.inference.inputs import find_inputs
 from upsnet.inference.job import Job
 from upsnet.inference.listing import OVERLAY_FOLDER, Listing
 from upsnet.inference.loading import build_predictor, configure, read_weights
-from upsnet.inference.origin import Origin, inference_settings
+from upsnet.inference.provenance import Provenance, inference_settings
 from upsnet.inference.writers import find_writer
 from upsnet.inference.writers.folder import FormatFolder, read_mark
 from upsnet.inference.writers.results import Results
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, open_output
+from upsnet.visualization.drawing import Style
 
 if TYPE_CHECKING:
     from upsnet.inference.predictor import Device
@@ -61,7 +61,7 @@ def predict_files(
     if style:
         style.shown(categories)  # refuses an unknown class before any work
     predictor = build_predictor(stored, config, device)
-    origin = Origin(str(weights.expanduser().absolute()), stored.checksum, inference_settings(config))
+    origin = Provenance(str(weights.expanduser().absolute()), stored.checksum, inference_settings(config))
     del stored  # the predictor has its own copy of the weights
     for problem in inputs.problems:
         log.warning("%s", problem)
@@ -84,7 +84,7 @@ def predict_files(
     return Summary(len(listing.added), inputs.problems + problems)
 
 
-def _warn_of_other_models(folder: OutputFolder, listing: Listing, origin: Origin) -> None:
+def _warn_of_other_models(folder: OutputFolder, listing: Listing, origin: Provenance) -> None:
     if listing.from_other_models:
         log.warning(
             "%s also holds %d earlier results of other or unknown weights or settings. %s lists them under `earlier`.",

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from upsnet.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
-from upsnet.inference.video import VIDEO_SUFFIXES
+from upsnet.io.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
+from upsnet.io.video import VIDEO_SUFFIXES
 from upsnet.storage.atomic import LONGEST_STEM
 from upsnet.storage.ownership import written_files
 

@@ -14,17 +14,17 @@ from typing import Protocol
 import numpy as np
 
 from upsnet.console import progress
-from upsnet.data.images import encode_ids, read_header, read_pixels
 from upsnet.errors import InputError, is_out_of_memory
 from upsnet.inference.background import Background
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record
-from upsnet.inference.drawing import Style, draw, encode
-from upsnet.inference.georeference import read_georeference
 from upsnet.inference.inputs import Input
 from upsnet.inference.listing import OVERLAY_FOLDER, Listing
 from upsnet.inference.prediction import Prediction, Segment
-from upsnet.inference.video import read_video, write_video
+from upsnet.io.georeference import read_georeference
+from upsnet.io.images import encode_ids, read_header, read_pixels
+from upsnet.io.video import read_video, write_video
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
+from upsnet.visualization.drawing import Style, draw, encode
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from upsnet.categories import Categories
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import (
     FORMAT_VERSION,
@@ -20,10 +19,11 @@ from upsnet.inference.coco_format import (
     info_record,
     segment_record,
 )
-from upsnet.inference.origin import Origin
 from upsnet.inference.prediction import Segment
+from upsnet.inference.provenance import Provenance
 from upsnet.storage.integrity import file_checksum
 from upsnet.storage.ownership import OutputFolder
+from upsnet.structures.categories import Categories
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class _Group:
 class Listing:
     """Reads what a folder holds, takes new results, and writes the list of both."""
 
-    def __init__(self, folder: OutputFolder, origin: Origin, categories: Categories, skipped: list[str]) -> None:
+    def __init__(self, folder: OutputFolder, origin: Provenance, categories: Categories, skipped: list[str]) -> None:
         self._folder, self._origin, self._skipped = folder, origin, skipped
         self._header = {"info": info_record(origin.as_record()), "categories": category_records(categories)}
         self.added: dict[str, Entry] = {}

@@ -12,13 +12,13 @@ import numpy as np
 from upsnet.config import Config, Overrides, override
 from upsnet.config.changes import settings
 from upsnet.config.loading import command_line, updated
-from upsnet.data.channels import for_model, to_rgb
-from upsnet.data.images import ImageSource, as_pixels
 from upsnet.errors import InputError
-from upsnet.inference.cautions import Cautions
 from upsnet.inference.onnx_session import Session
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.sizing import Size, input_size
+from upsnet.inference.warnings import InputWarnings
+from upsnet.io.channels import for_model, to_rgb
+from upsnet.io.images import ImageSource, as_pixels
 from upsnet.weights.onnx_file import ExportedModel
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class OnnxPredictor:
         self.exported, self.test = exported, exported.config.test
         self._session = Session(exported.path, device)
         self._classes = {category.id: index for index, category in enumerate(exported.categories)}
-        self._cautions, self._warns = Cautions(exported.config.model, exported=True), warns
+        self._cautions, self._warns = InputWarnings(exported.config.model, exported=True), warns
         if exported.is_changed:
             log.warning(
                 "%s has changed since it was exported and checked. Unless you changed it, as by quantising, it is "

@@ -12,26 +12,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upsnet.categories import Categories
 from upsnet.config import Config, Overrides, TestConfig, override
 from upsnet.config.changes import check_changes, settings
 from upsnet.config.loading import updated
 from upsnet.config.tuning import TUNABLE
-from upsnet.data.channels import for_model, for_training, to_rgb
-from upsnet.data.images import ImageSource, as_pixels
-from upsnet.data.transforms import resize
 from upsnet.errors import InputError
-from upsnet.inference.cautions import Cautions
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.sizing import Size, input_size, scaled_view_sizes, tile_side, view_sizes
 from upsnet.inference.tiles import cut_tiles
-from upsnet.model import Raw, Segmentation, UPSNet, merge, stitch
-from upsnet.model.blending import Blend
+from upsnet.inference.tiling.blending import Blend
+from upsnet.inference.tiling.grid import Tiling
+from upsnet.inference.warnings import InputWarnings
+from upsnet.io.channels import for_model, for_training, to_rgb
+from upsnet.io.images import ImageSource, as_pixels
+from upsnet.io.resizing import resize
+from upsnet.model import ModelOutput, Segmentation, UPSNet, merge, stitch
 from upsnet.model.precision import check_precision, in_precision, with_tf32
-from upsnet.model.tiling import Tiling
 from upsnet.model.upsampling import spans
 from upsnet.operators.boxes import centres, clip
-from upsnet.structures import Images
+from upsnet.structures.batch import Images
+from upsnet.structures.categories import Categories
 from upsnet.weights.model_file import StoredModel
 
 Device = str | torch.device | None
@@ -59,7 +59,7 @@ class Predictor:
     def __init__(self, model: UPSNet, test: TestConfig, *, warns: bool = True) -> None:
         self.model, self.test = model, test
         self.device = next(model.parameters()).device
-        self._cautions, self._warns = Cautions(model.config), warns
+        self._cautions, self._warns = InputWarnings(model.config), warns
         # Settings that this model cannot honour are refused before any image is read.
         model.score_thresholds(test)
         check_precision("test.precision", test.precision, self.device)
@@ -102,12 +102,12 @@ class Predictor:
         """The model's own output for [H, W, C] pixels, on its device. `detections` adds those that AP is scored on."""
         return self.fuse(self.raw(pixels, for_ap=detections), _size(pixels))
 
-    def raw(self, pixels: np.ndarray, min_score: float | None = None, for_ap: bool = False) -> Raw:
+    def raw(self, pixels: np.ndarray, min_score: float | None = None, for_ap: bool = False) -> ModelOutput:
         """The heads' outputs for one image. With `min_score`, they can be fused at any score threshold down to that."""
         self._check_scorable(pixels)
         return self._raw([pixels], [_UNNAMED], self.test, 1 if min_score is None else min_score, for_ap)
 
-    def fuse(self, raw: Raw, size: Size, test: TestConfig | None = None) -> Segmentation:
+    def fuse(self, raw: ModelOutput, size: Size, test: TestConfig | None = None) -> Segmentation:
         """The segmentation of one image at (height, width), under the predictor's settings or under `test`."""
         return self.model.fuse(raw, test or self.test, [size])[0]
 
@@ -149,7 +149,7 @@ class Predictor:
         test: TestConfig,
         min_score: float = 1,
         for_ap: bool = False,
-    ) -> Raw:
+    ) -> ModelOutput:
         """The heads' outputs for one of `_batches`, down to `min_score` if that is below the thresholds of `test`."""
         inputs = [self._input(pixels, name, test) for pixels, name in zip(arrays, names, strict=True)]
         if tiling := self._tiling(inputs[0]):
@@ -160,7 +160,7 @@ class Predictor:
 
     def _run_tiles(
         self, pixels: np.ndarray, name: object, tiling: Tiling, test: TestConfig, min_score: float, for_ap: bool
-    ) -> Iterator[Raw]:
+    ) -> Iterator[ModelOutput]:
         budget = _CPU_TILE_BATCH_PIXELS if self.device.type == "cpu" else _BATCH_PIXELS
         count = _batch_size(scaled_view_sizes((tiling.side, tiling.side), test), budget)
         tiles = cut_tiles(pixels, tiling)
@@ -172,7 +172,7 @@ class Predictor:
 
     def _run(
         self, inputs: list[np.ndarray], sizes: list[list[Size]], test: TestConfig, min_score: float, for_ap: bool
-    ) -> Raw:
+    ) -> ModelOutput:
         """Run the network on a batch of images, each at each of its `sizes`, and merge those views."""
         plain = [list(map(self._resized, inputs, view)) for view in zip(*sizes, strict=True)]
         mirrored = [[image.flip(1) for image in images] for images in plain] if test.flip else []
@@ -199,7 +199,7 @@ class Predictor:
         """Refuse an image that training would refuse, so that it cannot lower a score."""
         for_training(pixels, self.model.config.pixel_ranges)
 
-    def _check_counts(self, raw: Raw, names: list[object], test: TestConfig, in_tile: bool) -> None:
+    def _check_counts(self, raw: ModelOutput, names: list[object], test: TestConfig, in_tile: bool) -> None:
         if self._warns:
             for count, name in zip((raw.instances.scores > test.lowest_threshold).sum(1).tolist(), names, strict=True):
                 self._cautions.check_count(count, test, name, in_tile)

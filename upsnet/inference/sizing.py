@@ -1,7 +1,7 @@
 """How large the network sees an image, and in which tiles. It needs no torch. Sizes are (height, width)."""
 
 from upsnet.config import TestConfig
-from upsnet.data.transforms import resized_shape, scaled_shape
+from upsnet.io.resizing import resized_shape, scaled_shape
 
 Size = tuple[int, int]
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from upsnet.data.transforms import resize
+from upsnet.inference.tiling.grid import Tiling
+from upsnet.io.resizing import resize
 from upsnet.model.outputs import Window
-from upsnet.model.tiling import Tiling
 from upsnet.model.upsampling import Taps
 
 

@@ -1,4 +1,4 @@
-"""Making one `Raw` of several: of views of the same images, or of the tiles of a large one."""
+"""Making one `ModelOutput` of several: of views of the same images, or of the tiles of a large one."""
 
 from collections.abc import Iterable
 
@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from upsnet.model.blending import Blend
-from upsnet.model.geometry import SEMANTIC_STRIDE
-from upsnet.model.joining import join
-from upsnet.model.outputs import Detections, Raw, Slots
-from upsnet.model.tiling import Tiling
+from upsnet.inference.tiling.blending import Blend
+from upsnet.inference.tiling.grid import Tiling
+from upsnet.inference.tiling.joining import join
+from upsnet.model.outputs import Detections, ModelOutput, Slots
+from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE
 
 
-def merge(views: Iterable[Raw], mirrored: Iterable[bool]) -> Raw:
+def merge(views: Iterable[ModelOutput], mirrored: Iterable[bool]) -> ModelOutput:
     """The first view, with the mean of all views' semantic logits. Its instances stand.
 
     Views may have any size, and `mirrored` says of each whether it is flipped against the first. They are taken one at
@@ -26,7 +26,7 @@ def merge(views: Iterable[Raw], mirrored: Iterable[bool]) -> Raw:
     return merged
 
 
-def stitch(batches: Iterable[Raw], tiling: Tiling) -> Raw:
+def stitch(batches: Iterable[ModelOutput], tiling: Tiling) -> ModelOutput:
     """One image from batches of its tiles, in the order of `tiling.windows`. They are taken one at a time."""
     blend, instances, for_ap = None, _Sightings(), None
     for raw in batches:
@@ -40,7 +40,7 @@ def stitch(batches: Iterable[Raw], tiling: Tiling) -> Raw:
     assert blend is not None
     whole = blend.logits
     semantic, top_channels = (whole, None) if isinstance(whole, Tensor) else (whole.values, whole.channels[None])
-    return Raw(
+    return ModelOutput(
         semantic[None],
         torch.tensor([tiling.size], device=semantic.device),
         instances.joined(tiling, per_class=False),
@@ -74,7 +74,7 @@ class _Sightings:
         return Slots.of(join(found, self._counts, tiling, per_class))
 
 
-def _resampled(view: Raw, mirrored: bool, onto: Raw) -> Tensor:
+def _resampled(view: ModelOutput, mirrored: bool, onto: ModelOutput) -> Tensor:
     """A view's semantic logits on the grid of another."""
 
     def positions(axis: int, reverse: bool) -> Tensor:

@@ -92,7 +92,7 @@ class TopLogits(NamedTuple):
         return values[-1].repeat(self.num_channels, 1, 1).scatter_(0, self.channels[:, *window].long(), values)
 
 
-class Raw(NamedTuple):
+class ModelOutput(NamedTuple):
     """The heads' outputs for a batch, before the panoptic head joins them."""
 
     semantic: Tensor  # float32 [B, K, H / 4, W / 4] logits; `model.learn_unlabelled` adds a last channel
@@ -111,7 +111,7 @@ class Segmentation:
     classes: Tensor  # int64 [S]
     scores: Tensor  # float32 [S]; 1 for stuff
     semantic: Tensor  # int16 [h, w]: the semantic head's own class for each pixel; empty where it was not wanted
-    detections: Detections | None = None  # `Raw.for_ap`, in the pixels of `ids`
+    detections: Detections | None = None  # `ModelOutput.for_ap`, in the pixels of `ids`
     stuff_areas: Tensor | None = None  # int64 for each stuff class: what `test.stuff_area_limit` was compared with
 
     def cpu(self) -> Self:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from upsnet.model.footprints import Footprints
-from upsnet.model.geometry import SEMANTIC_STRIDE, Geometry
 from upsnet.model.outputs import MASK_SIZE, Detections, Size, TopLogits
 from upsnet.model.panoptic_blocks import Rule, Winners, argmax_by_blocks
+from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE, Geometry
 from upsnet.nms import backends
 from upsnet.nms.choice import Choice, Inputs, Trial
 

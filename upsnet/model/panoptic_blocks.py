@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from upsnet.model.footprints import Footprints
-from upsnet.model.geometry import SEMANTIC_STRIDE
 from upsnet.model.outputs import MASK_SIZE, Detections, Size, TopLogits, Window
 from upsnet.model.resampling import nearest_pixels
 from upsnet.model.upsampling import InputPixels, OutputBlock, Peak, Taps, spans
+from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE
 
 _STRIP_PIXELS = 1 << 20  # of one mask, resized at a time
 

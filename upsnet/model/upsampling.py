@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from upsnet.categories import VOID
-from upsnet.model.geometry import SEMANTIC_STRIDE
 from upsnet.model.outputs import Size, TopLogits, Window
 from upsnet.model.resampling import neighbours
+from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE
+from upsnet.structures.categories import VOID
 
 _BAND_VALUES = 1 << 22  # logits that `InputPixels` upsamples at a time
 _BLOCK_PIXELS, _BLOCK_CELLS = 512, 256  # the longest side of a block

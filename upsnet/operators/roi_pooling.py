@@ -16,7 +16,7 @@ from upsnet.nms import backends
 from upsnet.nms.checks import as_int, check_at_least, check_device, check_floating, check_integer, check_shape
 from upsnet.nms.choice import Choice, Inputs, Trial, gradients
 from upsnet.operators.layout import empty_channels_last, kernel_dtype, to_kernel, working_dtype
-from upsnet.structures import ANCHOR_STRIDES
+from upsnet.structures.batch import ANCHOR_STRIDES
 
 # As in lib/common/sampling.h.
 PYRAMID_STRIDES = list(ANCHOR_STRIDES[:-1])

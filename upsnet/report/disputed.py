@@ -10,9 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from upsnet.categories import VOID
 from upsnet.config import Config
-from upsnet.data.channels import to_rgb
 from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_training_as
 from upsnet.data.split import Split
@@ -20,11 +18,13 @@ from upsnet.evaluation.crops import Window, side_by_side
 from upsnet.evaluation.disputes import Dispute, find_disputes
 from upsnet.evaluation.identity import Data, Weights
 from upsnet.evaluation.records import Record, as_stored, as_text
-from upsnet.inference.colors import class_colors
-from upsnet.inference.origin import inference_settings
 from upsnet.inference.predictor import Device, build_predictor
+from upsnet.inference.provenance import inference_settings
+from upsnet.io.channels import to_rgb
 from upsnet.report.templates import fill_template, jpeg_url
 from upsnet.storage.ownership import open_output
+from upsnet.structures.categories import VOID
+from upsnet.visualization.colors import class_colors
 from upsnet.weights.model_file import read_model
 
 LISTED = 200

@@ -20,7 +20,7 @@ from upsnet.evaluation import MEMORY_ADVICE
 from upsnet.evaluation.folders import MAIN_FOLDER, choose_folder
 from upsnet.evaluation.identity import MODEL_FILE, Data, Identity, Weights
 from upsnet.evaluation.ranks import Alone, Ranks
-from upsnet.inference.origin import inference_settings
+from upsnet.inference.provenance import inference_settings
 from upsnet.report.page import update_reports
 from upsnet.storage.ownership import is_run_folder
 

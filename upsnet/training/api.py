@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 
 from upsnet.allocator import keep_freed_memory
-from upsnet.cluster.launcher import Launcher
 from upsnet.config import Overrides, load_config
 from upsnet.console import reporting
+from upsnet.distributed.launcher import Launcher
 from upsnet.training.callbacks.events import UserCallback
 from upsnet.training.logs import TrainLog
 from upsnet.training.requests import Interrupted, StopRequests
@@ -46,7 +46,7 @@ def run_experiment(
     with requests.listening(signal.SIGUSR1), TrainLog(MEMORY_ADVICE).attached() as train_log:
         if Launcher.detect().alone:  # several ranks meet first, so that one speaks for all
             config()
-        from upsnet.cluster.job import join
+        from upsnet.distributed.job import join
         from upsnet.training.run import run
 
         with join(memory_advice=MEMORY_ADVICE, owns_process=owns_process) as cluster:

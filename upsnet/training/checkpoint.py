@@ -16,7 +16,7 @@ from upsnet.storage.atomic import remove_partial_files, replacing
 from upsnet.storage.integrity import ChecksumError, tensor_checksum
 from upsnet.storage.migrations import check_version, current_version, migrate
 from upsnet.storage.ownership import set_aside
-from upsnet.structures import Categories
+from upsnet.structures.categories import Categories
 from upsnet.training.guard import Health
 from upsnet.training.state import DataIdentity, Progress, TrainingState, all_finite
 

@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from upsnet.categories import Categories
 from upsnet.data.split import Split
 from upsnet.errors import InputError
-from upsnet.inference.colors import Color, class_colors
+from upsnet.structures.categories import Categories
 from upsnet.training.folder import RunFolder
+from upsnet.visualization.colors import Color, class_colors
 from upsnet.weights.model_file import read_model
 
 log = logging.getLogger(__name__)

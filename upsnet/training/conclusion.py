@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from upsnet.cluster.devices import peak_memory
 from upsnet.config import Config
+from upsnet.distributed.devices import peak_memory
 from upsnet.evaluation.evaluate import evaluate_run
 from upsnet.report import write_report
 from upsnet.storage.integrity import tensor_checksum

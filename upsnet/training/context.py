@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from upsnet.cluster.ranks import Cluster
 from upsnet.data.split import Split
+from upsnet.distributed.ranks import Cluster
 from upsnet.training.callbacks.events import Callbacks
 from upsnet.training.folder import RunFolder
 from upsnet.training.requests import StopRequests

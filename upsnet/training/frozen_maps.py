@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from upsnet.config import TrainConfig
-from upsnet.data.reuse import Reuse
+from upsnet.data.dataset.reuse import Reuse
 from upsnet.model import UPSNet
-from upsnet.structures import Batch
+from upsnet.structures.batch import Batch
 
 
 class FrozenMaps:

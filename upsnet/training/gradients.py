@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from upsnet.cluster.ranks import Cluster
+from upsnet.distributed.ranks import Cluster
 
 BUCKET_VALUES = 2 << 20  # 8 MB
 ALIGNMENT = 4  # values: NCCL and the fused optimisers are fastest on 16-byte boundaries

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from upsnet.cluster.failure import Failure
 from upsnet.console import printable
+from upsnet.distributed.failure import Failure
 from upsnet.storage.atomic import replacing
 from upsnet.storage.integrity import read_json_lines, with_checksum
 

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Sequence
 
-from upsnet.data.loader import Loader
+from upsnet.data.dataset.loader import Loader
 from upsnet.training.bad_steps import count_unreadable, report_skipped
 from upsnet.training.context import Context
 from upsnet.training.guard import Verdict

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from upsnet.cluster.devices import choose_device
 from upsnet.config import Config, override
-from upsnet.data.loader import load
+from upsnet.data.dataset.loader import load
+from upsnet.data.dataset.reuse import ReusedSamples
 from upsnet.data.opening import open_training
-from upsnet.data.reuse import ReusedSamples
+from upsnet.distributed.devices import choose_device
 from upsnet.errors import InputError, UpsnetError
 from upsnet.model import UPSNet
 from upsnet.model.precision import in_precision, with_tf32
-from upsnet.structures import Batch
+from upsnet.structures.batch import Batch
 from upsnet.training.records import BadStepRecords, read_bad_step
 from upsnet.training.tuning import split_for_tuning
 from upsnet.weights.model_file import read_model

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from upsnet.cluster.ranks import Cluster
 from upsnet.config import Config
 from upsnet.config.changes import check_changes, settings
 from upsnet.config.loading import updated
 from upsnet.config.published import CONVENTIONS
+from upsnet.distributed.ranks import Cluster
 from upsnet.errors import InputError
 from upsnet.training.checkpoint import Checkpoint, class_names
 from upsnet.training.schedule import fraction_done

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from upsnet.cluster.failure import RankLost
-from upsnet.cluster.ranks import Cluster
 from upsnet.config import Config
-from upsnet.data.loader import Loader
+from upsnet.data.dataset.loader import Loader
+from upsnet.data.dataset.reuse import ReusedSamples
 from upsnet.data.opening import open_training
-from upsnet.data.reuse import ReusedSamples
-from upsnet.inference.colors import Color
+from upsnet.distributed.failure import RankLost
+from upsnet.distributed.ranks import Cluster
 from upsnet.training.callbacks.events import Callback, Callbacks
 from upsnet.training.callbacks.standard import standard_callbacks
 from upsnet.training.callbacks.trackers import check_trackers
@@ -35,6 +34,7 @@ from upsnet.training.state import DataIdentity, TrainingState
 from upsnet.training.stopping import Resizing, Stopped, Stopping
 from upsnet.training.tuning import split_for_tuning
 from upsnet.training.validation import Validation
+from upsnet.visualization.colors import Color
 from upsnet.weights.initial import check_start
 
 log = logging.getLogger(__name__)

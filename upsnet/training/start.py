@@ -3,10 +3,10 @@
 import logging
 from dataclasses import replace
 
-from upsnet.cluster.ranks import Cluster
 from upsnet.config import Config
-from upsnet.data.fitting import fit_to_data
+from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.split import Split
+from upsnet.distributed.ranks import Cluster
 from upsnet.errors import InputError
 from upsnet.evaluation.results import stored_metrics
 from upsnet.storage.integrity import tensor_checksum

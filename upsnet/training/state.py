@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from upsnet.cluster.ranks import Cluster
 from upsnet.config import Config
+from upsnet.distributed.ranks import Cluster
 from upsnet.model import UPSNet
 from upsnet.model.precision import check_precision
-from upsnet.structures import Categories
+from upsnet.structures.categories import Categories
 from upsnet.training.compiling import CompiledTrunk
 from upsnet.training.frozen_maps import FrozenMaps
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
+from upsnet.training.optimizer import Optimizer, trainable
 from upsnet.training.schedule import backbone_warmth, fraction_done, learning_rate
-from upsnet.training.solver import Solver, trainable
 from upsnet.weights.initial import initialise
 
 
@@ -57,7 +57,7 @@ class TrainingState:
         with self._seeded():
             self.model = UPSNet(config.model, categories).to(cluster.device).train()
         self.metric_names = ("loss", *self.model.metric_names)
-        self.solver = Solver(trainable(self.model), self.model.parameter_groups(), config.train)
+        self.solver = Optimizer(trainable(self.model), self.model.parameter_groups(), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)
         self.frozen_maps = FrozenMaps(self.model, config.train)
         self.trunk = CompiledTrunk(self.model, config.train.compile)

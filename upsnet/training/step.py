@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from upsnet.cluster.ranks import Cluster
-from upsnet.data.loader import Loader, plan_passes
+from upsnet.data.dataset.loader import Loader, plan_passes
+from upsnet.distributed.ranks import Cluster
 from upsnet.model.precision import in_precision, with_tf32
 from upsnet.training.state import TrainingState
 

@@ -3,7 +3,7 @@
 from signal import Signals
 from typing import NoReturn
 
-from upsnet.cluster.failure import RankLost
+from upsnet.distributed.failure import RankLost
 from upsnet.errors import UpsnetError
 from upsnet.training.guard import Verdict
 from upsnet.training.loop import Hook

@@ -4,18 +4,18 @@ import logging
 from itertools import chain, repeat
 from pathlib import Path
 
-from upsnet.compat.checkpoints import is_published
-from upsnet.compat.dinov2 import convert_dinov2
-from upsnet.compat.mask_rcnn import convert_mask_rcnn, is_mask_rcnn
-from upsnet.compat.names import State, check_tensors, listing, shapes_of
-from upsnet.compat.resnet import convert_resnet, depth_of, is_resnet, pixel_format_of
 from upsnet.config import Config, ModelConfig
 from upsnet.config.loading import updated
 from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
 from upsnet.model import Backbone, Dinov2, Dinov2Hybrid, ResNet, TimmBackbone, UPSNet
-from upsnet.model.backbone import backbone_class
-from upsnet.model.vit import ViT
+from upsnet.model.backbones.base import backbone_class
+from upsnet.model.backbones.vit import ViT
+from upsnet.weights.convert.checkpoints import is_published
+from upsnet.weights.convert.dinov2 import convert_dinov2
+from upsnet.weights.convert.mask_rcnn import convert_mask_rcnn, is_mask_rcnn
+from upsnet.weights.convert.names import State, check_tensors, listing, shapes_of
+from upsnet.weights.convert.resnet import convert_resnet, depth_of, is_resnet, pixel_format_of
 from upsnet.weights.hub import locate, locate_model
 from upsnet.weights.model_file import StoredModel, model_from
 from upsnet.weights.rescaling import rescale_convolutions

@@ -16,10 +16,6 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from upsnet.compat.checkpoints import convert_published, is_published
-from upsnet.compat.mask_rcnn import is_mask_rcnn
-from upsnet.compat.names import State, check_tensors, shapes_of
-from upsnet.compat.resnet import is_resnet
 from upsnet.config import Config
 from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
@@ -27,7 +23,11 @@ from upsnet.model import UPSNet
 from upsnet.storage.atomic import replacing
 from upsnet.storage.integrity import ChecksumError, parse_record, tensor_checksum, with_checksum
 from upsnet.storage.migrations import check_version, current_version, migrate
-from upsnet.structures import Categories
+from upsnet.structures.categories import Categories
+from upsnet.weights.convert.checkpoints import convert_published, is_published
+from upsnet.weights.convert.mask_rcnn import is_mask_rcnn
+from upsnet.weights.convert.names import State, check_tensors, shapes_of
+from upsnet.weights.convert.resnet import is_resnet
 from upsnet.weights.spec import ModelSpec
 from upsnet.weights.tensor_file import METADATA_KEY, read_tensors
 

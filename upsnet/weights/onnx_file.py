@@ -13,12 +13,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from upsnet.categories import Categories, Category
 from upsnet.config import Config
 from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
 from upsnet.storage.integrity import ChecksumError, parse_record, with_checksum
 from upsnet.storage.migrations import check_version, current_version, migrate
+from upsnet.structures.categories import Categories, Category
 
 SUFFIX = ".onnx"
 INSTALL = "Install it with `pip install 'upsnet[onnx]'`, or with `pip install '.[onnx]'` in a checkout."

@@ -9,7 +9,7 @@ from upsnet.config import Config
 from upsnet.config.changes import is_fixed_by_training, settings
 from upsnet.config.loading import updated
 from upsnet.errors import InputError
-from upsnet.structures import Categories, Category
+from upsnet.structures.categories import Categories, Category
 
 
 @dataclass(frozen=True)

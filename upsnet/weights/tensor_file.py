@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load
 from torch import Tensor
 
-from upsnet.compat.names import State, listing
 from upsnet.errors import InputError
+from upsnet.weights.convert.names import State, listing
 
 METADATA_KEY = "upsnet"  # marks a model file of ours
 _DAMAGED = "It is cut short or damaged; copy or download it again"

@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from upsnet.compat.names import THING_LAYERS, State, class_rows, layer_of
 from upsnet.config import Config
 from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
 from upsnet.model import UPSNet
-from upsnet.structures import Categories
+from upsnet.structures.categories import Categories
+from upsnet.weights.convert.names import THING_LAYERS, State, class_rows, layer_of
 from upsnet.weights.model_file import StoredModel
 from upsnet.weights.stem import with_adapted_stems
 

@@ -13,9 +13,9 @@ from tests.data.formats import samples
 from tests.data.formats.samples import FORMATS, result, save_text, shape, task
 from tests.data.test_fuzz import mutate
 from upsnet.config import DataConfig
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.formats.table import BUILT_IN
 from upsnet.data.opening import open_training
-from upsnet.data.samples import TrainingSamples
 from upsnet.data.shapes import MAX_POINTS
 from upsnet.errors import InputError
 from upsnet.storage.ownership import PREDICTIONS_MARK

@@ -6,8 +6,8 @@ from PIL import Image
 
 from tests.data.exports import open_train
 from upsnet.config import DataConfig
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
-from upsnet.data.samples import TrainingSamples
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from upsnet.data.fields import as_integer
 from upsnet.data.shapes import BadShape
+from upsnet.io.fields import as_integer
 
 _LENGTH_BITS = (3, 4, 8, 16)  # the choices that Label Studio itself writes
 _LONGEST = 1 << _LENGTH_BITS[-1]

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from upsnet.categories import Categories, Category
-from upsnet.data.fields import as_color, as_integer, read_json
 from upsnet.data.filenames import role_of
 from upsnet.data.formats import coco_layouts
-from upsnet.data.images import IMAGE_SUFFIXES, UnreadableImage
 from upsnet.data.listing import Listing, Meaning
 from upsnet.data.records import IGNORED, Crowd, ListedCategory, Source
 from upsnet.errors import InputError
+from upsnet.io.fields import as_color, as_integer, read_json
+from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage
+from upsnet.structures.categories import Categories, Category
 
 # The 19 evaluated classes in the order of their train ids, under their label ids. All other labels are void.
 CITYSCAPES = Categories(

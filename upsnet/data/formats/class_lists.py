@@ -13,9 +13,9 @@ import yaml
 
 from upsnet.config.yaml_reader import MAX_BYTES, parse_yaml
 from upsnet.data.classes import BACKGROUND
-from upsnet.data.fields import as_color, as_integer, read_json
 from upsnet.data.listing import Listing
 from upsnet.errors import InputError
+from upsnet.io.fields import as_color, as_integer, read_json
 
 FILE_NAMES = (
     *("labelmap.txt", "dataset_meta.json", "class_names.txt", "classes.txt", "obj.names", "classes.names"),

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from upsnet.data import shapes
-from upsnet.data.fields import as_color, as_flag, as_integer, as_key, as_number, read_json
 from upsnet.data.filenames import Finder, path_parts, role_of, walk
 from upsnet.data.formats.coco_layouts import IMAGES, INSTANCES, PANOPTIC, detect
-from upsnet.data.images import Header, UnreadableImage, read_header
 from upsnet.data.label_images import compare_with_pixels
 from upsnet.data.listing import ImageLabels, Listing
 from upsnet.data.records import IGNORED, NO_BOX, Annotation, Box, ListedCategory, Role, Source, read_each, spread
 from upsnet.errors import InputError
+from upsnet.io.fields import as_color, as_flag, as_integer, as_key, as_number, read_json
+from upsnet.io.images import Header, UnreadableImage, read_header
 
 __all__ = ["detect", "read", "read_document"]
 

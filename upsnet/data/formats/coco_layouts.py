@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from upsnet.data.fields import glimpse
 from upsnet.data.filenames import role_of, walk
 from upsnet.data.records import Source
+from upsnet.io.fields import glimpse
 
 PANOPTIC, INSTANCES, IMAGES = _LAYOUTS = "coco_panoptic", "coco_instances", "coco_images"  # the richest first
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from upsnet.data.filenames import role_of, walk
-from upsnet.data.images import IMAGE_SUFFIXES, UnreadableImage
 from upsnet.data.listing import Listing
 from upsnet.data.records import Source
+from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage
 
 DEPTH = 6  # levels below `data.root` at which such files are looked for
 UNSPLIT = "default"

@@ -25,9 +25,9 @@ from upsnet.data.formats.pairing import (
     match,
     own_words,
 )
-from upsnet.data.images import UnreadableImage
 from upsnet.data.listing import Listing
 from upsnet.data.records import Source, read_each, spread
+from upsnet.io.images import UnreadableImage
 
 
 class _Details(NamedTuple):

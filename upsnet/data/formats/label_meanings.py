@@ -11,13 +11,13 @@ import numpy as np
 from upsnet.data.classes import BACKGROUND
 from upsnet.data.formats.class_lists import NamedValue, find_class_list, numbered
 from upsnet.data.formats.pairing import CLASS_WORDS, OBJECT_WORDS
-from upsnet.data.images import UnreadableImage, read_ids
 from upsnet.data.label_images import number_components
 from upsnet.data.label_values import is_flat, is_soft_mask, pixel_kind, read_values
 from upsnet.data.listing import Listing, Meaning
 from upsnet.data.records import IGNORED, Encoding, read_each
-from upsnet.data.regions import Regions
 from upsnet.errors import InputError
+from upsnet.io.images import UnreadableImage, read_ids
+from upsnet.structures.regions import Regions
 
 OBJECT = "object"  # the class of objects that nothing names
 JUDGED_IMAGES = 40  # label images, from all the splits, that show what the values stand for

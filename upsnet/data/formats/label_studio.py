@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from upsnet.data.fields import as_integer, as_key, as_number, glimpse, read_json
 from upsnet.data.filenames import role_of, walk
 from upsnet.data.formats import curves
 from upsnet.data.formats.brush import decode_brush
@@ -27,12 +26,13 @@ from upsnet.data.formats.folders import (
     state_unlabelled,
     with_suffix,
 )
-from upsnet.data.images import IMAGE_SUFFIXES, UnreadableImage, size_mismatch
 from upsnet.data.label_values import read_embedded_mask
 from upsnet.data.listing import ImageLabels, Listing, Name
 from upsnet.data.records import IGNORED, Source, spread
 from upsnet.data.shapes import BadShape
 from upsnet.errors import InputError
+from upsnet.io.fields import as_integer, as_key, as_number, glimpse, read_json
+from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage, size_mismatch
 
 _FIELDS = (
     rb'"(from_name|original_width|polygonlabels|brushlabels|was_cancelled|total_annotations|lead_time|file_upload)"\s*:'

@@ -17,7 +17,6 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from upsnet.data import shapes
-from upsnet.data.fields import as_flag, as_integer, as_key, as_number, glimpse, read_json
 from upsnet.data.filenames import walk
 from upsnet.data.formats import curves
 from upsnet.data.formats.class_lists import as_name
@@ -34,11 +33,12 @@ from upsnet.data.formats.folders import (
     state_unlabelled,
     with_suffix,
 )
-from upsnet.data.images import UnreadableImage, read_header
 from upsnet.data.label_values import read_embedded_mask
 from upsnet.data.listing import ImageLabels, Listing, Name
 from upsnet.data.records import IGNORED, Source, spread
 from upsnet.errors import InputError
+from upsnet.io.fields import as_flag, as_integer, as_key, as_number, glimpse, read_json
+from upsnet.io.images import UnreadableImage, read_header
 
 LINE_WIDTH = 10  # pixels, as in labelme's own converters
 

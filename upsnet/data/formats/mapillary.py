@@ -7,13 +7,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from upsnet.data.fields import as_color, as_flag, as_key, read_json
 from upsnet.data.filenames import walk
 from upsnet.data.formats import coco
 from upsnet.data.formats.folders import UNSPLIT, FilesByStem, files_under, name_below, state_unlabelled
 from upsnet.data.listing import Listing, Meaning
 from upsnet.data.records import IGNORED, Source
 from upsnet.errors import InputError
+from upsnet.io.fields import as_color, as_flag, as_key, read_json
 
 _VERSION = re.compile(r"v\d+\.\d+")
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from upsnet.data.filenames import walk
 from upsnet.data.formats.coco_layouts import source_of
 from upsnet.data.formats.folders import DEPTH, folded, with_suffix, words
-from upsnet.data.images import IMAGE_SUFFIXES, UnreadableImage
 from upsnet.data.label_values import is_flat, is_soft_mask, read_values
 from upsnet.data.records import spread
+from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage
 
 LABEL_SUFFIXES = IMAGE_SUFFIXES | {".gif"}
 OBJECT_WORDS = frozenset({"instance", "instances", "inst", "object", "objects"})

@@ -11,11 +11,11 @@ from upsnet.data.classes import BACKGROUND
 from upsnet.data.filenames import role_of, walk
 from upsnet.data.formats.class_lists import NamedValue, find_class_list, numbered, read_text
 from upsnet.data.formats.folders import FilesByStem, files_under, name_below, split_name, state_unlabelled, with_suffix
-from upsnet.data.images import UnreadableImage, read_ids, size_mismatch
 from upsnet.data.label_values import pixel_kind, read_values
 from upsnet.data.listing import ImageLabels, Listing, Meaning
 from upsnet.data.records import IGNORED, Encoding, Source
-from upsnet.data.regions import Regions
+from upsnet.io.images import UnreadableImage, read_ids, size_mismatch
+from upsnet.structures.regions import Regions
 
 VOC_CLASSES = (
     *(BACKGROUND, "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable"),

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from upsnet.data.fields import glimpse
 from upsnet.data.filenames import role_of, walk
 from upsnet.data.formats.class_lists import FILE_NAMES, find_class_list, read_text, read_yaml_as_text
 from upsnet.data.formats.folders import (
@@ -31,6 +30,7 @@ from upsnet.data.formats.pairing import find_pairings
 from upsnet.data.listing import ImageLabels, Listing
 from upsnet.data.records import Source, spread
 from upsnet.errors import InputError
+from upsnet.io.fields import glimpse
 
 _TEXT = (".txt",)
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")

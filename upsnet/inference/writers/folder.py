@@ -12,7 +12,7 @@ from upsnet.errors import InputError
 from upsnet.inference.coco_format import Record, info_record
 from upsnet.inference.json_text import json_pieces
 from upsnet.inference.listing import Entry, Listing
-from upsnet.inference.origin import Origin
+from upsnet.inference.provenance import Provenance
 from upsnet.inference.writers.image_copies import ImageCopier
 from upsnet.inference.writers.results import Result
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, written_files
@@ -23,7 +23,7 @@ _ELSEWHERE = "Choose another output folder, or move this one away."
 class FormatFolder:
     """Where a writer puts its files. Names are relative to `path`. Each file appears whole or not at all."""
 
-    def __init__(self, output: OutputFolder, name: str, origin: Origin) -> None:
+    def __init__(self, output: OutputFolder, name: str, origin: Provenance) -> None:
         self.path = output.root / name
         self._output, self._prefix, self._origin = output, f"{name}/", origin
         self._written: set[str] = set()

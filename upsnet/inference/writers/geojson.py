@@ -4,12 +4,12 @@ import logging
 
 import numpy as np
 
-from upsnet.categories import Category
 from upsnet.inference.coco_format import Record
 from upsnet.inference.outlines import signed_area
 from upsnet.inference.prediction import Segment
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Result, Results
+from upsnet.structures.categories import Category
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from upsnet.data.channels import is_ordinary, to_rgb
-from upsnet.data.images import read_header, read_pixels
 from upsnet.errors import InputError
-from upsnet.inference.video import read_video
+from upsnet.io.channels import is_ordinary, to_rgb
+from upsnet.io.images import read_header, read_pixels
+from upsnet.io.video import read_video
 
 _BROWSER_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 _LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".avif")

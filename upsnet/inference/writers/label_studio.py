@@ -3,13 +3,13 @@
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from upsnet.categories import Category
 from upsnet.console import printable
 from upsnet.data.formats.brush import encode_brush
 from upsnet.inference.coco_format import Record, json_list
 from upsnet.inference.prediction import Segment
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Result, Results
+from upsnet.structures.categories import Category
 
 IMAGE_TAG, LABEL_TAG = "image", "label"
 

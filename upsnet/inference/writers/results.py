@@ -7,20 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from upsnet.categories import Categories, Category
 from upsnet.console import progress
 from upsnet.data.classes import BACKGROUND
-from upsnet.data.images import read_ids
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import Record, category_records
-from upsnet.inference.georeference import Georeference
 from upsnet.inference.listing import Entry
 from upsnet.inference.measures import mask_in_box
-from upsnet.inference.origin import Origin
 from upsnet.inference.outlines import Polygon, trace
 from upsnet.inference.prediction import Segment
+from upsnet.inference.provenance import Provenance
 from upsnet.inference.rings import as_ring
+from upsnet.io.georeference import Georeference
+from upsnet.io.images import read_ids
 from upsnet.storage.integrity import file_checksum
+from upsnet.structures.categories import Categories, Category
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Results:
         root: Path,
         entries: list[Entry],
         categories: Categories,
-        origin: Origin,
+        origin: Provenance,
         title: str,
         tolerance: float,
         check_stop: Callable[[], None],

@@ -1,0 +1,1 @@
+"""Fitting the settings given as `auto` to the training data."""

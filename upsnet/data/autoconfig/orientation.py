@@ -1,0 +1,66 @@
+"""Telling upright photos from images with no top and bottom, such as micrographs and aerial photos.
+
+In the second kind, any measure that changes its sign when an image is flipped or turned averages zero. In photos, some
+such measure leans the same way in most images: the sky is above, people stand upright, light comes from the top.
+"""
+
+import numpy as np
+
+from upsnet.data.autoconfig.object_layout import ObjectLayout
+from upsnet.data.records import spread
+from upsnet.data.split import Split
+from upsnet.io.channels import UnreadableImage, to_rgb
+from upsnet.io.images import read_pixels
+from upsnet.io.resizing import resize_image
+
+_MEASURED_PIXELS, _MEASURED_IMAGES = 200_000_000, (12, 64)  # so many pixels, but within these numbers of images
+_MIN_IMAGES = 8  # that a measure needs
+_THUMBNAIL = 96
+_CLEAR_LEAN = 0.45  # a measure's mean over its root mean square; by chance it is about 1 / sqrt(images)
+_FAINT = 0.02  # measures span -1 to 1, and a sensor's scan lines or uneven light make differences of this size
+
+
+def has_no_up(split: Split, objects: ObjectLayout) -> bool:
+    """Whether the images look alike when flipped and turned. In doubt, as with few images, the answer is no."""
+    count = np.clip(_MEASURED_PIXELS / objects.shapes.prod(axis=1).mean(), *_MEASURED_IMAGES)
+    rows = []
+    for i in spread(range(len(split)), int(count)):
+        try:
+            rows.append(_image_measures(read_pixels(split.info(i).path)))
+        except UnreadableImage:  # training names and counts it
+            continue
+    if len(rows) < _MIN_IMAGES:
+        return False
+    return all(_lean(values) < _CLEAR_LEAN for values in [*np.transpose(rows), *_label_measures(objects)])
+
+
+def _lean(values: np.ndarray) -> float:
+    """From 0, where the values' signs cancel out, towards 1, where all values are the same."""
+    return float(abs(values.mean()) / (np.sqrt(np.mean(values**2)) + _FAINT))
+
+
+def _image_measures(pixels: np.ndarray) -> list[float]:
+    """How the top half differs from the bottom half in brightness, blueness and detail, and rows from columns."""
+    step = max(min(pixels.shape[:2]) // (4 * _THUMBNAIL), 1)
+    image = resize_image(to_rgb(pixels[::step, ::step]), _THUMBNAIL, 4 * _THUMBNAIL).astype(np.float32)
+    if min(image.shape[:2]) < 4:
+        return [0] * 4
+    grey = image.mean(axis=2)
+    down, across = np.abs(np.gradient(grey))
+    half = len(grey) // 2
+    blueness = (image[..., 2] + 1) / (grey + 1)
+    pairs = [(values[:half].mean(), values[-half:].mean()) for values in (grey, blueness, down + across)]
+    return [(first - second) / (first + second + 1e-6) for first, second in [*pairs, (down.mean(), across.mean())]]
+
+
+def _label_measures(objects: ObjectLayout) -> list[np.ndarray]:
+    """For each class that many images have: how high its objects lie in each, and how much taller than wide."""
+    x1, y1, x2, y2 = objects.boxes.T
+    heights, tallness = (y1 + y2) / objects.shapes[objects.image, 0] - 1, (y2 - y1 - x2 + x1) / (y2 - y1 + x2 - x1)
+    measures = []
+    for class_ in np.unique(objects.classes):
+        chosen = objects.classes == class_
+        _, rows, counts = np.unique(objects.image[chosen], return_inverse=True, return_counts=True)
+        if len(counts) >= _MEASURED_IMAGES[1] // 2:  # of many rare classes, one would lean by chance
+            measures += [np.bincount(rows, values[chosen]) / counts for values in (heights, tallness)]
+    return measures

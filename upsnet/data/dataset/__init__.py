@@ -1,0 +1,1 @@
+"""Sampling, augmenting and loading training samples."""

@@ -1,0 +1,112 @@
+"""Resizing, cropping, rotating and mirroring a training image at random, together with its id map.
+
+A setting that is off draws no random number, so it changes no sample. Pairs of coordinates are (x, y), and shapes are
+(height, width).
+"""
+
+import cv2
+import numpy as np
+
+from upsnet.config import DataConfig
+from upsnet.data.dataset.decoded import Decoded, crops_first, training_shape
+from upsnet.data.labels import Labelled
+from upsnet.io.resizing import in_channel_groups, nearest, resize, resize_ids
+from upsnet.structures.categories import VOID
+
+Shape = tuple[int, int]
+
+
+def vary_geometry(decoded: Decoded, focus: np.ndarray | None, config: DataConfig, rng: np.random.Generator) -> Labelled:
+    """A random view of an image, which holds the box `focus` if one is given. Segments may be left with no pixels."""
+    size = int(rng.choice(config.sizes))
+    jitter = config.scale_jitter ** rng.uniform(-1, 1) if config.scale_jitter > 1 else 1
+    shape = training_shape(decoded.original_shape, config, size, jitter)
+    turns = int(rng.integers(4)) if config.quarter_turns else 0
+    limits = config.crop[:: -1 if turns % 2 else 1] if config.crop else shape  # so that the turned crop is as asked
+    crop = min(limits[0], shape[0]), min(limits[1], shape[1])
+    if crops_first(config):
+        degrees = rng.uniform(-config.rotation, config.rotation) if config.rotation and rng.random() < 0.5 else 0
+        view = _cropped_and_resized(decoded.labelled, shape, crop, degrees, focus, rng)
+    else:
+        view = _resized_and_cropped(decoded.labelled, shape, crop, rng)
+    if config.min_visible:
+        view = _with_slivers_ignored(view, decoded, shape, config.min_visible)
+    image, ids = view.image, view.ids
+    for axis, is_on in ((1, config.flip), (0, config.vertical_flip)):
+        if is_on and rng.random() < 0.5:
+            image, ids = cv2.flip(image, axis).reshape(image.shape), np.flip(ids, axis)
+    image, ids = (np.ascontiguousarray(np.rot90(array, turns)) for array in (image, ids))
+    return view._replace(image=image, ids=ids)
+
+
+def _resized_and_cropped(source: Labelled, shape: Shape, crop: Shape, rng: np.random.Generator) -> Labelled:
+    top, left = (int(rng.integers(side - kept + 1)) for side, kept in zip(shape, crop, strict=True))
+    rows, columns = slice(top, top + crop[0]), slice(left, left + crop[1])
+    ids = source.ids.take(nearest(source.ids.shape[1], shape[1])[columns], axis=1)
+    ids = ids.take(nearest(source.ids.shape[0], shape[0])[rows], axis=0)
+    return source._replace(image=resize(source.image, *shape)[rows, columns], ids=ids)
+
+
+def _cropped_and_resized(
+    source: Labelled, shape: Shape, crop: Shape, degrees: float, focus: np.ndarray | None, rng: np.random.Generator
+) -> Labelled:
+    """A crop of the image as if that were resized to `shape` and rotated. Only the pixels under the crop are read."""
+    source_sides, sides, crop_sides = (np.array(each[::-1]) for each in (source.ids.shape, shape, crop))
+    scale, turn = sides / source_sides, cv2.getRotationMatrix2D((0, 0), degrees, 1)[:, :2]
+    box = None if focus is None else focus.reshape(2, 2) * scale
+    centre = _centre(sides, crop_sides, turn, box, rng) / scale
+    if not degrees:
+        extent = np.clip(np.rint(crop_sides / scale), 1, source_sides)
+        start = np.clip(np.rint(centre - extent / 2), 0, source_sides - extent)
+        return _window(source, start, start + extent, crop_sides)
+    reach = (np.abs(turn.T) @ crop_sides / 2 + 1) / scale
+    start, stop = np.maximum(np.floor(centre - reach), 0), np.minimum(np.ceil(centre + reach), source_sides)
+    window_sides = np.ceil((stop - start) * scale)
+    window = _window(source, start, stop, window_sides)
+    return _rotated(window, (centre - start) * window_sides / (stop - start), turn, crop)
+
+
+def _centre(
+    sides: np.ndarray, crop: np.ndarray, turn: np.ndarray, box: np.ndarray | None, rng: np.random.Generator
+) -> np.ndarray:
+    """A random centre for a crop, whose axes are the image's under the rotation matrix `turn`.
+
+    The crop holds the whole of a [2, 2] box of corners, or lies inside a larger one. The box may fall anywhere in the
+    crop, so that its position teaches nothing.
+    """
+    lowest, highest = crop / 2, sides - crop / 2
+    if box is None:
+        return rng.uniform(lowest, highest)
+    middle, slack = box.mean(axis=0), np.abs(crop - np.abs(turn) @ (box[1] - box[0])) / 2
+    centre = np.clip(middle + turn.T @ rng.uniform(-slack, slack), lowest, highest)
+    return middle + turn.T @ np.clip(turn @ (centre - middle), -slack, slack)  # a rotated crop may have to overhang
+
+
+def _window(source: Labelled, start: np.ndarray, stop: np.ndarray, sides: np.ndarray) -> Labelled:
+    """The pixels from `start` to `stop`, resized to `sides`. All three hold whole numbers."""
+    (left, top), (right, bottom), (width, height) = (pair.astype(int).tolist() for pair in (start, stop, sides))
+    image, ids = source.image[top:bottom, left:right], source.ids[top:bottom, left:right]
+    return source._replace(image=resize(image, height, width), ids=resize_ids(ids, height, width))
+
+
+def _rotated(source: Labelled, centre: np.ndarray, turn: np.ndarray, crop: Shape) -> Labelled:
+    """The rotated crop around `centre`. What lies beyond the image is plain, and is a last segment that is ignored."""
+    sides, beyond = crop[::-1], len(source.classes) + 1
+    matrix = np.c_[turn, (np.array(sides) - 1) / 2 - turn @ (centre - 0.5)]  # OpenCV counts from pixels' centres
+    image = in_channel_groups(
+        lambda group: cv2.warpAffine(group, matrix, sides, borderMode=cv2.BORDER_REPLICATE), source.image
+    )
+    ids = cv2.warpAffine(source.ids.astype(np.float32), matrix, sides, flags=cv2.INTER_NEAREST, borderValue=[beyond])
+    image[ids == beyond] = np.quantile(source.image[::8, ::8], 0.5, axis=(0, 1), method="lower")
+    return Labelled(image, ids.astype(np.int32), np.append(source.classes, VOID), np.append(source.crowd, False))
+
+
+def _with_slivers_ignored(view: Labelled, decoded: Decoded, shape: Shape, min_visible: float) -> Labelled:
+    """Mark the objects of which too little is left as ignored. A large object is measured against a quarter crop."""
+    objects = decoded.objects
+    whole = np.minimum(objects.areas * (shape[0] * shape[1] / decoded.labelled.ids.size), view.ids.size / 4)
+    visible = np.bincount(view.ids.ravel(), minlength=len(view.classes) + 1)[objects.segments + 1]
+    slivers = objects.segments[visible < min_visible * whole]
+    classes, crowd = view.classes.copy(), view.crowd.copy()
+    classes[slivers], crowd[slivers] = VOID, True
+    return view._replace(classes=classes, crowd=crowd)

@@ -1,0 +1,54 @@
+"""Training on each sample several times, so that a frozen backbone need run only on the first.
+
+With `train.sample_reuse=k`, every k-th step takes new samples. Each step between repeats the samples of an earlier one
+in the same places, and so on the same ranks. Which step that is follows from the step's number alone.
+"""
+
+import random
+from dataclasses import dataclass, replace
+
+from upsnet.config import Config, TrainConfig
+from upsnet.data.dataset.samples import TrainingSamples
+from upsnet.data.split import Split
+from upsnet.structures.batch import Sample
+
+_WINDOW_SAMPLES = 96  # how many new samples come between a sample's first use and its last
+
+
+@dataclass(frozen=True)
+class Reuse:
+    config: TrainConfig
+
+    @property
+    def _window(self) -> int:
+        """In steps that take new samples."""
+        return max(1, _WINDOW_SAMPLES // self.config.batch_size)
+
+    def source(self, number: int) -> int:
+        """The sample of the plain stream that is trained on as `number`."""
+        step, place = divmod(number, self.config.batch_size)
+        newest, turn = divmod(step, self.config.sample_reuse)
+        source = newest - turn * self._window // max(1, self.config.sample_reuse - 1)
+        if source < 0:  # the run is younger than the window
+            source = random.Random(step).randrange(newest + 1)
+        return source * self.config.batch_size + place
+
+    def oldest_source(self, number: int) -> int:
+        """No sample below this is needed from `number` on."""
+        return (number // self.config.batch_size // self.config.sample_reuse - self._window) * self.config.batch_size
+
+
+class ReusedSamples(TrainingSamples):
+    """Each use of a sample has the same pixels, but draws other anchors, RoIs and instances."""
+
+    def __init__(self, split: Split, config: Config) -> None:
+        super().__init__(split, config.data, config.train.seed, config.model)
+        self._reuse = Reuse(config.train)
+
+    def name(self, number: int) -> str:
+        return super().name(self._reuse.source(number))
+
+    def draw(self, number: int) -> tuple[Sample, list[str]]:
+        source = self._reuse.source(number)
+        sample, problems = super().draw(source)
+        return replace(sample, target=replace(sample.target, seed=sample.target.seed ^ source ^ number)), problems

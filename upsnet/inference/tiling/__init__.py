@@ -1,0 +1,1 @@
+"""Working through a large image in tiles."""

@@ -1,0 +1,79 @@
+"""Warnings about images that a model is run on in a way that costs it objects. It needs no torch."""
+
+import logging
+
+import numpy as np
+
+from upsnet.config import ModelConfig, TestConfig
+from upsnet.inference.sizing import Size
+from upsnet.io.channels import DROPPED_BAND, drops_a_band, is_out_of_range
+
+log = logging.getLogger(__name__)
+
+_FAR_SMALLER = 2.5  # times than the training images
+_MUCH_SHRUNK = 3  # times, for a model that does not record the scale of those
+_SURVIVING = 0.8  # of the instances: an ONNX file shows only those that the panoptic head keeps
+_BUILT_IN = " An ONNX file has its settings built in and no tiles: export it again, or use the .safetensors file."
+_PROPOSALS_AN_OBJECT = 3  # several fall on each, so with fewer some objects get none
+
+
+class InputWarnings:
+    """Gives each kind of warning once, for the first image that earns it. Threads may share it."""
+
+    def __init__(self, model: ModelConfig, exported: bool = False) -> None:
+        self._model, self._exported = model, exported
+        self._given: dict[str, object] = {}
+
+    def check_values(self, pixels: np.ndarray, name: object) -> None:
+        """Warn if [H, W, C] pixels have a band that the model leaves out, or another range than in training."""
+        ranges = self._model.pixel_ranges
+        if "band" not in self._given and drops_a_band(pixels, ranges):
+            self._warn("band", DROPPED_BAND % (name,))
+        if ranges and "range" not in self._given and is_out_of_range(pixels, ranges):
+            listed = ", ".join(f"{low:g} to {high:g}" for low, high in ranges)
+            self._warn(
+                "range",
+                f"{name} has values far from those that the model was trained on, {listed} (`model.pixel_ranges`). "
+                "Give images of the same depth and units.",
+            )
+
+    def check_scale(self, size: Size, resized: Size, test: TestConfig, name: object) -> None:
+        """Warn if an image of (height, width) is shrunk far more than the training images were."""
+        factor, trained = max(resized) / max(size), test.trained_scale
+        setting = "`test.size`" if test.scale is None else "`test.scale`"
+        shrunk = f"{setting} shrinks {name} ({size[1]}x{size[0]} pixels) to {factor:.2g} times its size"
+        if trained is not None and factor < min(1, trained / _FAR_SMALLER):
+            self._warn(
+                "scale",
+                f"{shrunk}, where training used {trained:.2g} times. Unless its objects are that much larger, most "
+                "will be missed. Set `test.scale=trained` to work through it in tiles.",
+            )
+        elif trained is None and test.scale is None and factor < 1 / _MUCH_SHRUNK:
+            self._warn(
+                "scale",
+                f"{shrunk}, so small objects may be missed. To work through it in tiles, set `test.scale` to "
+                f"{test.size} divided by the shorter side of a typical training image.",
+            )
+
+    def check_count(self, count: int, test: TestConfig, name: object, in_tile: bool = False) -> None:
+        """Warn if a cap may have cut short the `count` objects found in an image, or in one of its tiles."""
+        proposals = self._model.rpn.test_proposals
+        if count >= test.max_instances:
+            cap = "which is all that `test.max_instances` allows"
+        elif self._exported and count >= _SURVIVING * test.max_instances:
+            cap = "which is nearly all that `test.max_instances` allows"
+        elif count * _PROPOSALS_AN_OBJECT > proposals:
+            cap = f"which is about all that `model.rpn.test_proposals`={proposals} can find"
+        else:
+            return
+        place, tiles = (f"A tile of {name}", "smaller tiles") if in_tile else (name, "tiles")
+        self._warn(
+            "count",
+            f"{place} has {count} objects, {cap}, so others may be missing. Raise `test.max_instances`, with "
+            f"{_PROPOSALS_AN_OBJECT} times as many `model.rpn.test_proposals`, or work in {tiles} with `test.tile`.",
+        )
+
+    def _warn(self, kind: str, message: str) -> None:
+        mine = object()
+        if self._given.setdefault(kind, mine) is mine:  # one atomic step; a lock might be held during a fork
+            log.warning("%s", message + _BUILT_IN * (self._exported and kind in ("scale", "count")))

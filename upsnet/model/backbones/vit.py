@@ -1,0 +1,134 @@
+"""DINOv2's vision transformer (Oquab et al., 2023), for images of any size. Its layers have the authors' names.
+
+Shapes: B images of H x W pixels, N tokens of C channels.
+"""
+
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from upsnet.config.model import BackboneConfig
+from upsnet.config.section import Count, OneOrMany, Section
+from upsnet.model.backbones.base import Backbone, ParameterGroup, frozen_layers, parse_options
+from upsnet.operators.linear import quick_linear
+
+PATCH = 14  # pixels
+TRAINED_GRID = 37  # rows and columns of the position embedding
+HEAD_WIDTH = 64
+MAP_STRIDE = 16
+SIZES = {"small": (384, 12), "base": (768, 12), "large": (1024, 24)}  # channels and blocks
+
+
+class VitOptions(Section):
+    """`model.backbone.options`, which docs/backbones.md explains."""
+
+    size: Literal["small", "base", "large"] = "small"
+    registers: bool = False
+    blocks: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMany] | None = None
+    width: Annotated[Count, Field(multiple_of=HEAD_WIDTH, le=1024)] | None = None
+
+    @model_validator(mode="after")
+    def _check_blocks(self) -> Self:
+        depth = SIZES[self.size][1]
+        if self.blocks and (list(self.blocks) != sorted(set(self.blocks)) or self.blocks[-1] > depth):
+            raise ValueError(f"`blocks` should be rising numbers from 1 to {depth}")
+        return self
+
+
+class Block(nn.Module):
+    """Self-attention and then a two-layer perceptron, each a residual branch with a learnt scale a channel."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.scale1, self.scale2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[B, N, C] -> [B, N, C]."""
+        query, key, value = self.qkv(self.norm1(tokens)).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        tokens = tokens.addcmul(self.proj(attended), self.scale1)
+        return tokens.addcmul(self.fc2(F.gelu(self.fc1(self.norm2(tokens)))), self.scale2)
+
+
+class ViT(Backbone):
+    """Gives the chosen blocks' tokens side by side at stride 16, and the last block's, averaged, at stride 32."""
+
+    strides = (MAP_STRIDE, 2 * MAP_STRIDE)
+    stem_weight = "patch_embed.weight"
+
+    def __init__(self, config: BackboneConfig, image_channels: int) -> None:
+        super().__init__(config, image_channels)
+        self.options = options = parse_options(VitOptions, config)
+        self.token_stride = config.token_stride
+        width, depth = SIZES[options.size]
+        width = options.width or width
+        self.read_blocks = options.blocks or (depth // 2, 3 * depth // 4, depth)
+        self.channels = (len(self.read_blocks) * width, width)
+        self.default_weights = f"facebook/dinov2-{'with-registers-' * options.registers}{options.size}"
+
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, width))  # with its position embedding added
+        self.register_tokens = nn.Parameter(0.02 * torch.randn(4, width)) if options.registers else None
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(TRAINED_GRID, TRAINED_GRID, width))
+        self.patch_embed = nn.Conv2d(image_channels, width, PATCH, PATCH)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(self.read_blocks[-1]))
+        self.norm = nn.LayerNorm(width, 1e-6)
+        frozen = frozen_layers(config, len(self.blocks))
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(self._layer_of(name) >= frozen)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        height, width = images.shape[2:]
+        rows, columns = ((side + self.token_stride - 1) // self.token_stride for side in (height, width))
+        patches = self.patch_embed(F.interpolate(images, (PATCH * rows, PATCH * columns), mode="bilinear"))
+        patches = (patches.permute(0, 2, 3, 1) + self._positions(rows, columns)).flatten(1, 2)
+        extra = self.cls_token if self.register_tokens is None else torch.cat([self.cls_token, self.register_tokens])
+        tokens, read = torch.cat([extra.expand(images.shape[0], -1, -1), patches], 1), []
+        for number, block in enumerate(self.blocks, start=1):
+            with quick_linear(tokens):
+                tokens = block(tokens)
+            if number in self.read_blocks:
+                read.append(self.norm(tokens[:, extra.shape[0] :]))
+        features = torch.cat(read, 2).unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
+        if self.token_stride != MAP_STRIDE:
+            features = F.interpolate(features, (height // MAP_STRIDE, width // MAP_STRIDE), mode="bilinear")
+        return [features, F.avg_pool2d(features[:, -self.channels[1] :], 2)]
+
+    def parameter_group(self, name: str, parameter: Tensor) -> ParameterGroup:
+        group = super().parameter_group(name, parameter)
+        decays = group.decays and name.endswith(".weight")  # the tokens and the position embedding do not
+        return group._replace(decays=decays, layers_above=len(self.blocks) - self._layer_of(name))
+
+    def _layer_of(self, name: str) -> int:
+        """0 for a parameter of the embeddings, and else its block's number. The final norm goes with the last block."""
+        if name.startswith("blocks."):
+            return int(name.split(".")[1]) + 1
+        return len(self.blocks) if name.startswith("norm.") else 0
+
+    def _positions(self, rows: int, columns: int) -> Tensor:
+        """[rows, columns, C]: the position embedding under bicubic resizing.
+
+        The resizing is two matrix products, whose gradient is the same in every run on a GPU too.
+        """
+        antialias = self.options.registers  # as each kind of model was trained
+        down, across = (
+            bicubic_weights(TRAINED_GRID, side, antialias, self.pos_embed.device) for side in (rows, columns)
+        )
+        return across @ (down @ self.pos_embed.flatten(1)).unflatten(1, (TRAINED_GRID, -1))
+
+
+def bicubic_weights(old: int, size: int, antialias: bool, device: torch.device) -> Tensor:
+    """[size, old]: the matrix of `F.interpolate(mode="bicubic")` along an axis, in operators that all runtimes have."""
+    a, margin = (-0.5, 0) if antialias else (-0.75, 2)  # taps in the margin repeat the border
+    taps = torch.arange(-margin, old + margin, device=device)
+    spacing = torch.full((1,), float(old), device=device) / size
+    centres = (torch.arange(size, device=device) + 0.5) * spacing - 0.5
+    x = (taps - centres[:, None]).abs() / (spacing.clamp(min=1) if antialias else 1)
+    weights = torch.where(x < 1, ((a + 2) * x - a - 3) * x * x + 1, a * (x - 1) * (x - 2).clamp(max=0) ** 2)
+    sources = taps.clamp(0, old - 1)[:, None] == torch.arange(old, device=device)
+    return weights / weights.sum(1, keepdim=True) @ sources.float()

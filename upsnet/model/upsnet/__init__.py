@@ -1,0 +1,1 @@
+"""UPSNet: its heads and their losses. Start with `network.py`."""

@@ -1,0 +1,183 @@
+"""The box head: which thing is in a region, and where exactly.
+
+Shapes: B images, R regions, S sampled regions an image, T thing classes. `things` count from 0 among the things.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from upsnet.config.model import BoxHeadConfig
+from upsnet.model.layers import initialised, kaiming_uniform, normal
+from upsnet.model.upsnet.geometry import Pyramid
+from upsnet.model.upsnet.sampling import (
+    lies_inside,
+    lies_on,
+    match,
+    pick,
+    random_keys,
+    rows,
+    slots_to_compute,
+    sum_of_means,
+)
+from upsnet.nms import padded_nms
+from upsnet.operators import Proposals
+from upsnet.operators.boxes import area, clip, decode, encode
+from upsnet.operators.linear import quick_linear
+from upsnet.structures.batch import Losses, Target
+
+ROI_SIZE = 7
+DELTA_WEIGHTS = (10, 5)
+FOREGROUND_IOU = 0.5
+
+
+class Rois(NamedTuple):
+    """The sampled regions, [B, S] each: foreground in random order, then background, then unused slots."""
+
+    boxes: Tensor  # [B, S, 4]
+    object_boxes: Tensor  # [B, S, 4]: those of the objects that they overlap most
+    objects: Tensor
+    things: Tensor
+    foreground: Tensor
+    used: Tensor
+
+
+class Candidates(NamedTuple):
+    """Every (proposal, class) pair. Those of unfilled proposals score 0."""
+
+    boxes: Tensor  # [B, R, T, 4]
+    scores: Tensor  # [B, R, T]
+
+
+class SharedDeltas(nn.Module):
+    """One refinement for all classes: [..., width] -> [..., 4T]."""
+
+    def __init__(self, width: int, num_things: int) -> None:
+        super().__init__()
+        self.shared, self.num_things = initialised(nn.Linear(width, 4), normal(0.001)), num_things
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.shared(hidden).repeat(1, 1, self.num_things)
+
+
+class BoxHead(nn.Module):
+    def __init__(self, config: BoxHeadConfig, channels: int, num_things: int, agnostic: bool) -> None:
+        super().__init__()
+        self.config = config
+        self.fc1 = initialised(nn.Linear(channels * ROI_SIZE**2, config.width), kaiming_uniform)
+        self.fc2 = initialised(nn.Linear(config.width, config.width), kaiming_uniform)
+        self.norm1, self.norm2 = (nn.LayerNorm(config.width) if config.layer_norm else nn.Identity() for _ in range(2))
+        self.scores = initialised(nn.Linear(config.width, 1 + num_things), normal(0.01))
+        self.deltas = (
+            SharedDeltas(config.width, num_things)
+            if agnostic
+            else initialised(nn.Linear(config.width, 4 * num_things), normal(0.001))
+        )
+
+    def forward(self, pyramid: Pyramid, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, R, 4] boxes -> logits [B, R, 1 + T], background first, and deltas [B, R, T, 4]."""
+        images, regions = boxes.shape[:2]
+        image = torch.arange(images, device=boxes.device)[:, None].expand(-1, regions).flatten()
+        features = pyramid.crop(boxes.flatten(0, 1), image, ROI_SIZE)
+        with quick_linear(features):
+            hidden = self.norm1(self.fc1(features.flatten(1))).relu_()
+            hidden = self.norm2(self.fc2(hidden)).relu_().unflatten(0, (images, regions))
+        return self.scores(hidden).float(), self.deltas(hidden).float().unflatten(2, (-1, 4))
+
+    def outputs(self) -> list[nn.Module]:
+        return [self.scores, self.deltas]
+
+    def sample(self, proposals: Proposals, targets: list[Target], num_stuff: int) -> Rois:
+        """Draw each image's regions for the loss from its proposals and its labelled boxes."""
+        images = []
+        for proposed, count, target in zip(proposals.boxes, proposals.counts, targets, strict=True):
+            own = self._from_labels(target)
+            boxes = torch.cat([own, proposed])
+            usable = torch.arange(len(boxes), device=boxes.device) < len(own) + count
+            if len(target.crowd_boxes):  # a labelled object stays, even in a crowd
+                usable[len(target.boxes) :] &= ~lies_inside(target.crowd_boxes, boxes[len(target.boxes) :])
+            matches = match(target.boxes, boxes)
+            positive = matches.iou >= FOREGROUND_IOU
+            if len(target.ignored_boxes):
+                usable &= positive | ~lies_on(target.ignored_boxes, boxes, FOREGROUND_IOU)
+            keys = self._priorities(target, matches.object, positive)
+            slots, fraction = self.config.sampled_rois, self.config.foreground_share
+            index, foreground, used = pick(positive & usable, ~positive & usable, keys, slots, fraction)
+            objects = matches.object[index]
+            things = rows(target.object_classes - num_stuff, objects)
+            images.append((boxes[index], rows(target.boxes, objects), objects, things, foreground, used))
+        return Rois(*map(torch.stack, zip(*images, strict=True)))
+
+    def losses(self, pyramid: Pyramid, rois: Rois, targets: list[Target]) -> Losses:
+        """Cross-entropy over the sampled regions, and smooth L1 on the foreground's deltas for its own class."""
+        logits, deltas = self(pyramid, rois.boxes)
+        labels = (rois.things + 1) * rois.foreground
+        cross_entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+        wanted = encode(rois.object_boxes, rois.boxes, DELTA_WEIGHTS)
+        distance = F.smooth_l1_loss(of_class(deltas, rois.things), wanted, beta=1, reduction="none").sum(2)
+        terms = {
+            "cls_loss": sum_of_means(cross_entropy, rois.used, over=rois.used),
+            "bbox_loss": sum_of_means(distance, rois.foreground, over=rois.used),
+        }
+        return Losses(terms) | accuracy(logits, rois)
+
+    def candidates(self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor) -> Candidates:
+        """Score and refine the proposals, in images of [B, 2] (height, width)."""
+        slots = proposals.boxes.shape[1]
+        regions = max(1, *slots_to_compute(proposals.counts, slots))
+        starts = proposals.boxes[:, :regions]
+        for _ in range(self.config.passes - 1):
+            logits, deltas = self(pyramid, starts)
+            starts = clip(decode(of_class(deltas, logits[:, :, 1:].argmax(2)), starts, DELTA_WEIGHTS), sizes[:, None])
+        logits, deltas = self(pyramid, starts)
+        boxes = clip(decode(deltas, starts[:, :, None], DELTA_WEIGHTS), sizes[:, None, None])
+        filled = torch.arange(regions, device=sizes.device) < proposals.counts[:, None]
+        scores = torch.where(filled[:, :, None], logits.softmax(2)[:, :, 1:], 0)
+        return Candidates(F.pad(boxes, (0, 0, 0, 0, 0, slots - regions)), F.pad(scores, (0, 0, 0, slots - regions)))
+
+    def _from_labels(self, target: Target) -> Tensor:
+        """The regions that join the proposals, starting with the labelled boxes themselves."""
+        return target.boxes
+
+    def _priorities(self, target: Target, objects: Tensor, positive: Tensor) -> Tensor:
+        """int64 [R]: regions with higher keys are drawn first. Each overlaps one of `objects` [R] most."""
+        return random_keys(len(objects), target.seed, "rois", objects.device)
+
+
+def of_class(deltas: Tensor, things: Tensor) -> Tensor:
+    """[B, R, T, 4] -> [B, R, 4]: each region's deltas for its one of [B, R] things."""
+    return deltas.gather(2, things[:, :, None, None].expand(-1, -1, 1, 4))[:, :, 0]
+
+
+def accuracy(logits: Tensor, rois: Rois) -> Losses:
+    """The fraction of each image's regions whose class, or background, has the highest of [B, S, 1 + T] logits."""
+    is_right = logits.argmax(2) == (rois.things + 1) * rois.foreground
+    return Losses(stats={"rcnn_accuracy": sum_of_means(is_right.float(), rois.used, over=rois.used)})
+
+
+def best_candidates(
+    candidates: Candidates, min_score: float, iou_threshold: float, limit: int, per_class: bool
+) -> tuple[Tensor, ...]:
+    """Apply a threshold and NMS, and put what remains into at most `limit` slots D, best first, then zeros.
+
+    Returns boxes [B, D, 4], scores [B, D], things [B, D], and the number of filled slots [B].
+    """
+    # A region's scores sum to 1, so only a few of its classes can pass the threshold.
+    classes = candidates.scores.shape[2]
+    passing = classes if min_score * classes <= 1 else int(1 / min_score + 1e-3)
+    things = candidates.scores.topk(passing, dim=2).indices.sort(2).values
+    boxes = candidates.boxes.gather(2, things[..., None].expand(-1, -1, -1, 4)).flatten(1, 2)
+    scores, things = candidates.scores.gather(2, things).flatten(1), things.flatten(1)
+    usable = (scores > min_score) & (area(boxes) > 0)
+
+    apart = boxes
+    if per_class:  # boxes of different classes cannot overlap once each class has a plane of its own
+        apart = boxes + things[..., None] * (boxes.where(usable[..., None], 0).amax((1, 2), keepdim=True) + 1)
+    slots = min(limit, scores.shape[1])
+    images = zip(apart, scores.where(usable, torch.nan), strict=True)  # NMS never keeps a NaN
+    kept, counts = map(torch.stack, zip(*(padded_nms(*image, iou_threshold, slots) for image in images), strict=True))
+    filled = torch.arange(slots, device=kept.device) < counts[:, None]
+    boxes = boxes.gather(1, kept[..., None].expand(-1, -1, 4)).where(filled[..., None], 0)
+    return boxes, scores.gather(1, kept).where(filled, 0), things.gather(1, kept) * filled, counts

@@ -1,0 +1,115 @@
+"""The panoptic head in training: a cross-entropy over stuff, one channel per instance, and unknown.
+
+With the channels Z that panoptic_head.py defines, built at stride 4 from labelled boxes and classes,
+
+    loss = mean over pixels p of  logsumexp(Z[:, p]) - Z[label(p), p]
+
+where void pixels count 0. A random fraction of the objects get a channel. The label of a stuff pixel is its class, that
+of such an object's pixel its channel, and that of any other thing's pixel, crowds too, is unknown.
+
+An instance's channel is 0 outside its box, so only the (instance, pixel) pairs inside boxes are computed.
+Shapes: K classes, N instances, P pixels at stride 4, Q such pairs.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from upsnet.config.model import PanopticHeadConfig
+from upsnet.model.footprints import Footprints
+from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE, Geometry, semantic_grid
+from upsnet.model.upsnet.sampling import random_keys
+from upsnet.structures.batch import Losses, Target
+from upsnet.structures.categories import VOID, Categories
+
+
+class Instances(NamedTuple):
+    """The objects of one image that get a channel."""
+
+    objects: Tensor  # int64 [N]
+    boxes: Tensor  # float32 [N, 4]
+    classes: Tensor  # int64 [N]
+    footprints: Footprints
+
+
+def choose_instances(target: Target, keep_fraction: float, geometry: Geometry) -> Instances:
+    """Draw `keep_fraction` of an image's objects, rounded down, and at least one if there is any."""
+    count = max(1, int(len(target.boxes) * keep_fraction + 1e-9))  # 0.7 * 90 is a hair under 63
+    objects = random_keys(len(target.boxes), target.seed, "instances", target.boxes.device).argsort()[:count]
+    boxes = target.boxes[objects]
+    covered = geometry.footprints(boxes, semantic_grid(target.ids.shape), SEMANTIC_STRIDE)
+    return Instances(objects, boxes, target.object_classes[objects], covered)
+
+
+def panoptic_losses(
+    semantic: Sequence[Tensor],
+    masks: Sequence[Tensor],
+    instances: Sequence[Instances],
+    pairs: Sequence[int],
+    targets: Sequence[Target],
+    categories: Categories,
+    config: PanopticHeadConfig,
+) -> Losses:
+    """The weighted loss and the accuracy, summed over the images. Each sequence has an entry for each image."""
+    images = zip(semantic, masks, instances, pairs, targets, strict=True)
+    losses, accuracies = map(torch.stack, zip(*(_image_loss(*image, categories) for image in images), strict=True))
+    return Losses({"panoptic_loss": (config.loss_weight * losses).sum()}, {"panoptic_accuracy": accuracies.sum()})
+
+
+def _image_loss(
+    semantic: Tensor, masks: Tensor, instances: Instances, pairs: int, target: Target, categories: Categories
+) -> tuple[Tensor, Tensor]:
+    """The loss and the accuracy of one image.
+
+    `semantic` is [K, H / 4, W / 4], `masks` is [N, 28, 28], and `pairs` is the footprints' total area.
+    """
+    (height, width), num_stuff = semantic_grid(target.ids.shape), categories.num_stuff
+    logits = semantic.permute(1, 2, 0)[:height, :width].flatten(0, 1)  # [P, K]
+    y, x = (_centres(side, logits.device) for side in target.ids.shape)
+    ids = target.ids[y[:, None], x].flatten().long()
+    classes = target.classes[ids]
+
+    instance, places = _enumerate(instances.footprints, pairs)
+    pixel = places[:, 0].add(places[:, 1], alpha=width)
+    semantic_term = logits.flatten().index_select(0, instances.classes[instance].add(pixel, alpha=logits.shape[1]))
+    inside = semantic_term + instances.footprints.mask_term(masks, instance, places)  # [Q]
+
+    zeros = logits.new_zeros(len(logits))
+    outside = (zeros + len(masks)).index_add_(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here
+    zero_channel = torch.where(outside > 0, 0.0, -torch.inf)
+    strongest = zero_channel.scatter_reduce(0, pixel, semantic_term, "amax") if len(masks) else zeros
+    stuff, things, unlabelled = logits.split([num_stuff, categories.num_things, logits.shape[1] - len(categories)], 1)
+    unknown = things.amax(1) - strongest if things.shape[1] else zeros - torch.inf
+    dense = torch.cat([stuff, unknown[:, None], unlabelled], dim=1)  # the channels that span the whole image
+
+    with torch.no_grad():
+        peak = torch.maximum(dense.amax(1), zero_channel).scatter_reduce(0, pixel, inside, "amax")
+    total = (dense - peak[:, None]).exp().sum(1) + outside * (zero_channel - peak).exp()
+    total = total.index_add(0, pixel, (inside - peak[pixel]).exp())
+
+    has_channel = torch.zeros_like(target.classes, dtype=torch.bool).index_fill(0, instances.objects + 1, True)
+    own = zeros.index_add(0, pixel, torch.where(ids[pixel] == instances.objects[instance] + 1, inside, 0))
+    column = classes.clamp(0, num_stuff) + (classes == len(categories))
+    right = torch.where(has_channel[ids], own, dense.gather(1, column[:, None])[:, 0])
+    labelled = classes != VOID
+    loss = torch.where(labelled, total.log() + peak - right, 0).mean()
+    return loss, ((right >= peak) & labelled).sum() / labelled.sum().clamp(min=1)
+
+
+def _centres(side: int, device: torch.device) -> Tensor:
+    """The pixel at the centre of each cell along one side of an image, or else its last."""
+    half = SEMANTIC_STRIDE // 2
+    return torch.arange(half, side + half, SEMANTIC_STRIDE, device=device).clamp_(max=side - 1)
+
+
+def _enumerate(covered: Footprints, pairs: int) -> tuple[Tensor, Tensor]:
+    """The instance [Q] of every pair, and its pixel [Q, 2] as x and y."""
+    widths, heights = (covered.stop - covered.start).unbind(1)
+    areas = widths * heights
+    ends = areas.cumsum(0)
+    pair = torch.arange(pairs, device=ends.device)
+    instance = torch.searchsorted(ends, pair, right=True)
+    place, width = pair - (ends - areas)[instance], widths[instance]
+    return instance, covered.start[instance] + torch.stack([place % width, place // width], 1)

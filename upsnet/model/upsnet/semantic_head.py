@@ -1,0 +1,92 @@
+"""The semantic head. Shapes: B images of H x W pixels, C channels, K classes."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from upsnet.config.model import SemanticHeadConfig
+from upsnet.model.layers import Conv, Norm, initialised, normal
+from upsnet.model.resampling import nearest
+from upsnet.model.upsnet.geometry import LEVEL_STRIDES, SEMANTIC_STRIDE, Geometry, Pyramid
+from upsnet.operators import upsampled_cross_entropy
+from upsnet.operators.boxes import bin_centres
+from upsnet.structures.batch import Losses, Target
+from upsnet.structures.categories import VOID
+
+CROP_SIZE = 28
+ROI_LOSS_FACTOR = 0.2
+
+
+class PyramidLogits(nn.Conv2d):
+    """A 1x1 convolution of all levels, as if they were upsampled to the first and concatenated.
+
+    It commutes with upsampling, so each level takes its part of the weights at its own size.
+    """
+
+    def __init__(self, channels: int, num_classes: int) -> None:
+        super().__init__(len(LEVEL_STRIDES) * channels, num_classes, 1)
+        initialised(self, normal(0.01))
+
+    def forward(self, levels: list[Tensor]) -> Tensor:  # type: ignore[override]
+        """[B, C, H / stride, W / stride] for each level -> float32 [B, K, H / 4, W / 4]."""
+        weights = self.weight.chunk(len(levels), 1)
+        logits = F.conv2d(levels[0], weights[0], self.bias).float()
+        for features, weight, stride in zip(levels[1:], weights[1:], LEVEL_STRIDES[1:], strict=True):
+            coarse = F.conv2d(features, weight).float()
+            logits += F.interpolate(coarse, scale_factor=stride / SEMANTIC_STRIDE, mode="bilinear")
+        return logits
+
+
+class SemanticHead(nn.Module):
+    def __init__(self, config: SemanticHeadConfig, channels: int, num_classes: int, norm: Norm) -> None:
+        super().__init__()
+        self.config = config
+        widths = pairwise([channels, *config.channels])
+        self.convs = nn.ModuleList(Conv(inputs, outputs, 3, norm=norm, deformable=True) for inputs, outputs in widths)
+        self.logits = PyramidLogits(config.channels[-1], num_classes)
+
+    def forward(self, pyramid: Pyramid) -> Tensor:
+        """float32 logits [B, K, H / 4, W / 4], from one stack of deformable convolutions that all levels share."""
+        levels = []
+        for features in pyramid.levels:
+            for conv in self.convs:
+                features = conv(features).relu_()
+            levels.append(features)
+        return self.logits(levels)
+
+    def outputs(self) -> list[nn.Module]:
+        return [self.logits, *(conv.get_submodule("offset") for conv in self.convs)]
+
+    def losses(self, logits: Sequence[Tensor], targets: Sequence[Target], geometry: Geometry) -> Losses:
+        """The weighted losses of each image's [K, H / 4, W / 4] logits, over its pixels, its boxes and its classes."""
+        weight, whole, in_boxes, dice = self.config.loss_weight, [], [], []
+        for image, target in zip(logits, targets, strict=True):
+            labels = target.classes.index_select(0, target.ids.flatten()).view_as(target.ids)
+            whole.append(weight * upsampled_cross_entropy(image, labels) / (labels != VOID).sum().clamp(min=1))
+            if self.config.roi_loss:
+                in_boxes.append(weight * ROI_LOSS_FACTOR * _roi_loss(image, labels, target.boxes, geometry))
+            if self.config.dice_weight:
+                dice.append(self.config.dice_weight * _dice_loss(image, labels))
+        terms = {"fcn_loss": whole, "fcn_roi_loss": in_boxes, "fcn_dice_loss": dice}
+        return Losses({name: reduce(torch.add, losses) for name, losses in terms.items() if losses})
+
+
+def _roi_loss(logits: Tensor, labels: Tensor, boxes: Tensor, geometry: Geometry) -> Tensor:
+    """Mean cross-entropy on a 28x28 crop of each labelled box, so that small objects count as much as large ones."""
+    pixels = geometry.crop_logits(logits, boxes, CROP_SIZE).permute(0, 2, 3, 1).flatten(0, 2).float()
+    wanted = nearest(labels, *bin_centres(boxes, CROP_SIZE)).flatten()
+    return F.cross_entropy(pixels, wanted, ignore_index=VOID, reduction="sum") / max(1, len(wanted))
+
+
+def _dice_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """The mean of `1 - 2 |p y| / (|p| + |y|)` over the classes in [H, W] labels, at the logits' own resolution."""
+    wanted = labels[SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, None]
+    found = logits.permute(1, 2, 0)[: wanted.shape[0], : wanted.shape[1]].softmax(2) * (wanted != VOID)
+    truth = wanted == torch.arange(len(logits), device=logits.device)
+    areas = truth.sum((0, 1))
+    dice = 2 * (found * truth).sum((0, 1)) / (found.sum((0, 1)) + areas).clamp(min=1)
+    return ((1 - dice) * (areas > 0)).sum() / (areas > 0).sum().clamp(min=1)

@@ -1,0 +1,102 @@
+"""SGD, AdamW and Muon.
+
+All state exists from the start as named tensors, so that saving, restoring and broadcasting it are plain copies.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
+
+from upsnet.config import TrainConfig
+from upsnet.model import ParameterGroup
+from upsnet.operators.layout import in_memory_order
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+class _Treatment(NamedTuple):
+    """What the parameters that are updated in one call have in common."""
+
+    rule: str
+    lr_factor: float
+    weight_decay: float
+    pretrained: bool
+
+
+class Optimizer:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], groups: Mapping[str, ParameterGroup], config: TrainConfig
+    ) -> None:
+        self._parameters, self._config = parameters, config
+        self._groups: dict[_Treatment, list[str]] = defaultdict(list)
+        self.tensors: dict[str, Tensor] = {}
+        for name, parameter in parameters.items():
+            group = groups[name]
+            rule = "adamw" if config.optimizer == "muon" and not group.hidden_matrix else config.optimizer
+            factor = group.lr_scale * (config.backbone_lr_factor if group.pretrained else 1)
+            factor *= config.bias_lr_factor if group.bias else 1
+            factor *= config.backbone_layer_decay**group.layers_above
+            weight_decay = config.weight_decay if group.decays else 0
+            self._groups[_Treatment(rule, factor, weight_decay, group.pretrained)].append(name)
+            self.tensors[f"momentum.{name}"] = torch.zeros_like(parameter)
+            if rule == "adamw":
+                self.tensors[f"variance.{name}"] = torch.zeros_like(parameter)
+                self.tensors[f"updates.{name}"] = parameter.new_zeros(())
+
+    @torch.no_grad()
+    def update(self, gradients: Mapping[str, Tensor], lr: float, backbone_warmth: float = 1) -> None:
+        """Take one step at this rate, of which pretrained weights get the fraction `backbone_warmth`.
+
+        `gradients` are laid out like their parameters.
+        """
+        for (rule, factor, weight_decay, pretrained), names in self._groups.items():
+            factor *= backbone_warmth if pretrained else 1
+            step = {"sgd": self._sgd, "adamw": self._adamw, "muon": self._muon}[rule]
+            weights = [in_memory_order(self._parameters[name]) for name in names]
+            flat_gradients = [in_memory_order(gradients[name]) for name in names]
+            step(names, weights, flat_gradients, lr=lr * factor, weight_decay=weight_decay)
+        torch.autograd.graph.increment_version(self._parameters.values())  # fused updates are not counted as writes
+
+    def _sgd(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
+        momenta: list[Tensor | None] = [*self._state("momentum", names)]
+        options: dict[str, Any] = {"momentum": self._config.momentum, "dampening": 0, "nesterov": False}
+        sgd(weights, gradients, momenta, fused=True, maximize=False, **options, **rates)
+
+    def _adamw(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
+        momenta, variances, updates = (self._state(kind, names) for kind in ("momentum", "variance", "updates"))
+        options: dict[str, Any] = {"beta1": self._config.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+        adamw(weights, gradients, momenta, variances, [], updates, fused=True, maximize=False, **options, **rates)
+
+    def _muon(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
+        """Muon in float32, on kernels as matrices. Torch's takes no kernels, and its bfloat16 is slow on a CPU."""
+        beta = self._config.momentum
+        momenta = self._state("momentum", names)
+        for name, weight, gradient, momentum in zip(names, weights, gradients, momenta, strict=True):
+            ahead = gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta).view(len(self._parameters[name]), -1)
+            size = 0.2 * max(ahead.shape) ** 0.5  # that of AdamW's updates, so that one rate serves both
+            weight.mul_(1 - rates["lr"] * rates["weight_decay"])
+            weight.add_(orthogonalised(ahead).flatten(), alpha=-rates["lr"] * size)
+
+    def _state(self, kind: str, names: list[str]) -> list[Tensor]:
+        return [in_memory_order(self.tensors[f"{kind}.{name}"]) for name in names]
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values moved to about 1, by Newton-Schulz steps on its small Gram matrix."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    matrix = matrix / matrix.norm().clamp(min=1e-12)
+    # The steps would blow up the rounding errors of TF32, which some GPU containers switch on.
+    gram = (matrix @ matrix.T).to(torch.float64 if matrix.is_cuda else torch.float32)
+    product = identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    for _ in range(5):
+        step = torch.addmm(3.4445 * identity - 4.775 * gram, gram, gram, alpha=2.0315)
+        product, gram = step @ product, step @ gram @ step
+    return product.float() @ matrix

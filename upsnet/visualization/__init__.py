@@ -1,0 +1,1 @@
+"""Overlays of segments on their image."""
