@@ -29,7 +29,7 @@ from upsnet.evaluation.panoptic_quality import PQStat, tally
 from upsnet.evaluation.ranks import evenly_spaced
 from upsnet.export.check import agreeing_pixels
 from upsnet.export.exporter import export_model
-from upsnet.inference.predictor import configure
+from upsnet.inference.loading import configure
 from upsnet.weights.model_file import read_model
 
 PARTS = ("agreement", "speed")

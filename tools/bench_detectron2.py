@@ -83,7 +83,7 @@ def make_case(root: str, foreground: int) -> dict[str, Any]:
 
 def upsnet_side(case: dict[str, Any]) -> Side:
     from upsnet.config import load_config
-    from upsnet.model import UPSNet
+    from upsnet.model.upsnet.network import UPSNet
     from upsnet.structures.batch import Batch, Images, Sample, Target
     from upsnet.structures.categories import Categories, Category
     from upsnet.training.optimizer import Optimizer, trainable

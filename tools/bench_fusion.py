@@ -11,21 +11,21 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-import torch
 from pycocotools import mask as coco_mask
 
 from upsnet.data.opening import open_validation
 from upsnet.evaluation.masks import detected_instances
 from upsnet.evaluation.metrics import mean_percent
 from upsnet.evaluation.panoptic_quality import PQStat, tally
-from upsnet.inference.predictor import Predictor, as_prediction, build_predictor, configure
-from upsnet.model import Detections, Segmentation
+from upsnet.inference.loading import build_predictor, configure
+from upsnet.inference.predictor import Predictor, as_prediction
+from upsnet.structures.arrays import to_numpy
+from upsnet.structures.outputs import Detections, Segmentation
 from upsnet.weights.model_file import read_model
 
 
-def overlay(semantic: torch.Tensor, found: Detections, num_stuff: int, stuff_area_limit: int) -> Segmentation:
+def overlay(labels: np.ndarray, found: Detections, num_stuff: int, stuff_area_limit: int) -> Segmentation:
     """From the [H, W] semantic classes, and detections at the same size."""
-    labels = semantic.cpu().numpy()
     ids, classes = np.zeros(labels.shape, np.int32), []
     for instance in detected_instances(found, (labels.shape[0], labels.shape[1])):
         mask = coco_mask.decode(instance["segmentation"]).astype(bool)
@@ -37,19 +37,19 @@ def overlay(semantic: torch.Tensor, found: Detections, num_stuff: int, stuff_are
         if (region := (labels == index) & (ids == 0)).sum() >= max(1, stuff_area_limit):
             classes.append(index)
             ids[region] = len(classes)
-    return Segmentation(torch.from_numpy(ids), torch.tensor(classes).long(), torch.ones(len(classes)), semantic)
+    return Segmentation(ids, np.array(classes, np.int64), np.ones(len(classes), np.float32), labels)
 
 
 def both_ways(
     predictor: Predictor, pixels: np.ndarray, thresholds: list[float]
 ) -> dict[tuple[float, str], Segmentation]:
-    raw, num_stuff = predictor.raw(pixels, min(thresholds)), predictor.model.categories.num_stuff
+    raw, num_stuff = predictor.forward(pixels, min(thresholds)), predictor.categories.num_stuff
     size = pixels.shape[0], pixels.shape[1]
     results = {}
     for threshold in thresholds:
         test = predictor.test.model_copy(update={"score_threshold": threshold, "class_thresholds": {}})
         fused = predictor.fuse(raw, size, test)
-        enlarged = raw.instances.detections(0, threshold).resized(predictor.input_size(size), size)
+        enlarged = raw.instances[0].above(threshold).map(to_numpy).resized(predictor.input_size(size), size)
         results[threshold, "panoptic head"] = fused
         results[threshold, "overlay"] = overlay(fused.semantic, enlarged, num_stuff, test.stuff_area_limit)
     return results

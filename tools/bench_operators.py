@@ -77,8 +77,9 @@ def clustered_rpn(device: torch.device) -> RpnOutput:
 @torch.no_grad()
 def trained_rpn(path: Path, picture: Path | None, device: torch.device) -> RpnOutput:
     """Unless given a picture, the model sees a mosaic of generated scenes, each of the size that it tests at."""
-    from upsnet.io.images import read_image
     from upsnet.data.scenes import write_scenes
+    from upsnet.io.images import read_image
+    from upsnet.model.upsnet.network import UPSNet
     from upsnet.structures.batch import Images
     from upsnet.weights.model_file import read_model
 
@@ -94,6 +95,7 @@ def trained_rpn(path: Path, picture: Path | None, device: torch.device) -> RpnOu
             scenes = torch.stack([torch.tensor(read_image(file)) for file in sorted(Path(folder, "val").iterdir())])
         pixels = scenes.unflatten(0, (rows, columns)).transpose(1, 2).flatten(2, 3).flatten(0, 1)[:HEIGHT, :WIDTH]
     model = stored.build().to(device)
+    assert isinstance(model, UPSNet)
     pyramid = model.features(*Images.stack([pixels.to(device)]))
     logits, deltas = zip(*map(model.rpn, pyramid.with_p6()), strict=True)
     return RpnOutput("trained RPN", list(logits), list(deltas), model.rpn.shapes)

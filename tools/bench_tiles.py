@@ -36,15 +36,17 @@ from upsnet import cli
 from upsnet.config import TestConfig, load_config
 from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_validation
+from upsnet.data.scenes import write_scenes
 from upsnet.data.split import Split
 from upsnet.evaluation.metrics import mean_percent
 from upsnet.evaluation.panoptic_quality import PQStat, tally
-from upsnet.inference.predictor import Predictor, as_prediction, build_predictor
+from upsnet.inference.loading import build_predictor
+from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.io.resizing import resize, resize_ids
-from upsnet.model import Detections, ModelOutput, Segmentation, UPSNet
-from upsnet.model.outputs import MASK_SIZE, Slots
-from upsnet.data.scenes import write_scenes
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.categories import Categories, Category
+from upsnet.structures.masks import MASK_SIZE
+from upsnet.structures.outputs import Detections, ModelOutput, Segmentation
 from upsnet.weights.model_file import read_model, save_model
 
 PARTS = ("outlines", "mosaics", "time", "memory")
@@ -75,7 +77,7 @@ def opened(weights: Path) -> tuple[str, Predictor, Split]:
 
 
 def under(predictor: Predictor, **settings: object) -> Predictor:
-    return Predictor(predictor.model, predictor.test.model_copy(update=settings), warns=False)
+    return Predictor(predictor.backend, predictor.test.model_copy(update=settings), warns=False)
 
 
 def quality(pairs: Iterable[tuple[Labelled, Segmentation]], categories: Categories) -> list[float]:
@@ -106,12 +108,12 @@ def outlines(models: Sequence[Path]) -> None:
     header("Data", "Outlines", "PQ", "Things", "Stuff", "Median step at 4000 px")
     for name, predictor, split in map(opened, models):
         truths = [split.read(index) for index in range(len(split))]
-        raws = [under(predictor).raw(truth.image) for truth in truths]
+        raws = [under(predictor).forward(truth.image) for truth in truths]
         for smooth in (False, True):
             fuse = under(predictor, smooth_outlines=smooth).fuse
             found = (fuse(raw, truth.ids.shape) for raw, truth in zip(raws, truths, strict=True))
             figures = quality(zip(truths, found, strict=True), split.categories)
-            steps = step_height(fuse(raws[0], (4000, 4000)).ids.cpu().numpy())
+            steps = step_height(fuse(raws[0], (4000, 4000)).ids)
             row(name, "smooth" if smooth else "resized", *figures, f"{steps:g}")
 
 
@@ -165,7 +167,7 @@ def discs(side: int) -> np.ndarray:
     return np.pad(cell, ((0, side - PITCH), (0, side - PITCH), (0, 0)), mode="wrap")
 
 
-def stand_in(model: UPSNet, pixels: Tensor, sizes: Tensor, test: TestConfig, for_ap: bool = False) -> ModelOutput:
+def stand_in(model: UPSNet, pixels: Tensor, sizes: Tensor, test: TestConfig, *options: bool) -> ModelOutput:
     """In place of `UPSNet.forward`, for a batch of one: each red blob is an object of the last class."""
     (red,) = model.geometry.pad(pixels)[..., 0].cpu() > 128
     semantic = torch.zeros(1, len(model.categories), red.shape[0] // 4, red.shape[1] // 4)
@@ -175,7 +177,7 @@ def stand_in(model: UPSNet, pixels: Tensor, sizes: Tensor, test: TestConfig, for
     along, count = torch.linspace(-1, 1, MASK_SIZE), len(boxes)
     masks = (5 - 5 * along.hypot(along[:, None])).expand(count, -1, -1)
     found = Detections(boxes, torch.full((count,), 0.9), torch.full((count,), len(model.categories) - 1), masks)
-    return ModelOutput(semantic, sizes, Slots.of(found))
+    return ModelOutput(semantic, sizes, found[None])
 
 
 def untrained_model(path: Path, classes: int) -> Path:
@@ -189,7 +191,6 @@ def untrained_model(path: Path, classes: int) -> Path:
 def linearity(folder: Path) -> None:
     header("Megapixels", "Objects", "Tiles per megapixel", "CPU seconds per megapixel, without the network")
     predictor = upsnet.load(untrained_model(folder / "model.safetensors", 10), "cpu", TILES)
-    assert isinstance(predictor, Predictor)
     for side in (1250, 2500, 5000):
         image, megapixels = discs(side), side**2 / 1e6
         with patch.object(UPSNet, "forward", autospec=True, side_effect=stand_in) as network:

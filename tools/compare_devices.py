@@ -20,8 +20,8 @@ from upsnet.config import load_config
 from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
-from upsnet.model import UPSNet
 from upsnet.model.precision import with_tf32
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.nms.backends import gpu_branch
 from upsnet.nms.choice import SETTING
 from upsnet.operators import Proposals

@@ -3,10 +3,9 @@
 `upsnet.train` trains a model, `upsnet.evaluate` scores one, and `upsnet.load(path)(image)` segments an image.
 """
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from upsnet.lazy import lazy_names
 
 if TYPE_CHECKING:
     from upsnet.inference.loading import load
@@ -16,15 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = ["evaluate", "load", "train"]
 _HOMES = {"evaluate": "report.evaluate", "load": "inference.loading", "train": "training.api"}
-
-
-def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, and `upsnet --help` should not.
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"upsnet.{_HOMES[name]}"), name)
-    if name in ("nms", "operators"):
-        return importlib.import_module(f"upsnet.{name}")
-    raise AttributeError(f"module 'upsnet' has no attribute '{name}'")
+__getattr__ = lazy_names(__name__, _HOMES | {"nms": "nms", "operators": "operators"})
 
 
 def __dir__() -> list[str]:

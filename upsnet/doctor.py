@@ -1,5 +1,6 @@
 """What `upsnet doctor` finds: the versions, whether the kernels work on each device, and the two engines."""
 
+import importlib
 import platform
 import subprocess
 import sys
@@ -50,6 +51,7 @@ def _versions() -> Iterator[Finding]:
 
 def _kernels() -> Iterator[Finding]:
     try:
+        importlib.import_module("upsnet.operators")  # adds each operator to `CHOICES`
         from upsnet.nms import backends
     except (ImportError, RuntimeError) as error:  # the second is how torchvision says that it is for another torch
         yield Finding("CPU kernels", str(error), faulty=True)
@@ -84,7 +86,7 @@ def _choices(device: torch.device) -> Iterator[Finding]:
     from upsnet.nms.choice import CHOICES, DTYPES
 
     is_recent = torch.cuda.get_device_capability(device) >= (8, 0)
-    for name, choice in CHOICES.items():  # importing the model has brought all four
+    for name, choice in CHOICES.items():
         dtypes = DTYPES if name in ("deform_conv", "roi_align") else DTYPES[:1]  # logits are always float32
         for dtype in (dtype for dtype in dtypes if is_recent or dtype != torch.bfloat16):
             with with_tf32(True, device):

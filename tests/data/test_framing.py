@@ -14,8 +14,8 @@ from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.autoconfig.object_layout import ObjectLayout
 from upsnet.data.autoconfig.orientation import has_no_up
 from upsnet.data.dataset.samples import TrainingSamples
-from upsnet.data.scenes.aerial import write_aerial_scenes
 from upsnet.data.scenes import write_scenes
+from upsnet.data.scenes.aerial import write_aerial_scenes
 
 # A fifth of the usual sizes, so that the images can be small.
 AUTO = [*(f"{key}=auto" for key in FITTED_KEYS), "data.max_crop=64", "data.object_size=6"]

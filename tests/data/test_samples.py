@@ -14,8 +14,8 @@ from upsnet.data.autoconfig.anchor_fitting import anchor_overlaps
 from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.autoconfig.object_layout import ObjectLayout
 from upsnet.data.dataset.samples import TrainingSamples
-from upsnet.io.resizing import resize_image, resized_shape
 from upsnet.data.scenes import write_scenes
+from upsnet.io.resizing import resize_image, resized_shape
 
 AUGMENTATIONS = {
     "plain": {},

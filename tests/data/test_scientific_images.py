@@ -22,11 +22,12 @@ from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
 from upsnet.errors import InputError, with_remedy
 from upsnet.evaluation.ranks import Alone, Skipped, map_images
+from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
 from upsnet.io.channels import UnreadableImage, for_model, for_training, is_out_of_range, to_rgb
 from upsnet.io.images import as_pixels, read_header, read_image, read_pixels
 from upsnet.io.resizing import resize_image
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.batch import Batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stored as RGB with contiguous samples")
@@ -239,7 +240,7 @@ def test_the_data_set_s_scaling_reaches_training_and_prediction(tmp_path, channe
     samples = TrainingSamples(split, config.data, 0, config.model)
     (sample,) = [sample for sample, _ in map(samples.draw, range(3)) if sample.name.endswith("0.tif")]
     assert all(loss.isfinite() for loss in model.losses(Batch.collate([sample])).terms.values())
-    assert Predictor(model.eval(), config.test)(sample.name).draw().shape == (*SIZE, 3)
+    assert Predictor(TorchBackend(model.eval()), config.test)(sample.name).draw().shape == (*SIZE, 3)
 
     torch.testing.assert_close(seen[0], seen[1])
     scaled = (seen[1].permute(1, 2, 0) * model.normalise.std + model.normalise.mean) / 255
@@ -252,8 +253,8 @@ def test_gaps_and_hot_pixels_leave_the_input_bounded(tmp_path, caplog):
     config, split = fitted(tmp_path, [bands(1, np.float32)])
     pixels = bands(1, np.float32)
     pixels[0, :4, 0] = np.nan, np.inf, -np.inf, 1e30
-    predictor = Predictor(UPSNet(config.model, split.categories).eval(), config.test)
-    assert predictor.raw(pixels).semantic.abs().max() < 10
+    predictor = Predictor(TorchBackend(UPSNet(config.model, split.categories).eval()), config.test)
+    assert predictor.forward(pixels).semantic.abs().max() < 10
     assert "far from" not in caplog.text
     predictor([bands(1, np.float32) / 255, bands(1, np.float32) * 50])
     assert caplog.text.count("has values far from those that the model was trained on, 100 to 250") == 1
@@ -319,7 +320,7 @@ def test_training_scoring_and_the_check_name_the_same_unfit_images(tmp_path, mon
     samples = TrainingSamples(split, config.data, 0, config.model)
     in_training = {problem for number in range(4) for problem in samples.draw(number)[1]}
 
-    predictor = Predictor(UPSNet(config.model, split.categories).eval(), config.test)
+    predictor = Predictor(TorchBackend(UPSNet(config.model, split.categories).eval()), config.test)
     outcomes = map_images(lambda _, truth: predictor.segment(truth.image), split, range(4), Alone())
     in_scoring = [outcome.reason for outcome in outcomes if isinstance(outcome, Skipped)]
 

@@ -16,7 +16,8 @@ from upsnet.evaluation.evaluate import evaluate_split
 from upsnet.evaluation.identity import Data, Identity, Weights
 from upsnet.evaluation.ranks import Alone
 from upsnet.io.images import UnreadableImage
-from upsnet.model import Detections, Segmentation, UPSNet
+from upsnet.model.upsnet.network import UPSNet
+from upsnet.structures.outputs import Detections, Segmentation
 from upsnet.weights.model_file import save_model
 
 RELEASE = Path(__file__).parents[1] / "release/0.1.0"  # with a small trained model and its scenes
@@ -29,14 +30,14 @@ class Copyist:
     def __init__(self, split, sloppy=False):
         self.categories, self.sloppy, self.calls = split.categories, sloppy, 0
         self.split, self.index_of, self.test = split, {}, TestConfig()
-        self.model = SimpleNamespace(config=ModelConfig())
+        self.backend = SimpleNamespace(config=ModelConfig(), is_exported=False)
         for index in range(len(split)):
             try:
                 self.index_of[zlib.crc32(split.read(index).image.tobytes())] = index
             except UnreadableImage:
                 continue
 
-    def raw(self, rgb, min_score=None, for_ap=False):
+    def forward(self, rgb, min_score=None, for_ap=False):
         found = self.segment(rgb, for_ap)
         return SimpleNamespace(found=found, instances=SimpleNamespace(scores=torch.zeros(0)))
 
@@ -56,7 +57,9 @@ class Copyist:
         ids, classes = torch.tensor(renumber[ids]), torch.tensor(classes, dtype=torch.int64)[present - 1]
         scores = torch.tensor(random.uniform(0.6, 1, len(classes)), dtype=torch.float32)
         semantic = torch.cat([torch.zeros(1, dtype=torch.int64), classes])[ids]
-        return Segmentation(ids, classes, scores, semantic, self._detect(ids, classes, scores) if detections else None)
+        return Segmentation(
+            ids, classes, scores, semantic, self._detect(ids, classes, scores) if detections else None
+        ).numpy()
 
     def _spoil(self, ids, classes, random):
         ids = np.roll(ids, random.integers(-3, 4, 2), (0, 1))

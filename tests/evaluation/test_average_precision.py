@@ -6,7 +6,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from upsnet.evaluation.average_precision import match, precision
-from upsnet.inference.measures import run_lengths
+from upsnet.structures.measures import run_lengths
 
 
 def random_instances(random, image_id, count):

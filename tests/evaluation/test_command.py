@@ -15,8 +15,8 @@ from tests.evaluation.helpers import (
 )
 from upsnet.cli import main
 from upsnet.config import load_config
-from upsnet.inference.predictor import configure
 from upsnet.data.scenes import write_scenes
+from upsnet.inference.loading import configure
 from upsnet.weights.model_file import read_model
 
 REPOSITORY = Path(__file__).parents[2]

@@ -3,10 +3,14 @@ import pytest
 import torch
 from pycocotools import mask as coco_mask
 
-from upsnet.evaluation.masks import paste
-from upsnet.inference.measures import run_lengths
+from upsnet.structures.masks import binary_mask
+from upsnet.structures.measures import run_lengths
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # from pycocotools
+
+
+def paste(probabilities, box, size):
+    return run_lengths(*binary_mask(torch.tensor(probabilities).logit().numpy(), np.array(box), size), size)
 
 
 def test_a_crop_is_encoded_as_pycocotools_encodes_the_whole_image():

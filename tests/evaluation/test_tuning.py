@@ -10,11 +10,11 @@ import upsnet
 from tests.evaluation.helpers import RELEASE, category, segments, validation, write_split
 from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
+from upsnet.data.scenes import write_scenes
 from upsnet.evaluation import tuning
 from upsnet.evaluation.panoptic_quality import PQStat, tally
 from upsnet.evaluation.tuning import AREA_LIMITS, THRESHOLDS, best_settings, try_settings, tune
 from upsnet.inference.predictor import as_prediction
-from upsnet.data.scenes import write_scenes
 from upsnet.structures.categories import Categories, Category
 
 MODEL = RELEASE / "finished/model.safetensors"
@@ -29,7 +29,7 @@ def predictor():
 
 @pytest.fixture(scope="module")
 def split(predictor):
-    return validation(RELEASE / "scenes", predictor.model.categories)
+    return validation(RELEASE / "scenes", predictor.categories)
 
 
 def trials(counts, peaks, best_limit=256):
@@ -83,10 +83,10 @@ def test_of_equally_good_area_limits_the_nearest_to_the_untuned_one_is_taken():
 def test_the_trials_are_what_predicting_with_those_settings_scores(split, settings):
     seen, predictor = set(), upsnet.load(MODEL, "cpu", settings)
     for truth in map(split.read, range(2)):
-        found = try_settings(predictor, predictor.raw(truth.image, min(THRESHOLDS)), truth, split.categories)
+        found = try_settings(predictor, predictor.forward(truth.image, min(THRESHOLDS)), truth, split.categories)
         for row, column in [(0, 0), (2, 6), (3, 7), (1, 7), (5, 8), (4, 9)]:
             values = {"score_threshold": THRESHOLDS[row], "stuff_area_limit": AREA_LIMITS[column]}
-            other = type(predictor)(predictor.model, predictor.test.model_copy(update=values))
+            other = type(predictor)(predictor.backend, predictor.test.model_copy(update=values))
             expected = astuple(tally(truth, as_prediction(truth.image, other.segment(truth.image), split.categories)))
             assert np.allclose(np.array(astuple(found))[:, row, column], expected)
             seen.add(str(expected))
@@ -122,9 +122,9 @@ def test_the_work_is_bounded_in_images_and_in_pixels(tmp_path, monkeypatch, sett
     monkeypatch.setattr(tuning, "WINDOW_PIXELS", 80 * 80)
     write_scenes(tmp_path, train=1, val=6, size=128)
     predictor, runs, sizes = upsnet.load(MODEL, "cpu", settings), [], []
-    raw, fuse = predictor.raw, predictor.fuse
-    monkeypatch.setattr(predictor, "raw", lambda *given: runs.append(1) or raw(*given))
+    raw, fuse = predictor.forward, predictor.fuse
+    monkeypatch.setattr(predictor, "forward", lambda *given: runs.append(1) or raw(*given))
     monkeypatch.setattr(predictor, "fuse", lambda raw, size, test: sizes.append(size) or fuse(raw, size, test))
     config = BOTH.model_copy(update={"images": 4})
-    assert tune(predictor, validation(tmp_path, predictor.model.categories), config)[1] == len(runs) == images
+    assert tune(predictor, validation(tmp_path, predictor.categories), config)[1] == len(runs) == images
     assert set(sizes) == {(side, side)} and len(sizes) <= images * len(THRESHOLDS)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def test_the_file_states_its_interface_and_its_origin(released):
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     assert [(c["id"], c["name"]) for c in metadata["categories"]] == [(c.id, c.name) for c in stored.categories]
     record = metadata["upsnet"]
-    assert (record["format_version"], record["weights"]["checksum"]) == (1, stored.checksum)
+    assert (record["format_version"], record["weights"]["checksum"]) == (2, stored.checksum)
     assert record["config"]["test"] == stored.config.test.model_dump(mode="json")
 
 
@@ -83,7 +84,7 @@ def test_settings_are_built_in_and_what_cannot_be_is_said(export, released, phot
     for part in ("leaves out test-time augmentation", "runs each image whole", "for TensorRT", "of 5 images"):
         assert part in message
     predict = upsnet.load("m.onnx", overrides=["test.scale=0.5"])
-    assert (predict.test.flip, predict.test.tile, predict.input_size((100, 60))) == (False, None, (50, 30))
+    assert (predict.test.flip, predict.test.tile, predict.input_size((100, 60))) == (False, 64, (50, 30))
     assert max(sum(segment.isthing for segment in each.segments) for each in predict(photos[:4])) in (1, 2)
 
 
@@ -91,7 +92,6 @@ def test_settings_are_built_in_and_what_cannot_be_is_said(export, released, phot
     ("words", "arguments", "message"),
     [
         (["test.flip=true"], {}, "cannot follow `test.flip`"),
-        (["test.tile=64"], {}, "cannot follow `test.tile`"),
         (["model.fpn.channels=3"], {}, "cannot change to 3"),
         (["absent.png"], {}, "absent.png"),
         ([], {"output": "m.bin"}, "must end in .onnx"),
@@ -147,12 +147,9 @@ def test_agreement_counts_segments_one_to_one():
 
 
 def test_built_in_settings_are_refused_by_name(released, photos):
-    for key, value in {"test.size": 99, "test.flip": True, "model.rpn.test_proposals": 7}.items():
+    for key, value in {"test.max_instances": 9, "test.nms_threshold": 0.3, "model.rpn.test_proposals": 7}.items():
         with pytest.raises(InputError, match=f"`{key}` is built into the file"):
             upsnet.load(released, overrides={key: value})
-    for name, value in {"score_threshold": 0.2, "class_thresholds": {"car": 0.2}, "stuff_area_limit": 0}.items():
-        with pytest.raises(InputError, match=f"`test.{name}` is built into the file"):
-            upsnet.load(released)(photos[0], **{name: value})
     with pytest.raises(InputError, match="no device `tpu`"):
         upsnet.load(released, "tpu")
 
@@ -171,7 +168,7 @@ def test_damage_is_noticed(released, tmp_path, caplog):
         b"Some text.": "no ONNX file",
         b"": "lacks upsnet's metadata",
         content.replace(b'"max_size": 96', b'"max_size": 97'): "checksum",
-        content.replace(b'{"format_version": 1, "categories"', b'{"format_version": 9, "categories"'): "Upgrade",
+        content.replace(b'{"format_version": 2, "categories"', b'{"format_version": 9, "categories"'): "Upgrade",
     }
     for damaged, message in cases.items():
         path.write_bytes(damaged)
@@ -192,7 +189,7 @@ def test_evaluation_gives_the_models_pq_and_says_what_it_leaves_out(released, tm
     assert found["weights"]["file"] == "model.onnx" and "only id maps" in (tmp_path / "eval/report.html").read_text()
     assert wanted["pq_things"] > 0 and all(abs(found[key] - wanted[key]) < 0.3 for key in ("pq", "pq_things"))
     assert [found[key] for key in ("box_ap", "mask_ap", "miou")] == [None] * 3
-    assert main(["eval", "--weights", files[0], "test.score_threshold=0.123"]) == 2
+    assert main(["eval", "--weights", files[0], "test.max_instances=3"]) == 2
     entrants = [open_entrant(Path(path)) for path in (*files, tmp_path / "eval")]
     assert [entrant.metrics["box_ap"] for entrant in entrants] == [None, wanted["box_ap"], None]
     assert compare(entrants).verdicts()
@@ -210,5 +207,31 @@ def test_a_tiled_model_is_checked_on_images_of_about_a_tile(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(("count", "exported", "warns"), [(45, True, True), (45, False, False), (30, True, False)])
 def test_a_file_that_nears_its_cap_says_what_to_do(caplog, count, exported, warns):
-    InputWarnings(ModelConfig(), exported).check_count(count, TestConfig(max_instances=50), "photo")
+    InputWarnings(ModelConfig(), exported).check_count(count, TestConfig(max_instances=50), "photo", is_fused=exported)
     assert ["export it again" in message for message in caplog.messages] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"test.scale": 1, "test.tile": 64},
+        {"test.scale": 1.3, "test.tile": 80, "test.flip": True},
+        {"test.size": 96, "test.extra_sizes": [128], "test.smooth_outlines": True, "test.score_threshold": 0.3},
+    ],
+)
+def test_the_file_follows_other_settings_as_the_model_does(released, photos, overrides):
+    mosaic = np.vstack([np.hstack([np.array(Image.open(path)) for path in row]) for row in (photos[:2], photos[2:])])
+    exported, model = (upsnet.load(path, "cpu", overrides) for path in (released, TRAINED))
+    counts = []
+    for thresholds in ({}, {"score_threshold": 0.1, "stuff_area_limit": 0}, {"score_threshold": 0.95}):
+        found, wanted = exported(mosaic, **thresholds), model(mosaic, **thresholds)
+        assert agreeing_pixels(wanted, found) >= 0.99 * found.ids.size
+        counts.append(sum(segment.isthing for segment in found.segments))
+    assert counts[2] < counts[0] <= counts[1]
+
+
+def test_tiles_need_no_torch(released, photos):
+    code = f"""import sys; sys.modules["torch"] = None; import upsnet
+print(len(upsnet.load({str(released)!r}, overrides=["test.scale=1", "test.tile=48"])({str(photos[0])!r}).segments))"""
+    wanted = upsnet.load(TRAINED, "cpu", ["test.scale=1", "test.tile=48"])(photos[0])
+    assert int(subprocess.check_output([sys.executable, "-c", code])) == len(wanted.segments) > 2

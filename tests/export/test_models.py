@@ -48,8 +48,9 @@ def test_a_model_is_exported(name, tmp_path):
     assert checked.instances >= 10 or name == "stuff only"
     assert_portable(onnx.load(tmp_path / "model.onnx"))
 
-    exported, model = upsnet.load(tmp_path / "model.onnx"), upsnet.load(weights, "cpu", ["test.tile=9999"])
-    random, ranges, most = np.random.default_rng(1), model.model.config.pixel_ranges, 0
+    exported, model = upsnet.load(tmp_path / "model.onnx"), upsnet.load(weights, "cpu")
+    exported.backend.can_tile = model.backend.can_tile = False  # to run the whole graph
+    random, ranges, most = np.random.default_rng(1), model.backend.model.config.pixel_ranges, 0
     for shape in SHAPES:
         pixels = random.integers(0, 256, (*shape, len(ranges or "rgb")), np.uint8)
         if ranges:

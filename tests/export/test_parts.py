@@ -7,14 +7,13 @@ import torch
 from upsnet.config import ModelConfig, TestConfig
 from upsnet.export import operators, panoptic_head, resizing
 from upsnet.export.graph import FLOAT, UINT8, Graph
-from upsnet.inference.onnx_session import Session
-from upsnet.inference.sizing import input_size
+from upsnet.inference.backends.onnx_runtime import Session
+from upsnet.inference.views import input_size
 from upsnet.io.resizing import resize
-from upsnet.model import Detections
-from upsnet.model.upsnet.geometry import Geometry
-from upsnet.model.upsnet.panoptic_head import fuse
+from upsnet.model.upsnet.panoptic_head import PanopticHead
 from upsnet.nms import padded_nms
 from upsnet.operators import pyramid_proposal, pyramid_roi_align
+from upsnet.structures.outputs import Detections
 from upsnet.weights.convert.classes import numbered
 
 STRIDES = [4, 8, 16, 32]
@@ -28,7 +27,7 @@ def run(build, first, *others):
     """The results of `build` on values that hold these tensors."""
     graph = Graph()
     values = [graph.input("image", FLOAT, [None] * first.ndim), *(graph.constant(each.numpy()) for each in others)]
-    return session(graph, build(*values))(first.numpy())
+    return session(graph, build(*values))(image=first.numpy())
 
 
 def random_boxes(count, height, width, longest):
@@ -51,7 +50,7 @@ def test_resizing_is_the_predictors(test, channels):
     special = [(1, 1), (1, 500), (500, 1), (48, 60), (72, 72), (73, 73), (96, 128), (144, 144), (96, 97), (5, 15)]
     for size in special + random.integers(2, 400, (20, 2)).tolist():
         pixels = random.integers(0, 256, (*size, channels or 3)).astype(np.float32 if channels else np.uint8)
-        (found,), wanted = resized(pixels), resize(pixels, *input_size(size, test))
+        (found,), wanted = resized(image=pixels), resize(pixels, *input_size(size, test))
         assert found.shape == wanted.shape
         # OpenCV rounds 8-bit pixels differently on some processors.
         np.testing.assert_allclose(found, wanted, atol=0.02 if channels else 1, err_msg=str(size))
@@ -118,13 +117,11 @@ def test_the_panoptic_head(kind, stuff, things, count, unlabelled, original):
     scores = torch.cat([torch.linspace(0.99, 0.2, count), torch.zeros(5)])
     columns = boxes, scores, stuff + torch.randint(things or 1, (slots,)), 4 * blobs(1, slots, 4, 4, by=7)[0] + 2
     detections = Detections(*(column[:count] for column in columns))
-    wanted = fuse(semantic, detections, size, original, categories, test, Geometry(32, model.inclusive_boxes))
+    wanted = PanopticHead(categories, model.inclusive_boxes).fuse(semantic, detections, size, original, test)
 
     def build(semantic, *columns):
         sizes = ([semantic.graph.constant(side) for side in sides] for sides in (size, original))
-        return panoptic_head.fuse(
-            semantic, panoptic_head.Slots(*columns) if things else None, *sizes, categories, model, test
-        )
+        return panoptic_head.fuse(semantic, Detections(*columns) if things else None, *sizes, categories, model, test)
 
     ids, category_ids, scores = run(build, semantic, *columns)
     assert category_ids.tolist() == [categories[index].id for index in wanted.classes]

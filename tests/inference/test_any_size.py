@@ -10,7 +10,7 @@ import upsnet
 from tests.release.conftest import RELEASE
 from upsnet.errors import InputError
 from upsnet.inference.predictor import Predictor
-from upsnet.inference.tiles import cut_tiles
+from upsnet.inference.tiling import cut_tiles
 from upsnet.inference.tiling.grid import Tiling
 from upsnet.io.resizing import resize
 
@@ -30,7 +30,9 @@ def large(photo):
 def seen_by(predictor):
     """A list that gets the size of each image that the network runs on."""
     seen = []
-    predictor.model.normalise.register_forward_pre_hook(lambda _, inputs: seen.extend(map(tuple, inputs[1].tolist())))
+    predictor.backend.model.normalise.register_forward_pre_hook(
+        lambda _, inputs: seen.extend(map(tuple, inputs[1].tolist()))
+    )
     return seen
 
 
@@ -60,15 +62,15 @@ def test_any_shape_works_in_tiles(load, shape, scale):
 
 def test_caps_hold_for_each_tile(load, large):
     caps = {"test.max_instances": 2, "test.scale": 1}
-    whole, tiled = (load(caps | tile).raw(large, for_ap=True) for tile in ({"test.tile": 999}, {}))
+    whole, tiled = (load(caps | tile).forward(large, for_ap=True) for tile in ({"test.tile": 999}, {}))
     assert whole.instances.scores.numel() == whole.for_ap.scores.numel() == 2
-    assert min(tiled.instances.scores.numel(), tiled.for_ap.scores.numel()) > 6
-    assert tiled.for_ap.boxes[0].amax(0)[2:].min() > 128
+    assert min(tiled.instances.scores.size, tiled.for_ap.scores.size) > 6
+    assert tiled.for_ap.boxes[0].max(0)[2:].min() > 128
 
 
 def test_one_raw_output_of_tiles_serves_higher_thresholds(load, large):
     predictor = load(TILES | {"test.score_threshold": 0.3})
-    assert np.array_equal(predictor.fuse(predictor.raw(large, 0.2), large.shape[:2]).ids, predictor(large).ids)
+    assert np.array_equal(predictor.fuse(predictor.forward(large, 0.2), large.shape[:2]).ids, predictor(large).ids)
 
 
 def test_each_tile_is_augmented(load, photo):
@@ -82,7 +84,9 @@ def test_a_box_is_classified_in_its_tile(load, large):
     predictor, box = load(TILES), np.array([[30.0, 20, 60, 50]])
     probabilities, logits = predictor.classify(large[:112, :160], np.concatenate([box + [96, 48] * 2, box / 2]))
     in_last, last_logits = predictor.classify(large[48:112, 96:160], box)
-    torch.testing.assert_close(probabilities, torch.cat([in_last, predictor.classify(large[:64, :64], box / 2)[0]]))
+    torch.testing.assert_close(
+        probabilities, np.concatenate([in_last, predictor.classify(large[:64, :64], box / 2)[0]])
+    )
     assert logits.shape[1:] == (28, 40)
     torch.testing.assert_close(logits[:, -12:, -12:], last_logits[:, -12:, -12:])
 
@@ -153,10 +157,10 @@ CAPPED = {"test.score_threshold": 0.1, "test.max_instances": 1}
 def test_one_warning_names_the_setting(load, large, caplog, overrides, said):
     predictor = load(overrides)
     caplog.clear()  # loading may log, where an earlier test has set the level to INFO
-    Predictor(predictor.model, predictor.test, warns=False)(large)
+    Predictor(predictor.backend, predictor.test, warns=False)(large)
     assert not caplog.messages
     predictor([large, large])
-    predictor.raw(large, min_score=0.01)
+    predictor.forward(large, min_score=0.01)
     assert [said in message for message in caplog.messages] == [True] * (said is not None)
 
 

@@ -4,9 +4,9 @@ import pytest
 from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 
-from upsnet.inference.measures import centroid, perimeter
 from upsnet.inference.outlines import signed_area, trace
 from upsnet.inference.rings import as_ring, joined
+from upsnet.structures.measures import centroid, perimeter
 
 
 def noise(seed):

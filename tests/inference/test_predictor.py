@@ -59,7 +59,7 @@ def test_what_is_no_image_is_refused(predictor, image):
 def test_augmentation_covers_each_size_and_flip_once(weights, photo):
     predictor = upsnet.load(weights, "cpu", ["test.extra_sizes=[30, 64, 150]", "test.flip=true"])
     seen = []
-    predictor.model.normalise.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    predictor.backend.model.normalise.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
     predictor.segment(photo)
     views = [pixels[0, :height, :width] for pixels, ((height, width),) in seen]
     assert [tuple(view.shape[:2]) for view in views] == [(64, 90), (30, 42), (150, 210)] * 2
@@ -71,7 +71,7 @@ def test_averaging_over_flips_makes_the_semantic_map_symmetric(weights, predicto
 
     def symmetry(predictor):
         semantic, mirrored = (predictor.segment(image).semantic for image in (photo, photo[:, ::-1].copy()))
-        return (semantic == mirrored.flip(1)).float().mean()
+        return (semantic == mirrored[:, ::-1]).mean()
 
     assert symmetry(predictor) < 0.95
     assert symmetry(upsnet.load(weights, "cpu", ["test.flip=true", "test.extra_sizes=128"])) > 0.995
@@ -82,7 +82,7 @@ def test_a_list_runs_in_batches_and_gives_the_single_results(weights, photo, ove
     predictor, batches = upsnet.load(weights, "cpu", overrides), []
     images = [photo, photo[:40, :40], photo[::-1, :100], photo.transpose(1, 0, 2), 255 - photo]
     singles = [predictor(image) for image in images]
-    predictor.model.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    predictor.backend.model.box_head.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[1])))
     together = predictor(images)
     assert sorted(batches) == [1, 1, 3]
     for prediction, single in zip(together, singles, strict=True):
@@ -98,7 +98,7 @@ def test_loading_and_predicting_leave_the_random_state(weights, photo):
 
 
 def test_only_adjustable_keys_may_change(weights):
-    assert upsnet.load(weights, "cpu", {"model.rpn.test_proposals": 5}).model.config.rpn.test_proposals == 5
+    assert upsnet.load(weights, "cpu", {"model.rpn.test_proposals": 5}).backend.model.config.rpn.test_proposals == 5
     for key, value in {"pixel_format": "caffe", "pixel_ranges": [[0, 9]] * 3, "learn_unlabelled": True}.items():
         with pytest.raises(InputError, match=f"`model.{key}` is .* in the weights, and cannot change"):
             upsnet.load(weights, "cpu", {f"model.{key}": value})
@@ -108,7 +108,7 @@ def test_boxes_are_classified_in_the_original_pixels(predictor, photo, categorie
     doubled, boxes = photo.repeat(2, 0).repeat(2, 1), np.array([[5.0, 5, 40, 50], [50, 10, 100, 70]])
     probabilities, logits = predictor.classify(photo, boxes)
     assert (probabilities.shape, logits.shape) == ((2, 1 + categories.num_things), (len(categories), 16, 23))
-    right, wrong = ((predictor.classify(doubled, factor * boxes)[0] - probabilities).abs().max() for factor in (2, 1))
+    right, wrong = (np.abs(predictor.classify(doubled, factor * boxes)[0] - probabilities).max() for factor in (2, 1))
     assert right < wrong / 3
     assert predictor.classify(photo, boxes[:0])[0].shape == (0, 3)
 

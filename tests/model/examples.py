@@ -6,7 +6,7 @@ import torch
 from torchvision.ops import masks_to_boxes
 
 from upsnet.config import load_config
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.batch import Sample, Target
 from upsnet.structures.categories import VOID
 from upsnet.weights.convert.classes import numbered

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from upsnet.config import load_config
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.batch import Batch, Sample, Target
 from upsnet.structures.categories import VOID, Categories, Category
 

@@ -12,11 +12,11 @@ from tests.operators.test_fusion import random_detections
 from tools.count_operations import operations
 from tools.host_waits import host_waits
 from upsnet.config import TestConfig, load_config
-from upsnet.model import ModelOutput, UPSNet
-from upsnet.model.outputs import Slots
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.nms.backends import gpu_branch
 from upsnet.operators import deform_tiles
 from upsnet.structures.batch import Batch
+from upsnet.structures.outputs import ModelOutput
 from upsnet.weights.convert.classes import COCO
 
 META = torch.device("meta")
@@ -40,7 +40,7 @@ def test_fusing_takes_under_100_operations_and_two_waits_for_any_number_of_insta
     model, size, costs = tiny_model(), (64, 96), set()
     test = TestConfig(score_threshold=0.1, stuff_area_limit=0, smooth_outlines=smooth)
     for count in (2, 100, 400):
-        slots = Slots.of(random_detections(count, size, STUFF, THINGS))
+        slots = random_detections(count, size, STUFF, THINGS)[None]
         raw = ModelOutput(torch.randn(1, STUFF + THINGS, 16, 24), torch.tensor([size]), slots, for_ap=slots)
         with gpu_branch(kernels()) if kernels else torch.no_grad(), host_waits() as waits, operations() as counted:
             model.fuse(raw, test, [(50, 70)])

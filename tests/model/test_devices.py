@@ -10,7 +10,7 @@ from tests.model.examples import BALANCED
 from tests.model.scenes import batch_of, tiny_model
 from tools.host_waits import host_waits
 from upsnet.config import TestConfig, load_config
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.batch import Images
 from upsnet.weights.convert.classes import COCO
 

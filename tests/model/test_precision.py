@@ -1,12 +1,14 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 from tests.model.examples import lively_model, noise
 from upsnet.config import TestConfig
 from upsnet.errors import InputError
+from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
 from upsnet.model.precision import _tf32_set_to, check_precision, with_tf32
 
@@ -86,17 +88,18 @@ def test_bfloat16_is_refused_on_a_card_without_it(monkeypatch):
 def test_prediction_in_sixteen_bits_is_close_to_float32(precision, settings):
     model, image, seen = lively_model().eval(), noise(64, 96).numpy(), set()
     exact, rounded = (
-        Predictor(model, TestConfig(size=64, precision=each, **settings)) for each in ("float32", precision)
+        Predictor(TorchBackend(model), TestConfig(size=64, precision=each, **settings))
+        for each in ("float32", precision)
     )
-    wanted = exact.raw(image, min_score=0)
+    wanted = exact.forward(image, min_score=0)
     model.fpn.outputs[0].register_forward_hook(lambda *call: seen.add(call[2].dtype))
     found, (probabilities, _) = (
-        rounded.raw(image, min_score=0),
-        rounded.classify(image, torch.tensor([[4.0, 4, 40, 40]])),
+        rounded.forward(image, min_score=0),
+        rounded.classify(image, np.array([[4.0, 4, 40, 40]])),
     )
     assert seen == {getattr(torch, precision)}
-    assert {each.dtype for each in (found.semantic, found.instances.boxes, found.instances.scores, probabilities)} == {
-        torch.float32
-    }
-    assert (found.semantic - wanted.semantic).norm() < 0.05 * wanted.semantic.norm()
+    assert {np.asarray(each).dtype for each in found.instances.columns[:2]} == {np.dtype("float32")}
+    found, wanted = (np.asarray(each.semantic[0]) for each in (found, wanted))
+    assert {each.dtype for each in (found, probabilities)} == {np.dtype("float32")}
+    assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
     assert rounded(image).ids.shape == (64, 96)

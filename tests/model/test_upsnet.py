@@ -9,7 +9,8 @@ from tests.model.examples import lively_model, noise
 from tests.model.scenes import batch_of, rectangles, tiny_model
 from upsnet.config import TestConfig
 from upsnet.config.model import BackboneConfig
-from upsnet.model import ResNet, merge
+from upsnet.inference.views import merge_views
+from upsnet.model.backbones import ResNet
 from upsnet.model.upsnet.sampling import pick, random_keys
 from upsnet.structures.batch import Batch, Images
 
@@ -64,11 +65,16 @@ def test_a_bad_box_in_the_labels_gives_finite_gradients(box):
 
 
 def test_views_are_brought_back_onto_the_image():
-    model, image = tiny_model().eval(), rectangles(0, (64, 96)).image
-    raw = model(*Images.stack([image]), TestConfig())
-    torch.testing.assert_close(merge([raw, raw], [False, False]).semantic, raw.semantic)
-    torch.testing.assert_close(merge([raw, raw], [False, True]).semantic, (raw.semantic + raw.semantic.flip(3)) / 2)
-    merged = merge([raw, model.semantic_only(*Images.stack([image[::2, ::2]]))], [False, False])
+    model, image, size = tiny_model().eval(), rectangles(0, (64, 96)).image, [(64, 96)]
+    with torch.no_grad():
+        output = model(*Images.stack([image]), TestConfig())
+        half = model(*Images.stack([image[::2, ::2]]), TestConfig(), with_instances=False).semantic
+    logits = output.semantic
+    torch.testing.assert_close(merge_views(logits, size, [(logits, size, False)]), logits)
+    torch.testing.assert_close(merge_views(logits, size, [(logits, size, True)]), (logits + logits.flip(3)) / 2)
+    merged = output._replace(semantic=merge_views(logits, size, [(half, [(32, 48)], False)]))
+    enlarged = torch.nn.functional.interpolate(half, scale_factor=2, mode="bilinear")[..., :24]
+    torch.testing.assert_close(merged.semantic, (logits + enlarged) / 2)
     (result,) = model.fuse(merged, TestConfig(), [(31, 50)])
     assert result.ids.shape == result.semantic.shape == (31, 50)
 
@@ -141,13 +147,13 @@ def test_empty_slots_cost_a_cpu_nothing_and_change_nothing(monkeypatch):
     assert regions == [(sparse.scores > 0).sum(), 100]
     assert 0 < regions[0] < 100
     for image in range(2):
-        torch.testing.assert_close(vars(sparse.detections(image)), vars(full.detections(image)), atol=1e-4, rtol=0)
+        torch.testing.assert_close(vars(sparse[image].above()), vars(full[image].above()), atol=1e-4, rtol=0)
 
 
 def test_one_pass_serves_every_higher_threshold():
     model, images, counts = busy_model(), Images.stack([noise(60, 90)]), set()
     raw = model(*images, TestConfig(score_threshold=0.05))
-    for score in raw.instances.detections(0).scores[[0, 3, -1]].tolist():
+    for score in raw.instances[0].above().scores[[0, 3, -1]].tolist():
         test = TestConfig(score_threshold=score + 1e-4, stuff_area_limit=0)
         (again,), (anew,) = (model.fuse(each, test, [(60, 90)]) for each in (raw, model(*images, test)))
         assert torch.equal(again.ids, anew.ids)

@@ -6,10 +6,10 @@ import torch
 from tests.nms.fixtures import CPU, needs_gpu
 from tests.nms.test_backends import CARD, card  # noqa: F401
 from upsnet.errors import InputError
-from upsnet.model import panoptic_argmax  # noqa: F401  (adds the last of the choices)
 from upsnet.model.precision import with_tf32
 from upsnet.nms import backends, choice, timing
 from upsnet.nms.choice import CHOICES, DTYPES, SETTING, Choice
+from upsnet.operators import panoptic_argmax  # noqa: F401  (adds the choices)
 from upsnet.storage.cache import cache_folder
 
 ROI_ALIGN, REAL_SECONDS = CHOICES["roi_align"], Choice.seconds

@@ -13,10 +13,10 @@ from lib import compile as build
 from lib.toolkit import find_nvcc
 from tests import emulation
 from tests.nms.fixtures import CPU
-from upsnet.model import panoptic_argmax  # noqa: F401  (adds the last of the choices)
 from upsnet.nms import backends
 from upsnet.nms.choice import CHOICES
 from upsnet.nms.self_check import disagreement
+from upsnet.operators import panoptic_argmax  # noqa: F401  (adds the choices)
 
 ORDERS = range(4)
 BARRIERS = [

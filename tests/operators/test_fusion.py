@@ -9,11 +9,12 @@ from torch.nn import functional as F
 
 from tests.model import reference
 from upsnet.config import TestConfig
-from upsnet.model import Detections, panoptic_blocks, upsampling
-from upsnet.model.outputs import TopLogits
 from upsnet.model.upsnet import panoptic_head
-from upsnet.model.upsnet.geometry import Geometry
+from upsnet.nms import backends
+from upsnet.operators import panoptic_argmax
+from upsnet.structures.arrays import to_numpy
 from upsnet.structures.categories import VOID
+from upsnet.structures.outputs import Detections, TopLogits
 from upsnet.weights.convert.classes import numbered
 
 conventions = pytest.mark.parametrize("inclusive", [False, True], ids=["continuous", "published"])
@@ -29,8 +30,8 @@ def no_gradients():
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """Let small images have several blocks, strips and bands."""
-    monkeypatch.setattr(upsampling, "_BLOCK_PIXELS", 47)
-    monkeypatch.setattr(panoptic_blocks, "_STRIP_PIXELS", 900)
+    monkeypatch.setattr(panoptic_argmax, "_BLOCK_PIXELS", 47)
+    monkeypatch.setattr(panoptic_argmax, "_STRIP_PIXELS", 900)
     monkeypatch.setattr(panoptic_head, "_BAND_PIXELS", 900)
 
 
@@ -38,17 +39,16 @@ def small_pieces(monkeypatch):
 def fuse(device):
     """Ours, with the reference's arguments."""
 
-    def on_device(semantic, found, size, original, num_stuff, test, inclusive, learns_unlabelled=False, tile=None):
-        categories = numbered(num_stuff, semantic.shape[0] - num_stuff - learns_unlabelled)
-        found = Detections(*(column.to(device) for column in vars(found).values()))
-        if isinstance(semantic, TopLogits):
-            semantic = semantic._replace(values=semantic.values.to(device), channels=semantic.channels.to(device))
-        else:
-            semantic = semantic.to(device)
-        geometry = Geometry(inclusive_boxes=inclusive)
-        return panoptic_head.fuse(semantic, found, size, original, categories, test, geometry, tile).cpu()
+    def on_device(semantic, found, size, original, num_stuff, test, inclusive, learns_unlabelled=False):
+        head = panoptic_head.PanopticHead(numbered(num_stuff, len(semantic) - num_stuff - learns_unlabelled), inclusive)
+        return as_tensors(head.fuse(semantic.to(device), found.map(lambda x: x.to(device)), size, original, test))
 
     return on_device
+
+
+def as_tensors(result):
+    parts = vars(result.numpy()).items()
+    return replace(result, **{name: torch.from_numpy(part) for name, part in parts if part is not None})
 
 
 def assert_same(result, wanted, scores, num_stuff):
@@ -186,25 +186,36 @@ def test_an_output_far_smaller_than_the_input(fuse, original):
     assert_same(fuse(semantic, found, size, original, 3, test, False), wanted, found.scores, 3)
 
 
-@pytest.mark.parametrize("form", ["float16", "bfloat16", "strongest", "channels last"])
+@pytest.mark.parametrize("form", ["float16", "bfloat16", "channels last"])
 def test_every_form_of_the_logits_gives_what_its_dense_floats_do(fuse, form):
     torch.manual_seed(0)
     semantic = F.interpolate(3 * torch.randn(1, 20, 4, 4), (16, 16), mode="bicubic")[0]
-    if form == "strongest":
-        given = TopLogits.empty(20, 6, (16, 16), semantic.device)
-        given.store(np.s_[:, :], semantic)
-        semantic = given.dense(np.s_[:, :])
-    else:
-        given = (
-            semantic.to(getattr(torch, form))
-            if " " not in form
-            else semantic.permute(1, 2, 0).contiguous().permute(2, 0, 1)
-        )
-        semantic = given.float()
+    is_type = " " not in form
+    given = semantic.to(getattr(torch, form)) if is_type else semantic.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    semantic = given.float()
     found, test = random_detections(9, (61, 63), 12, 8), TestConfig(stuff_area_limit=0, smooth_outlines=True)
     common = (61, 63), (90, 70), 12, test, False
     wanted = reference.fuse(semantic, found.boxes, found.classes, found.mask_logits, *common)
     assert_same(fuse(given, found, *common), wanted, found.scores, 12)
+
+
+@conventions
+@outlines
+@pytest.mark.parametrize("form", ["float32", "float16", "strongest", "channels last"])
+def test_numpy_arrays_give_what_tensors_do(instruction_set, monkeypatch, form, smooth, inclusive):
+    monkeypatch.setattr(panoptic_head, "cpu_kernels", lambda: backends.cpu)
+    semantic = F.interpolate(3 * torch.randn(1, 20, 4, 4), (16, 16), mode="bicubic")[0].half().float()
+    if form == "strongest":
+        values, channels = semantic.topk(6, dim=0)
+        given = TopLogits(values.half().numpy(), channels.short().numpy(), 20)
+        semantic = values[-1].repeat(20, 1, 1).scatter(0, channels, values)
+    else:
+        given = np.asfortranarray(semantic) if " " in form else semantic.numpy().astype(form)
+    found, test = random_detections(9, (61, 63), 12, 8), TestConfig(stuff_area_limit=0, smooth_outlines=smooth)
+    head, sizes = panoptic_head.PanopticHead(numbered(12, 8), inclusive), ((61, 63), (90, 70))
+    ours, wanted = head.fuse(given, found.map(to_numpy), *sizes, test), head.fuse(semantic, found, *sizes, test).numpy()
+    assert (wanted.classes >= 12).any()
+    np.testing.assert_equal(vars(ours), vars(wanted))
 
 
 @outlines

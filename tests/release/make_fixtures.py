@@ -18,14 +18,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from upsnet.compat.resnet import RULES
+from upsnet.model.backbone import ResNet
 
 import upsnet
 from upsnet import cli
 from upsnet.config import Config, load_config
 from upsnet.config.loading import flatten
-from upsnet.model.backbones.base import ResNet
 from upsnet.data.scenes import write_scenes
-from upsnet.weights.convert.resnet import RULES
 
 FINISHED = """\
 output: finished

@@ -6,9 +6,9 @@ import pytest
 from tests.evaluation.helpers import RELEASE, read_json
 from tests.report.test_page import Page
 from upsnet.cli import main
+from upsnet.data.scenes import write_scenes
 from upsnet.report.comparison import compare, open_entrant
 from upsnet.report.evaluate import Evaluation, evaluate
-from upsnet.data.scenes import write_scenes
 
 DATA = f"data.root={RELEASE / 'scenes'}"
 

@@ -20,11 +20,11 @@ from tests.evaluation.helpers import RELEASE, TINY, read_json, save_untrained_mo
 from upsnet.cli import main
 from upsnet.config import DataConfig
 from upsnet.data.opening import open_training
+from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
 from upsnet.evaluation.results import STAGING, stored_metrics
 from upsnet.report import write_report
 from upsnet.report.evaluate import Evaluation, Request, evaluate
-from upsnet.data.scenes import write_scenes
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.storage.ownership import LEDGER, OutputFolder
 from upsnet.weights.model_file import read_model, save_model

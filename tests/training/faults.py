@@ -30,7 +30,7 @@ from upsnet.distributed.failure import RankLost
 from upsnet.distributed.horovod_engine import HorovodEngine
 from upsnet.distributed.launcher import Launcher
 from upsnet.distributed.torch_engine import TorchEngine
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.categories import VOID
 
 NAN = float("nan")

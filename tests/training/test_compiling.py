@@ -13,8 +13,8 @@ from tests.model.scenes import rectangles, tiny_model
 from tests.nms.test_backends import CARD, card  # noqa: F401
 from upsnet.config import load_config
 from upsnet.errors import UpsnetError
-from upsnet.model import UPSNet
 from upsnet.model.precision import with_tf32
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.nms.backends import gpu_branch
 from upsnet.operators.deform_conv import CHOICE
 from upsnet.structures.batch import Batch

@@ -10,8 +10,8 @@ from safetensors.torch import save
 from tests.storage.full_disk import size_limit
 from tests.training.jobs import TINY
 from tests.training.watching import RUN, At, contents, events, stop_at, zero_a_stretch
-from upsnet.errors import InputError
 from upsnet.data.scenes import write_scenes
+from upsnet.errors import InputError
 from upsnet.storage.integrity import read_json_lines
 from upsnet.storage.ownership import LEDGER, RUN_FILES
 from upsnet.weights.model_file import read_model

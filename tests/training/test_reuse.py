@@ -11,7 +11,7 @@ from upsnet.config import TrainConfig, load_config
 from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.dataset.reuse import Reuse
 from upsnet.data.opening import open_training
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.training.frozen_maps import FrozenMaps
 from upsnet.weights.convert.classes import numbered
 

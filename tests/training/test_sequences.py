@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from tests.training.jobs import signal_at
 from tests.training.watching import zero_a_stretch
-from upsnet.errors import InputError
 from upsnet.data.scenes import write_scenes
+from upsnet.errors import InputError
 from upsnet.storage.integrity import parse_record, tensor_checksum
 from upsnet.training.checkpoint import _read as read_checkpoint
 from upsnet.weights.model_file import read_model

@@ -9,9 +9,9 @@ from upsnet.config import load_config
 from upsnet.config.changes import settings
 from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
+from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
 from upsnet.report.evaluate import Evaluation, Request
-from upsnet.data.scenes import write_scenes
 from upsnet.training import tuning, validation
 from upsnet.weights.model_file import read_model
 

@@ -13,7 +13,7 @@ from tests.model.examples import TINY, noise
 from tests.weights.examples import categories, vary
 from upsnet.config import load_config
 from upsnet.errors import InputError
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.batch import Images
 from upsnet.weights.hub import locate
 from upsnet.weights.initial import check_start, initialise

@@ -10,7 +10,7 @@ from safetensors.torch import save, save_file
 from tests.model.examples import TINY
 from upsnet.config import load_config, override
 from upsnet.errors import InputError
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.storage.integrity import with_checksum
 from upsnet.structures.categories import Categories, Category
 from upsnet.weights.model_file import DamagedModelError, import_checkpoint, read_model, save_model

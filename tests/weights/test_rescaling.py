@@ -8,7 +8,7 @@ from tests.model.examples import TINY
 from tests.weights.examples import categories
 from tools.gpu_check import write_random_resnet
 from upsnet.config import load_config
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.weights.initial import initialise
 from upsnet.weights.model_file import save_model
 

@@ -8,7 +8,7 @@ from tests.model.examples import BALANCED, PUBLISHED, TINY
 from tests.weights.examples import categories, vary
 from upsnet.config import load_config
 from upsnet.errors import InputError
-from upsnet.model import UPSNet
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.weights.initial import adopt_conventions, initialise
 from upsnet.weights.model_file import save_model
 

@@ -1,13 +1,13 @@
 """Settings of inference and evaluation."""
 
 import difflib
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Positive, Section
 from upsnet.errors import InputError
+from upsnet.structures.categories import Categories
 
 
 class TestConfig(Section):
@@ -76,10 +76,12 @@ class TestConfig(Section):
         """No instance that scores up to this enters the panoptic head, whatever its class."""
         return min([self.score_threshold, *self.class_thresholds.values()])
 
-    def thresholds(self, things: Sequence[str]) -> list[float]:
-        """The score threshold of each thing class, given the names of all of them."""
+    def thresholds(self, categories: Categories) -> list[float]:
+        """Return the score that an instance of each class must exceed; 1 for stuff."""
+        things = [category.name for category in categories if category.isthing]
         for name in sorted(self.class_thresholds.keys() - set(things)):
             nearest = difflib.get_close_matches(name, things, n=1, cutoff=0)
             remedy = f"Did you mean {nearest[0]!r}?" if nearest else "Leave it out."
             raise InputError(f"`test.class_thresholds`: the model has no thing class {name!r}. {remedy}")
-        return [self.class_thresholds.get(name, self.score_threshold) for name in things]
+        own = [self.class_thresholds.get(name, self.score_threshold) for name in things]
+        return [1.0] * categories.num_stuff + own

@@ -80,12 +80,13 @@ def ask_model(predictor: Predictor, index: int, truth: Labelled) -> Opinions | N
         return None
     segments, boxes, areas = regions.values[chosen], regions.boxes[chosen], regions.areas[chosen]
     of_box, logits = predictor.classify(truth.image, boxes)
-    of_pixels = _segment_means(logits.float().softmax(0).cpu().numpy(), truth.ids, segments, boxes)
+    odds = np.exp(logits - logits.max(0))
+    of_pixels = _segment_means(odds / odds.sum(0), truth.ids, segments, boxes)
     width, height = (boxes[:, 2:] - boxes[:, :2]).T
     level = (boxes[:, 1] + boxes[:, 3]) / 2 / truth.ids.shape[0]
     shape = np.stack([np.log(areas), np.log(width / height), areas / (width * height), level], 1).astype(np.float32)
     labels = truth.classes[segments - 1]
-    return Opinions(np.full(len(labels), index), segments, labels, of_box.float().cpu().numpy(), of_pixels, shape)
+    return Opinions(np.full(len(labels), index), segments, labels, of_box, of_pixels, shape)
 
 
 def _segment_means(coarse: np.ndarray, ids: np.ndarray, segments: np.ndarray, boxes: np.ndarray) -> np.ndarray:

@@ -27,13 +27,10 @@ from upsnet.evaluation.records import SUBMISSION, as_stored
 from upsnet.evaluation.results import Output, has_room, open_results
 from upsnet.evaluation.table import summary
 from upsnet.evaluation.verdicts import judge
-from upsnet.inference.onnx_predictor import OnnxPredictor
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.inference.provenance import inference_settings
-from upsnet.io.channels import for_training
 from upsnet.io.images import encode_ids
-from upsnet.model import Segmentation
-from upsnet.storage.integrity import tensor_checksum
+from upsnet.structures.outputs import Segmentation
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +72,9 @@ def validation_pq(predictor: Predictor, split: Split, cluster: Ranks, max_images
     return Quality(mean_percent(pq), mean_percent(pq[stuff:]), mean_percent(pq[:stuff]))
 
 
-def evaluate_run(predictor: Predictor, split: Split, config: Config, cluster: Ranks) -> Metrics:
-    """Score the model that a run has just saved, into the run's `eval/`."""
-    weights = Weights(MODEL_FILE, tensor_checksum(predictor.model.state_dict()))
+def evaluate_run(predictor: Predictor, checksum: str, split: Split, config: Config, cluster: Ranks) -> Metrics:
+    """Score the model that a run has just saved, whose tensors have this `checksum`, into the run's `eval/`."""
+    weights = Weights(MODEL_FILE, checksum)
     identity = Identity(weights, Data.of(split, config), inference_settings(config))
     folder = config.output
     if cluster.rank == 0:
@@ -85,23 +82,21 @@ def evaluate_run(predictor: Predictor, split: Split, config: Config, cluster: Ra
     return evaluate_split(predictor, split, identity, folder, cluster)
 
 
-def evaluate_split(
-    predictor: Predictor | OnnxPredictor, split: Split, identity: Identity, folder: Path, cluster: Ranks
-) -> Metrics:
+def evaluate_split(predictor: Predictor, split: Split, identity: Identity, folder: Path, cluster: Ranks) -> Metrics:
     """Score a split in full, and write the results to `folder`. Returns what `metrics.json` holds.
 
     Every rank must call it, and gets the same metrics. Only the `folder` of rank 0 counts.
     """
     score: Callable[[int, Labelled], Scored | Later[Scored]]
-    if isinstance(predictor, OnnxPredictor):
-        score, model, notes = partial(_score_id_map, predictor, split), predictor.exported.config.model, [_ID_MAPS_ONLY]
+    if predictor.backend.is_exported:
+        score, notes = partial(_score_id_map, predictor, split), [_ID_MAPS_ONLY]
     else:
         has_objects = split.labelled and split.categories.num_things > 0
         swept = set(evenly_spaced(len(split), thresholds.MOST_IMAGES if has_objects else 0))
-        score, model, notes = partial(_run_model, predictor, split, swept), predictor.model.config, []
+        score, notes = partial(_run_model, predictor, split, swept), []
     outcomes = map_images(score, split, range(len(split)), cluster)
     if cluster.rank == 0:
-        metrics = _collect(outcomes, split, identity, folder, model.learn_unlabelled, notes)
+        metrics = _collect(outcomes, split, identity, folder, predictor.backend.config.learn_unlabelled, notes)
         for note in notes:
             log.info("%s", note)
         _log_outcome(metrics, split, folder)
@@ -118,9 +113,9 @@ def _run_model(
     """Run the model on one image, and have it scored. If it is among `swept`, other score thresholds are tried too."""
     shape, own = (truth.image.shape[0], truth.image.shape[1]), thresholds.own_threshold(predictor.test)
     others = [threshold for threshold in thresholds.THRESHOLDS if threshold != own and index in swept]
-    raw = predictor.raw(truth.image, min(others, default=None), for_ap=True)
-    score = partial(_score, split, index, truth, predictor.fuse(raw, shape).cpu(), [own, *others] if others else [])
-    at_others = thresholds.fuse_at_thresholds(predictor, raw, shape, others, predictor.test)
+    heads = predictor.forward(truth.image, min(others, default=1), for_ap=True)
+    score = partial(_score, split, index, truth, predictor.fuse(heads, shape), [own, *others] if others else [])
+    at_others = thresholds.fuse_at_thresholds(predictor, heads, shape, others, predictor.test)
     return score(at_others) if _is_large(truth) else Later(partial(score, list(at_others)))
 
 
@@ -152,16 +147,16 @@ def _score(
         verdicts=judge(matching),
         areas=class_areas(matching),
         unlabelled=(int((truth.ids == 0).sum()), truth.ids.size),
-        semantic=semantic_overlap(truth, found.semantic.numpy(), len(categories)),
+        semantic=semantic_overlap(truth, found.semantic, len(categories)),
         matches=match(labelled_instances(truth, categories) if instances is None else instances, detected),
         by_threshold=dict(zip(tried, tallies, strict=False)),
     )
     return Scored(index, scores, output)
 
 
-def _score_id_map(predictor: OnnxPredictor, split: Split, index: int, truth: Labelled) -> Scored:
+def _score_id_map(predictor: Predictor, split: Split, index: int, truth: Labelled) -> Scored:
     """`_score` for an exported file, which gives neither detections nor semantic classes."""
-    for_training(truth.image, predictor.exported.config.model.pixel_ranges)  # refuses what `Predictor.raw` refuses
+    predictor.check_scorable(truth.image)
     prediction, shape = predictor.predict(truth.image), (truth.image.shape[0], truth.image.shape[1])
     output = Output(shape, encode_ids(prediction.ids), prediction.classes, prediction.segments, [])
     if not split.labelled:

@@ -7,9 +7,9 @@ from upsnet.data.labels import Labelled
 from upsnet.evaluation.panoptic_quality import Matching, match_segments
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.io.channels import to_rgb
-from upsnet.model import ModelOutput, Segmentation
-from upsnet.model.outputs import Size
+from upsnet.structures.arrays import Size, to_numpy
 from upsnet.structures.categories import Categories
+from upsnet.structures.outputs import ModelOutput, Segmentation
 
 THRESHOLDS = (0.2, 0.35, 0.5, 0.65, 0.8)
 MOST_IMAGES = 100  # they are tried on a subset, so that a large split takes hardly longer
@@ -21,17 +21,17 @@ def own_threshold(test: TestConfig) -> float | None:
 
 
 def fuse_at_thresholds(
-    predictor: Predictor, raw: ModelOutput, size: Size, thresholds: Iterable[float], test: TestConfig
+    predictor: Predictor, heads: ModelOutput, size: Size, thresholds: Iterable[float], test: TestConfig
 ) -> Iterator[Segmentation]:
-    """An image's segments at each of some ordered thresholds that hold for all classes. `raw` reaches the lowest.
+    """An image's segments at each of some ordered thresholds that hold for all classes. `heads` reaches the lowest.
 
     Where no score lies between two thresholds, the same object comes again.
     """
-    scores, last_count = raw.instances.scores.cpu(), None
+    scores, last_count = to_numpy(heads.instances.scores), None
     for threshold in thresholds:
         if (count := int((scores > threshold).sum())) != last_count:
             settings = test.model_copy(update={"score_threshold": threshold, "class_thresholds": {}})
-            found, last_count = predictor.fuse(raw, size, settings).cpu(), count
+            found, last_count = predictor.fuse(heads, size, settings), count
         yield found
 
 

@@ -19,8 +19,8 @@ from upsnet.evaluation.panoptic_quality import PQStat
 from upsnet.evaluation.ranks import Alone, Ranks, map_images
 from upsnet.evaluation.thresholds import fuse_at_thresholds, match_each
 from upsnet.inference.predictor import Predictor
-from upsnet.model import ModelOutput
 from upsnet.structures.categories import Categories
+from upsnet.structures.outputs import ModelOutput
 
 THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 AREA_LIMITS = (0, *(2**power for power in range(4, 21)))
@@ -46,7 +46,7 @@ def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks 
     def try_image(index: int, truth: Labelled) -> PQStat:
         part = _window(predictor, truth.ids.shape[0], truth.ids.shape[1], window, index)
         truth = truth._replace(image=np.ascontiguousarray(truth.image[part]), ids=truth.ids[part])
-        return try_settings(predictor, predictor.raw(truth.image, min(THRESHOLDS)), truth, split.categories)
+        return try_settings(predictor, predictor.forward(truth.image, min(THRESHOLDS)), truth, split.categories)
 
     trials, count = PQStat.empty(len(split.categories)), 0
     for outcome in map_images(try_image, split, _sample(predictor, split, budget, window), cluster or Alone()):
@@ -55,8 +55,8 @@ def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks 
     return best_settings(trials, split.categories, predictor.test, config) if count else {}, count
 
 
-def try_settings(predictor: Predictor, raw: ModelOutput, truth: Labelled, categories: Categories) -> PQStat:
-    """One image's tallies [T, L, C], which add up over images. `raw` reaches down to the lowest threshold.
+def try_settings(predictor: Predictor, heads: ModelOutput, truth: Labelled, categories: Categories) -> PQStat:
+    """One image's tallies [T, L, C], which add up over images. `heads` reaches down to the lowest threshold.
 
     An image that the network saw shrunk is scored at that size, so that a large photo takes no longer.
     """
@@ -66,11 +66,11 @@ def try_settings(predictor: Predictor, raw: ModelOutput, truth: Labelled, catego
         truth = truth._replace(image=truth.image[grid], ids=truth.ids[grid])
     test = predictor.test.model_copy(update={"stuff_area_limit": 0})
     tallies = []
-    segmentations = fuse_at_thresholds(predictor, raw, (truth.ids.shape[0], truth.ids.shape[1]), THRESHOLDS, test)
+    segmentations = fuse_at_thresholds(predictor, heads, (truth.ids.shape[0], truth.ids.shape[1]), THRESHOLDS, test)
     for found, matching in match_each(segmentations, truth, categories):
         assert found.stuff_areas is not None
         areas = np.full(len(categories), np.inf)  # no limit holds for things
-        areas[: categories.num_stuff] = found.stuff_areas.numpy() * (math.prod(original) / truth.ids.size)
+        areas[: categories.num_stuff] = found.stuff_areas * (math.prod(original) / truth.ids.size)
         areas = areas[matching.predicted_classes]
         tallies.append([astuple(matching.without(areas < limit).tally()) for limit in AREA_LIMITS])
     return PQStat(*np.moveaxis(np.array(tallies), 2, 0))

@@ -8,37 +8,36 @@ from onnx import helper
 from upsnet.config import TestConfig
 from upsnet.export.graph import FLOAT, UINT8, Graph, Value
 from upsnet.export.operators import DOMAIN, OPERATORS
-from upsnet.export.panoptic_head import Slots, fuse
+from upsnet.export.panoptic_head import fuse
 from upsnet.export.resizing import input_size, resize
 from upsnet.export.tracing import trace
-from upsnet.model import UPSNet
-from upsnet.model.outputs import MASK_SIZE
+from upsnet.model import PanopticModel
+from upsnet.structures.outputs import Detections
+from upsnet.weights.onnx_file import MIN_SCORE, NETWORK_OUTPUTS, RESIZED
 
 
-def assemble(model: UPSNet, test: TestConfig, *, stop_at_detections: bool = False) -> onnx.ModelProto:
-    """The graph from `image` to `ids`, `category_ids` and `scores`, or else to the four columns of `Slots`."""
+def assemble(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
+    """Build the graph from `image` to `ids`, `category_ids` and `scores`."""
     graph, config, network = Graph(), model.config, trace(model, test).graph
     image = graph.input("image", FLOAT if config.pixel_ranges else UINT8, ["height", "width", config.image_channels])
     original = image.size(0), image.size(1)
-    size, multiple = input_size(original, test), model.geometry.size_multiple
-    margins = ((multiple - side % multiple) % multiple for side in size)
-    pixels = resize(image, original, size).op("Pad", graph.vector(0, 0, 0, *margins, 0))
-    semantic, *columns = _insert(graph, network, [pixels[None], graph.vector(*size)[None]])
-    found = Slots(*columns) if columns else None
-    outputs: dict[str, tuple[Value, Sequence[int | str | None] | None]]
-    if stop_at_detections:
-        shapes: list[list[int]] = [[4], [], [], [MASK_SIZE, MASK_SIZE]]
-        outputs = {
-            f"slot_{name}": (v, ["slots", *s]) for name, v, s in zip(Slots._fields, columns, shapes, strict=True)
-        }
-    else:
-        ids, category_ids, scores = fuse(semantic, found, size, original, model.categories, config, test)
-        outputs = {
+    resized = graph.rename(resize(image, original, input_size(original, test)), RESIZED)
+
+    size, multiple = (resized.size(0), resized.size(1)), model.size_multiple
+    pixels = resized.op("Pad", graph.vector(0, 0, 0, *((multiple - side % multiple) % multiple for side in size), 0))
+    graph.rename(graph.constant(test.lowest_threshold, FLOAT), MIN_SCORE)
+    results = _insert(graph, network, [pixels[None], graph.vector(*size)[None]])
+    semantic, *columns = map(graph.rename, results, NETWORK_OUTPUTS)
+
+    found = Detections(*columns) if columns else None
+    ids, category_ids, scores = fuse(semantic, found, size, original, model.categories, config, test)
+    result = graph.model(
+        {
             "ids": (ids, ["height", "width"]),
             "category_ids": (category_ids, ["segments"]),
             "scores": (scores, ["segments"]),
         }
-    result = graph.model(outputs)
+    )
     result.graph.initializer.extend(network.initializer)
     return result
 
@@ -52,7 +51,10 @@ def _insert(graph: Graph, network: onnx.GraphProto, inputs: Sequence[Value]) -> 
             graph.nodes.append(node)
             continue
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-        results = OPERATORS[node.op_type](*(Value(graph, name, FLOAT) for name in node.input), **attributes)
+        values = [Value(graph, name, FLOAT) for name in node.input]
+        if node.op_type == "nms":  # it never keeps a NaN
+            values[1] = values[1].where(values[1] > Value(graph, MIN_SCORE, FLOAT), float("nan"))
+        results = OPERATORS[node.op_type](*values, **attributes)
         for result, name in zip(results, node.output, strict=True):
             graph.rename(result, name)
     return [Value(graph, output.name, output.type.tensor_type.elem_type) for output in network.output]

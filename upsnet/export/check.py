@@ -11,7 +11,9 @@ from upsnet.config import ModelConfig
 from upsnet.errors import UpsnetError
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor, as_prediction
+from upsnet.structures.arrays import to_numpy
 
+ENOUGH_INSTANCES = 10  # with fewer in the checked images, the best detections are compared at no threshold too
 LEAST_AGREEMENT = 0.99  # of an image's pixels
 _LEAST_MATCHED = 0.9  # of the detections at no threshold, among which near ties abound
 _SCORE_TOLERANCE, _BOX_TOLERANCE, _MASK_TOLERANCE = 0.02, 0.5, 0.05  # boxes in pixels, the others as probabilities
@@ -62,10 +64,10 @@ def reference_prediction(predictor: Predictor, pixels: np.ndarray) -> Prediction
     Where all other channels are negative, "unknown" ties at 0 with the instances that lie elsewhere. PyTorch upsamples
     the two terms of "unknown" with two kernels, so its rounding picks the winner, unless the logits need none.
     """
-    raw = predictor.raw(pixels)
+    output = predictor.forward(pixels)
     if not predictor.test.smooth_outlines:
-        raw = raw._replace(semantic=(raw.semantic * _EXACT_STEPS).round() / _EXACT_STEPS)
-    return as_prediction(pixels, predictor.fuse(raw, (pixels.shape[0], pixels.shape[1])), predictor.model.categories)
+        output = output._replace(semantic=(output.semantic * _EXACT_STEPS).round() / _EXACT_STEPS)
+    return as_prediction(pixels, predictor.fuse(output, (pixels.shape[0], pixels.shape[1])), predictor.categories)
 
 
 def check_segments(
@@ -92,24 +94,19 @@ def check_segments(
     return Checked(count, agreeing / pixels, instances)
 
 
-def check_detections(
-    reference: Predictor, exported: Callable[[np.ndarray], list[np.ndarray]], images: Iterable[NamedImage]
-) -> int:
+def check_detections(reference: Predictor, exported: Predictor, images: Iterable[NamedImage]) -> int:
     """Raise `CheckFailedError` unless boxes, scores, classes and masks agree, and return how many were compared.
 
-    `exported` gives the columns of `Slots`. It is for images on which the model finds too little to go by, so both
-    sides should have no score threshold.
+    It is for images on which the model finds too little to go by, so it takes the best detections at no threshold.
     """
     matched = total = 0
     for _, image in images:
-        wanted = reference.raw(image).instances.detections(0)
-        boxes, scores, classes, masks = exported(image)
-        for box, score, class_, mask in zip(
-            wanted.boxes, wanted.scores, wanted.classes, wanted.mask_logits, strict=True
-        ):
-            is_alike = (np.abs(boxes - box.numpy()).max(1) <= _BOX_TOLERANCE) & (classes == int(class_))
+        wanted = reference.forward(image, 0).instances[0].above()[:ENOUGH_INSTANCES].map(to_numpy)
+        boxes, scores, classes, masks = exported.forward(image, 0).instances[0].columns
+        for box, score, class_, mask in zip(*wanted.columns, strict=True):
+            is_alike = (np.abs(boxes - box).max(1) <= _BOX_TOLERANCE) & (classes == int(class_))
             is_alike &= np.abs(scores - float(score)) <= _SCORE_TOLERANCE
-            differences = np.abs(np.tanh(masks[is_alike] / 2) - np.tanh(mask.numpy() / 2)) / 2
+            differences = np.abs(np.tanh(masks[is_alike] / 2) - np.tanh(mask / 2)) / 2
             matched, total = matched + bool((differences.max((1, 2)) <= _MASK_TOLERANCE).any()), total + 1
     if matched < _LEAST_MATCHED * total:
         raise CheckFailedError(f"only {matched} of the model's {total} best detections are found alike")

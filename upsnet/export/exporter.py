@@ -14,6 +14,7 @@ from upsnet.errors import InputError, is_out_of_memory
 from upsnet.evaluation.ranks import evenly_spaced
 from upsnet.export.assembly import assemble
 from upsnet.export.check import (
+    ENOUGH_INSTANCES,
     Checked,
     CheckFailedError,
     NamedImage,
@@ -22,10 +23,11 @@ from upsnet.export.check import (
     generated_images,
 )
 from upsnet.export.operators import MAX_TOP_K
+from upsnet.inference.backends.onnx_runtime import OnnxBackend
+from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.inputs import find_inputs
-from upsnet.inference.onnx_predictor import OnnxPredictor
-from upsnet.inference.onnx_session import Session
-from upsnet.inference.predictor import Predictor, configure
+from upsnet.inference.loading import configure
+from upsnet.inference.predictor import Predictor
 from upsnet.io.channels import UnreadableImage, for_training
 from upsnet.io.images import read_pixels
 from upsnet.storage.atomic import replacing
@@ -34,11 +36,9 @@ from upsnet.weights.onnx_file import SUFFIX, is_exported, metadata, read_exporte
 
 log = logging.getLogger(__name__)
 
-_LEFT_OUT = {"test.flip": False, "test.extra_sizes": (), "test.tile": None}  # what a graph cannot do
+_LEFT_OUT = {"test.flip": False, "test.extra_sizes": ()}  # what a graph cannot do
 _MOST_BYTES = 2**31 - 2**24  # of weights: a protocol buffer ends at 2 GB
 _GIVEN_IMAGES, _FOUND_IMAGES = 16, 4  # to check on, at most
-_ENOUGH_INSTANCES = 10  # with fewer in the checked images, the best detections are compared at no threshold too
-_WHOLE = 2**30  # a side of tiles that no image reaches
 
 
 def export_model(weights: Path, output: Path, overrides: Overrides = (), images: Sequence[Path] = ()) -> Checked:
@@ -100,18 +100,16 @@ def _exportable(config: Config, overrides: Overrides) -> Config:
     test, asked = config.test, command_line(overrides).values
     for key in _LEFT_OUT:
         if getattr(test, key.removeprefix("test.")) and key in asked:
-            raise InputError(f"An ONNX file runs each image once and whole, so it cannot follow `{key}`. Leave it out.")
+            raise InputError(f"An ONNX file runs each image once, so it cannot follow `{key}`. Leave it out.")
     if test.precision != "float32" and "test.precision" in asked:
         raise InputError("An ONNX file computes in float32, so it cannot follow `test.precision`. Leave it out.")
     if test.flip or test.extra_sizes:
         log.warning("The file leaves out test-time augmentation (`test.flip` and `test.extra_sizes`).")
     if test.tile or test.scale:
-        log.warning(
-            "The file runs each image whole, where upsnet works through large ones in tiles. Its memory grows with the "
-            "pixels, under a transformer with their square, and `test.max_instances`=%d and "
-            "`model.rpn.test_proposals`=%d hold for all of it. For large images, cut them up yourself, or use the "
-            ".safetensors file.",
-            *(test.max_instances, config.model.rpn.test_proposals),
+        log.info(
+            "upsnet works through large images in tiles with this file too. Any other program runs each image whole: "
+            "memory then grows with the pixels, and `test.max_instances`=%d holds for all of them.",
+            test.max_instances,
         )
     caps = {"test.max_instances": test.max_instances, "model.rpn.test_proposals": config.model.rpn.test_proposals}
     for key in (key for key, cap in caps.items() if cap > MAX_TOP_K):
@@ -157,18 +155,14 @@ def _fitted(image: NamedImage, config: Config, side: float) -> NamedImage:
 
 def _check(stored: StoredModel, file: Path, images: list[NamedImage]) -> Checked:
     stored = replace(stored, unfinished=False)  # building it for the graph has warned of that
-    model, test = stored.build(), stored.config.test.model_copy(update={"tile": _WHOLE})
+    reference = Predictor(TorchBackend(stored.build()), stored.config.test, warns=False)
     try:
-        exported = OnnxPredictor(read_exported(file), warns=False)
-        checked = check_segments(Predictor(model, test, warns=False), exported.predict, images)
-        if checked.instances >= _ENOUGH_INSTANCES or not stored.categories.num_things:
+        exported = Predictor(OnnxBackend(read_exported(file)), stored.config.test, warns=False)
+        exported.backend.can_tile = reference.backend.can_tile = False  # it is the whole graph that is checked
+        checked = check_segments(reference, exported.predict, images)
+        if checked.instances >= ENOUGH_INSTANCES or not stored.categories.num_things:
             return checked
-        del exported
-        test = test.model_copy(
-            update={"score_threshold": 0, "class_thresholds": {}, "max_instances": _ENOUGH_INSTANCES}
-        )
-        probe = Session(assemble(stored.build(), test, stop_at_detections=True).SerializeToString())
-        compared = check_detections(Predictor(model, test, warns=False), probe, images[-2:])
+        compared = check_detections(reference, exported, images[-2:])
     except Exception as error:
         if type(cause := error.__cause__ or error).__module__.startswith("onnxruntime") and not is_out_of_memory(error):
             raise CheckFailedError(f"ONNX Runtime cannot run it ({str(cause).strip()[:400]})") from error

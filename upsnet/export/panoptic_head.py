@@ -15,25 +15,16 @@ import numpy as np
 from upsnet.config import ModelConfig, TestConfig
 from upsnet.export.graph import BOOL, FLOAT, INT32, INT64, Value
 from upsnet.export.resizing import Size
-from upsnet.model.outputs import MASK_SIZE
-from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE
 from upsnet.structures.categories import Categories
+from upsnet.structures.masks import MASK_SIZE
+from upsnet.structures.outputs import SEMANTIC_STRIDE, Detections
 
 _BLOCK = (64, 128)  # rows and columns
 _NEVER = -1e30  # a logit that cannot win; unlike minus infinity, it may be multiplied by 0
 
 
-class Slots(NamedTuple):
-    """One image's detections, best first."""
-
-    boxes: Value  # float32 [D, 4], in input pixels
-    scores: Value  # float32 [D]
-    classes: Value  # int64 [D]
-    mask_logits: Value  # float32 [D, 28, 28]
-
-
 class _Spans(NamedTuple):
-    """Where instances lie along one axis of the grid, as `Geometry.footprints` has it. Each field is float32 [N]."""
+    """Where instances lie along one axis of the grid, as `Footprints.of` has it. Each field is float32 [N]."""
 
     start: Value
     stop: Value
@@ -59,14 +50,14 @@ class _Spans(NamedTuple):
 class _Instances(NamedTuple):
     """The instances that enter the argmax, and then a blank that covers nothing, so that there is always one."""
 
-    found: Slots
+    found: Detections
     spans: list[_Spans]  # down and across
     is_real: Value  # bool [N + 1]
 
 
 def fuse(
     semantic: Value,
-    found: Slots | None,
+    found: Detections | None,
     size: Size,
     original: Size,
     categories: Categories,
@@ -84,7 +75,7 @@ def fuse(
         spans = [
             _spans(found.boxes, axis, size[axis], grid[axis], model.inclusive_boxes and not smooth) for axis in (0, 1)
         ]
-        thresholds = [1] * num_stuff + test.thresholds([category.name for category in categories if category.isthing])
+        thresholds = test.thresholds(categories)
         is_kept = _apply_overlap_rule(
             found, spans, found.scores > found.scores.like(thresholds)[found.classes], grid, test
         )
@@ -132,7 +123,7 @@ def _weights(positions: Value, cells: Value) -> Value:
     return (1 - (positions - cells).op("Abs")).op("Relu")
 
 
-def _apply_overlap_rule(found: Slots, spans: list[_Spans], passes: Value, grid: Size, test: TestConfig) -> Value:
+def _apply_overlap_rule(found: Detections, spans: list[_Spans], passes: Value, grid: Size, test: TestConfig) -> Value:
     """bool [D]: those of `passes` whose masks are neither empty nor too far covered by better ones of their class.
 
     The instances come class by class, so one map of the pixels that are taken serves all classes.
@@ -168,12 +159,12 @@ def _apply_overlap_rule(found: Slots, spans: list[_Spans], passes: Value, grid: 
     return passes & ((found.classes * 0).op("ScatterElements", order, is_kept.reshape(-1)) > 0)
 
 
-def _with_a_blank(found: Slots, spans: list[_Spans], kept: Value) -> _Instances:
+def _with_a_blank(found: Detections, spans: list[_Spans], kept: Value) -> _Instances:
     rows = kept.padded(1)
     is_real = kept.graph.arange(rows.size(0)) < kept.size(0)
     spans = [each.take(rows) for each in spans]
     spans = [each._replace(stop=each.stop.where(is_real, 0)) for each in spans]
-    return _Instances(Slots(*(column[rows] for column in found)), spans, is_real)
+    return _Instances(found[rows], spans, is_real)
 
 
 def _argmax(

@@ -1,4 +1,4 @@
-"""Tracing a model's `features` and `heads` into ONNX, for any image size.
+"""Tracing a model's `forward` into ONNX, for any image size.
 
 Each of our own operators becomes one node of the domain `upsnet`, which `operators.py` then spells out.
 
@@ -24,37 +24,34 @@ from upsnet.config import TestConfig
 from upsnet.errors import UpsnetError, is_out_of_memory
 from upsnet.export.graph import OPSET
 from upsnet.export.operators import DOMAIN
-from upsnet.model import UPSNet
+from upsnet.model import PanopticModel
 from upsnet.model.backbones.vit import bicubic_weights
-from upsnet.model.layers import Conv
 
 _EXAMPLE_SIDES = (288, 352)  # pixels at least
 _EXAMPLE_BOXES = 3
 
 
 class _Network(nn.Module):
-    def __init__(self, model: UPSNet, test: TestConfig) -> None:
+    def __init__(self, model: PanopticModel, test: TestConfig) -> None:
         super().__init__()
         self.model, self.test = model, test
 
     def forward(self, pixels: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
         with _Replacements():
-            if not self.model.categories.num_things:
-                return (self.model.semantic_only(pixels, sizes).semantic[0],)
-            raw = self.model(pixels, sizes, self.test)
-        return raw.semantic[0], *(column[0] for column in raw.instances)
+            output = self.model(pixels, sizes, self.test)
+        return output.semantic[0], *(output.instances[0].columns if self.model.categories.num_things else ())
 
 
-def trace(model: UPSNet, test: TestConfig) -> onnx.ModelProto:
+def trace(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
     """The network as a graph. The model's frozen norms are folded into its convolutions on the way.
 
     It takes float32 [1, H, W, C] pixels and their int64 [1, 2] size before padding. It gives the semantic logits
-    [K, H / 4, W / 4] and, if the model has things, the four columns of its `Slots` for that one image.
+    [K, H / 4, W / 4] and, if the model has things, the four columns of its `Detections` for that one image. It has no
+    score threshold, so that the caller can apply any before NMS.
     """
-    for layer in model.modules():
-        if isinstance(layer, Conv):
-            layer.fold_norm()
-    sides, file = model.geometry.padded_size(_EXAMPLE_SIDES), io.BytesIO()
+    model.fold_norms()
+    test = test.model_copy(update={"score_threshold": 0})
+    sides, file = [side + -side % model.size_multiple for side in _EXAMPLE_SIDES], io.BytesIO()
     try:
         # The tracer warns of every check of a shape, none of which belongs in the graph.
         with warnings.catch_warnings(action="ignore"), torch.no_grad():

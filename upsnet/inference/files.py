@@ -22,7 +22,7 @@ from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, open_output
 from upsnet.visualization.drawing import Style
 
 if TYPE_CHECKING:
-    from upsnet.inference.predictor import Device
+    from upsnet.inference.backends import Device
 
 log = logging.getLogger(__name__)
 

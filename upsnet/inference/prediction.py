@@ -11,10 +11,10 @@ import numpy as np
 
 from upsnet.errors import InputError
 from upsnet.inference.json_text import json_pieces
-from upsnet.inference.measures import PixelBox, mask_in_box, measure, run_lengths
 from upsnet.inference.outlines import Polygon, trace
 from upsnet.storage.atomic import replacing
 from upsnet.structures.categories import Categories
+from upsnet.structures.measures import PixelBox, mask_in_box, measure, run_lengths
 from upsnet.visualization.drawing import Style, draw, encode, resized, resized_ids
 
 JSON_VERSION = 1

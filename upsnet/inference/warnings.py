@@ -5,15 +5,15 @@ import logging
 import numpy as np
 
 from upsnet.config import ModelConfig, TestConfig
-from upsnet.inference.sizing import Size
 from upsnet.io.channels import DROPPED_BAND, drops_a_band, is_out_of_range
+from upsnet.structures.arrays import Size
 
 log = logging.getLogger(__name__)
 
 _FAR_SMALLER = 2.5  # times than the training images
 _MUCH_SHRUNK = 3  # times, for a model that does not record the scale of those
-_SURVIVING = 0.8  # of the instances: an ONNX file shows only those that the panoptic head keeps
-_BUILT_IN = " An ONNX file has its settings built in and no tiles: export it again, or use the .safetensors file."
+_SURVIVING = 0.8  # of the instances: the share that the panoptic head may keep of a full list
+_BUILT_IN = " An ONNX file has both caps built in: export it again to raise them."
 _PROPOSALS_AN_OBJECT = 3  # several fall on each, so with fewer some objects get none
 
 
@@ -55,12 +55,14 @@ class InputWarnings:
                 f"{test.size} divided by the shorter side of a typical training image.",
             )
 
-    def check_count(self, count: int, test: TestConfig, name: object, in_tile: bool = False) -> None:
+    def check_count(
+        self, count: int, test: TestConfig, name: object, in_tile: bool = False, is_fused: bool = False
+    ) -> None:
         """Warn if a cap may have cut short the `count` objects found in an image, or in one of its tiles."""
         proposals = self._model.rpn.test_proposals
         if count >= test.max_instances:
             cap = "which is all that `test.max_instances` allows"
-        elif self._exported and count >= _SURVIVING * test.max_instances:
+        elif is_fused and count >= _SURVIVING * test.max_instances:
             cap = "which is nearly all that `test.max_instances` allows"
         elif count * _PROPOSALS_AN_OBJECT > proposals:
             cap = f"which is about all that `model.rpn.test_proposals`={proposals} can find"
@@ -76,4 +78,4 @@ class InputWarnings:
     def _warn(self, kind: str, message: str) -> None:
         mine = object()
         if self._given.setdefault(kind, mine) is mine:  # one atomic step; a lock might be held during a fork
-            log.warning("%s", message + _BUILT_IN * (self._exported and kind in ("scale", "count")))
+            log.warning("%s", message + _BUILT_IN * (self._exported and kind == "count"))

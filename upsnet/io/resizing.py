@@ -5,6 +5,8 @@ from collections.abc import Callable
 import cv2
 import numpy as np
 
+from upsnet.structures.arrays import nearest_pixels
+
 AVERAGED_FROM = 1.5  # bilinear sampling skips pixels once it shrinks by more, so from there on areas are averaged
 _MAX_RESIZED_PIXELS = 2**31 - 1  # beyond it OpenCV's sizes overflow, and its error does not speak of memory
 
@@ -34,12 +36,7 @@ def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
 
 def resize_ids(ids: np.ndarray, height: int, width: int) -> np.ndarray:
     """[H, W] -> [height, width], where each pixel takes the id under its centre."""
-    return ids.take(nearest(ids.shape[1], width), axis=1).take(nearest(ids.shape[0], height), axis=0)
-
-
-def nearest(source: int, target: int) -> np.ndarray:
-    """For each of `target` pixels along a side, the one of `source` pixels under its centre."""
-    return (2 * np.arange(target) + 1) * source // (2 * target)
+    return ids.take(nearest_pixels(ids.shape[1], width), axis=1).take(nearest_pixels(ids.shape[0], height), axis=0)
 
 
 def in_channel_groups(operation: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:

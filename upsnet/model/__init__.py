@@ -1,25 +1,14 @@
-"""The network. It knows nothing of files, ranks or logging."""
+"""The network, behind the interface `PanopticModel`. It knows nothing of files, ranks or logging."""
 
-from upsnet.model.backbones.base import Backbone, ParameterGroup, register_backbone
-from upsnet.model.backbones.dinov2 import Dinov2, Dinov2Hybrid
-from upsnet.model.backbones.resnet import ResNet
-from upsnet.model.backbones.timm_backbone import TimmBackbone
-from upsnet.model.merging import merge, stitch
-from upsnet.model.outputs import Detections, ModelOutput, Segmentation
-from upsnet.model.upsnet.network import UPSNet
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Backbone",
-    "Detections",
-    "Dinov2",
-    "Dinov2Hybrid",
-    "ModelOutput",
-    "ParameterGroup",
-    "ResNet",
-    "Segmentation",
-    "TimmBackbone",
-    "UPSNet",
-    "merge",
-    "register_backbone",
-    "stitch",
-]
+from upsnet.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from upsnet.model.backbones import Backbone, ParameterGroup, register_backbone
+    from upsnet.model.interface import PanopticModel
+    from upsnet.model.upsnet.network import build_model
+
+__all__ = ["Backbone", "PanopticModel", "ParameterGroup", "build_model", "register_backbone"]
+_HOMES = {"PanopticModel": "interface", "build_model": "upsnet.network"}
+__getattr__ = lazy_names(__name__, dict.fromkeys(__all__, "backbones") | _HOMES)

@@ -1,20 +1,20 @@
 """The one convolution that the whole network is built from, and its norms."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from upsnet.model.folding import Derived
 from upsnet.operators import deform_conv2d, pointwise, winograd
 from upsnet.operators.layout import autocast_dtype
 
 Norm = Literal["none", "frozen", "group"]
 Init = Callable[[Tensor], Tensor]
+T = TypeVar("T")
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
 
 kaiming_normal: Init = partial(nn.init.kaiming_normal_, nonlinearity="relu")
@@ -30,6 +30,40 @@ def initialised(layer: Layer, init: Init) -> Layer:
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
+
+
+class Derived(Generic[T]):
+    """A value that is made again once a source has been written to, replaced or moved. Threads may share it.
+
+    Torch counts no write that goes through `.data`, a fused optimiser or a collective. Whoever makes one calls
+    `torch.autograd.graph.increment_version` afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._held: tuple[object, T, list[Tensor]] | None = None
+
+    def of(self, sources: Sequence[Tensor], make: Callable[[], T], variant: object = None) -> T:
+        """`make()`, which depends only on `sources` and `variant`. No gradient flows through a kept value."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not all(map(_is_tracked, sources)):
+            return make()
+        key, held = (variant, [(source.data_ptr(), source._version) for source in sources]), self._held
+        if held is None or held[0] != key:
+            with torch.inference_mode(False), torch.no_grad():  # so that a training pass can use it too
+                # Holding the sources' memory keeps their addresses from being given to others.
+                held = self._held = key, make(), [source.detach() for source in sources]
+        return held[1]
+
+    def forget(self) -> None:
+        if not torch.compiler.is_compiling():
+            self._held = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy has other sources, and starts empty."""
+        return Derived, ()
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_inference()
 
 
 class FrozenNorm(nn.Module):

@@ -3,6 +3,8 @@
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
+import sys
+
 include "tasks.pxi"
 
 
@@ -63,7 +65,7 @@ def use_instruction_set(name):
 
 def nms(boxes, scores, threshold, keep, count):
     cdef NmsTask task = nms_task(boxes, scores, threshold, keep, count)
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         kernels.nms(task, threads)
 
@@ -72,7 +74,7 @@ def proposals(logits, deltas, anchor_shapes, strides, image_sizes, pre_nms, thre
     cdef ProposalTask task = proposal_task(
         logits, deltas, anchor_shapes, strides, image_sizes, pre_nms, threshold, min_size, outputs
     )
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         kernels.proposals(task, threads)
 
@@ -90,7 +92,7 @@ def deform_forward(input, offset, weight, stride, padding, bias, output):
     cdef DeformTask task = deform_task(input, offset, weight, stride, padding)
     cdef const float* biases = floats(bias, (task.out_channels,))
     cdef float* result = floats(output, (task.images, task.out_height, task.out_width, task.out_channels))
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         kernels.deform_forward(task, biases, result, threads)
 
@@ -102,7 +104,7 @@ def deform_backward(input, offset, weight, stride, padding, grad_output, grad_in
     grads.input = floats(grad_input, tuple(input.shape))
     grads.offset = floats(grad_offset, tuple(offset.shape))
     grads.weight = floats(grad_weight, tuple(weight.shape))
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         kernels.deform_backward(task, grad, grads, threads)
 
@@ -110,9 +112,9 @@ def deform_backward(input, offset, weight, stride, padding, grad_output, grad_in
 def roi_align(levels, strides, boxes, image_index, inclusive, crops, bint backward):
     """Fills `crops` from `levels`, or, `backward`, the gradients `levels` from the gradient `crops`."""
     cdef RoiAlignTask task = roi_align_task(
-        levels, torch.float32, strides, boxes, image_index, inclusive, crops, torch.float32
+        levels, "float32", strides, boxes, image_index, inclusive, crops, "float32"
     )
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         if backward:
             kernels.roi_align_backward(task, threads)
@@ -128,7 +130,7 @@ def cross_entropy(logits, labels, gradient):
     task.logits = floats(logits, tuple(logits.shape))
     task.labels = longs(labels, tuple(labels.shape))
     task.gradient = floats(gradient, tuple(logits.shape))
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     cdef double loss
     with nogil:
         loss = kernels.cross_entropy(task, threads)
@@ -137,7 +139,7 @@ def cross_entropy(logits, labels, gradient):
 
 def fuse(semantic, instances, rule, outputs):
     cdef FusionTask task = fusion_task(semantic, instances, rule, outputs)
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         kernels.fuse(task, threads)
 
@@ -157,7 +159,7 @@ def conv1x1(input, weight, bias, output):
     cdef const float* filters = floats(weight, (shape.out_channels, shape.channels))
     cdef const float* biases = floats(bias, (shape.out_channels,))
     cdef float* result = floats(output, (*input.shape[:3], shape.out_channels))
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         kernels.conv1x1(shape, source, filters, biases, result, threads)
 
@@ -168,7 +170,7 @@ def conv3x3(input, weight, bias, output):
     cdef const float* filters = floats(weight, (3, 3, shape.channels, shape.out_channels))
     cdef const float* biases = floats(bias, (shape.out_channels,))
     cdef float* result = floats(output, (*input.shape[:3], shape.out_channels))
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         kernels.conv3x3(shape, source, filters, biases, result, threads)
 
@@ -178,6 +180,12 @@ def conv3x3_weight_gradient(input, grad_output, grad_weight):
     cdef const float* source = floats(input, tuple(input.shape))
     cdef const float* grad = floats(grad_output, (*input.shape[:3], shape.out_channels))
     cdef float* result = floats(grad_weight, (shape.out_channels, 3, 3, shape.channels))
-    cdef int threads = torch.get_num_threads()
+    cdef int threads = thread_count()
     with nogil:
         kernels.conv3x3_weight_gradient(shape, source, grad, result, threads)
+
+
+cdef int thread_count() except -1:
+    """Torch's number, or one in a program that does not use torch."""
+    torch = sys.modules.get("torch")
+    return torch.get_num_threads() if hasattr(torch, "get_num_threads") else 1

@@ -6,6 +6,8 @@ The tests link this same file to an emulated build of the kernels, and give it C
 
 from libcpp.vector cimport vector
 
+import torch
+
 include "tasks.pxi"
 
 
@@ -108,8 +110,8 @@ cdef DeformTile deform_tile(input, offset, geometry, first, columns) except *:
         raise ValueError(f"a kernel got {len(columns)} pixels from {first} on, which the output does not have")
     length(columns.numel())
     tile.precision, tile.first, tile.count = precision_of(input), first, len(columns)
-    tile.input = address(input, input.dtype, tuple(input.shape))
-    tile.columns = address(columns, input.dtype, (tile.count, kernel[0] * kernel[1] * tile.channels))
+    tile.input = address(input, type_name(input), tuple(input.shape))
+    tile.columns = address(columns, type_name(input), (tile.count, kernel[0] * kernel[1] * tile.channels))
     return tile
 
 
@@ -136,7 +138,7 @@ def deform_scatter(input, offset, geometry, first, columns, grad_input, grad_off
 def roi_align(levels, strides, boxes, image_index, inclusive, crops, bint backward):
     """Fills `crops` from `levels`, or, `backward`, adds to the float32 gradients `levels` from the gradient `crops`."""
     cdef RoiAlignTask task = roi_align_task(
-        levels, torch.float32 if backward else crops.dtype, strides, boxes, image_index, inclusive, crops, crops.dtype
+        levels, "float32" if backward else type_name(crops), strides, boxes, image_index, inclusive, crops, type_name(crops)
     )
     cdef Precision precision = precision_of(crops)
     cdef Workspace workspace = Workspace(crops.device)
@@ -155,7 +157,7 @@ def cross_entropy(logits, labels, gradient):
     task.label_height, task.label_width = [length(side) for side in labels.shape]
     losses = gradient.new_empty(task.label_height, task.width + 1)
     length(max(logits.numel(), losses.numel()))
-    task.precision, task.logits = precision_of(logits), address(logits, logits.dtype, tuple(logits.shape))
+    task.precision, task.logits = precision_of(logits), address(logits, type_name(logits), tuple(logits.shape))
     task.labels = longs(labels, tuple(labels.shape))
     task.losses, task.gradient = floats(losses, tuple(losses.shape)), floats(gradient, tuple(logits.shape))
     cdef Workspace workspace = Workspace(logits.device)

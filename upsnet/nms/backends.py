@@ -10,16 +10,12 @@ from types import ModuleType
 import torch  # before our kernels, so that they share its OpenMP threads
 
 from upsnet.errors import InputError
+from upsnet.nms import REBUILD, cpu_kernels
 from upsnet.nms.self_check import disagreement
 
 log = logging.getLogger(__name__)
 
-REBUILD = "run `make` in a checkout, or `pip install --force-reinstall --no-deps --no-cache-dir` with upsnet's source"
-
-try:
-    cpu = importlib.import_module("upsnet.nms._cpu")
-except ImportError as error:
-    raise ImportError(f"upsnet's CPU kernels do not load ({error}). To build them, {REBUILD}.") from error
+cpu = cpu_kernels()
 
 _gpu_branch_forced = False
 _forced_kernels: ModuleType | None = None

@@ -1,9 +1,9 @@
-# Tensors to the structs of lib/common/. Every pointer is checked here for type and layout, and every length
-# for its range, since the kernels trust them.
+# Tensors to the structs of lib/common/; fusion also takes NumPy arrays. Every pointer is checked here for type and
+# layout, and every length for its range, since the kernels trust them.
 
 from libc.stdint cimport int16_t, int32_t, int64_t, uintptr_t
 
-import torch
+import numpy as np
 
 
 cdef extern from "common/tasks.h" namespace "upsnet":
@@ -89,18 +89,29 @@ cdef extern from "common/fusion.h" namespace "upsnet":
         int64_t* areas
 
 
-cdef void* address(tensor, dtype, tuple shape, bint dense=True) except? NULL:
-    if tensor.dtype is not dtype or tensor.shape != shape or (dense and not tensor.is_contiguous()):
-        raise ValueError(f"a kernel needs dense {dtype} {list(shape)}, and got {tensor.dtype} {list(tensor.shape)}")
-    return <void*><uintptr_t>tensor.data_ptr()
+cdef str type_name(array):
+    return str(array.dtype).removeprefix("torch.")
+
+
+cdef tuple strides_of(array):
+    """In elements."""
+    return tuple([step // array.itemsize for step in array.strides]) if isinstance(array, np.ndarray) else array.stride()
+
+
+cdef void* address(array, str dtype, tuple shape, bint dense=True) except? NULL:
+    is_numpy = isinstance(array, np.ndarray)
+    is_dense = array.flags.c_contiguous if is_numpy else array.is_contiguous()
+    if type_name(array) != dtype or array.shape != shape or (dense and not is_dense):
+        raise ValueError(f"a kernel needs dense {dtype} {list(shape)}, and got {type_name(array)} {list(array.shape)}")
+    return <void*><uintptr_t>(array.ctypes.data if is_numpy else array.data_ptr())
 
 
 cdef float* floats(tensor, tuple shape) except? NULL:
-    return <float*>address(tensor, torch.float32, shape)
+    return <float*>address(tensor, "float32", shape)
 
 
 cdef int64_t* longs(tensor, tuple shape) except? NULL:
-    return <int64_t*>address(tensor, torch.int64, shape)
+    return <int64_t*>address(tensor, "int64", shape)
 
 
 cdef int length(count) except -1:
@@ -138,7 +149,7 @@ cdef ProposalTask proposal_task(
         _, height, width, _ = logits[index].shape
         level.size, level.width, level.stride = length(height * width * task.anchors), width, strides[index]
         level.logits = floats(logits[index], (task.images, height, width, task.anchors))
-        level.deltas = <float*>address(deltas[index], torch.float32, (task.images, 4 * task.anchors, height, width), False)
+        level.deltas = <float*>address(deltas[index], "float32", (task.images, 4 * task.anchors, height, width), False)
         level.delta_strides = deltas[index].stride()
     task.boxes = <Box*>floats(boxes, (task.images, task.post_nms, 4))
     task.scores = floats(scores, (task.images, task.post_nms))
@@ -184,19 +195,19 @@ cdef RoiAlignTask roi_align_task(levels, level_type, strides, boxes, image_index
 cdef SemanticMap semantic_map(values, numbers, channels) except *:
     cdef SemanticMap semantic
     planes, rows, columns = shape = tuple(values.shape)
-    if min(shape) < 1 or (planes != channels if numbers is None else numbers.stride() != values.stride()):
+    if min(shape) < 1 or (planes != channels if numbers is None else strides_of(numbers) != strides_of(values)):
         raise ValueError(f"a kernel needs logits of {channels} channels, or numbers laid out like them, and got {list(shape)}")
-    semantic.is_half = values.dtype is torch.float16
-    semantic.values = address(values, torch.float16 if semantic.is_half else torch.float32, shape, False)
-    semantic.numbers = <int16_t*>(NULL if numbers is None else address(numbers, torch.int16, shape, False))
+    semantic.is_half = type_name(values) == "float16"
+    semantic.values = address(values, "float16" if semantic.is_half else "float32", shape, False)
+    semantic.numbers = <int16_t*>(NULL if numbers is None else address(numbers, "int16", shape, False))
     semantic.channels, semantic.planes = length(channels), length(planes)
     semantic.cells = (length(columns), length(rows))
-    semantic.strides = values.stride()
+    semantic.strides = strides_of(values)
     return semantic
 
 
 cdef FusionTask fusion_task(semantic, instances, rule, outputs) except *:
-    """The arguments are described in upsnet/model/panoptic_argmax.py."""
+    """The arguments are described in upsnet/nms/fusion.py."""
     cdef FusionTask task
     classes, masks, start, stop, mask_stop, mask_origin, mask_extent = instances
     winners, own_classes, votes, areas = outputs
@@ -214,7 +225,7 @@ cdef FusionTask fusion_task(semantic, instances, rule, outputs) except *:
     pairs = (task.count, 2)
     task.start, task.stop, task.mask_stop = longs(start, pairs), longs(stop, pairs), longs(mask_stop, pairs)
     task.mask_origin, task.mask_extent = floats(mask_origin, pairs), floats(mask_extent, pairs)
-    task.winners = <int32_t*>address(winners, torch.int32, shape)
-    task.own_classes = <int16_t*>(address(own_classes, torch.int16, shape) if own_classes.numel() else NULL)
+    task.winners = <int32_t*>address(winners, "int32", shape)
+    task.own_classes = <int16_t*>(address(own_classes, "int16", shape) if len(own_classes) else NULL)
     task.votes, task.areas = longs(votes, (channels, task.stuff + 1)), longs(areas, (channels,))
     return task

@@ -18,8 +18,8 @@ from upsnet.evaluation.identity import MODEL_FILE, holds_weights
 from upsnet.evaluation.ranks import Alone
 from upsnet.evaluation.records import ANALYSIS_JSON, METRICS_JSON, Record, read_if_sound, read_record
 from upsnet.evaluation.table import CAUSES, class_rows, group_rows, headline_key
+from upsnet.inference.backends import Device
 from upsnet.inference.loading import read_weights
-from upsnet.inference.predictor import Device
 from upsnet.report.evaluate import Evaluation, Request
 from upsnet.report.templates import fill_template
 from upsnet.storage.ownership import open_output

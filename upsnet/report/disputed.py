@@ -18,7 +18,8 @@ from upsnet.evaluation.crops import Window, side_by_side
 from upsnet.evaluation.disputes import Dispute, find_disputes
 from upsnet.evaluation.identity import Data, Weights
 from upsnet.evaluation.records import Record, as_stored, as_text
-from upsnet.inference.predictor import Device, build_predictor
+from upsnet.inference.backends import Device
+from upsnet.inference.loading import build_predictor
 from upsnet.inference.provenance import inference_settings
 from upsnet.io.channels import to_rgb
 from upsnet.report.templates import fill_template, jpeg_url

@@ -26,7 +26,7 @@ from upsnet.storage.ownership import is_run_folder
 
 if TYPE_CHECKING:
     from upsnet.data.split import Split
-    from upsnet.inference.predictor import Device
+    from upsnet.inference.backends import Device
     from upsnet.weights.model_file import StoredModel
     from upsnet.weights.onnx_file import ExportedModel
 

@@ -39,6 +39,11 @@ def _checkpoint_with_named_metrics(run: Record) -> Record:
     return run | {"progress": progress, "data": {"train": run["fingerprint"], "val": None}}
 
 
+def _onnx_without_a_network(record: Record) -> Record:
+    """The graph of version 1 did not name its network's inputs and outputs, so it can only run whole."""
+    return record | {"has_network": False}
+
+
 # Entry i of a list turns version i + 1 into version i + 2. A released entry never changes.
 MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
     "model": [_model_gained_a_spec],
@@ -46,7 +51,7 @@ MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
     "config": [],
     "bad step": [_gained_a_checksum],
     "results": [_gained_a_checksum],
-    "onnx": [],
+    "onnx": [_onnx_without_a_network],
 }
 
 

@@ -1,7 +1,4 @@
-"""`train.compile`: the backbone and the FPN as compiled graphs that serve every image size.
-
-The heads stay as they are. Their shapes follow the labels, and their costly operators are already single kernels.
-"""
+"""`train.compile`: the backbone and the FPN as compiled graphs that serve every image size."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from upsnet.errors import UpsnetError, is_out_of_memory
-from upsnet.model import UPSNet
+from upsnet.model import PanopticModel
 
 
 class CompiledTrunk:
     """Only training passes use it, so validation and replays cause no compilation, and hooks see every module."""
 
-    def __init__(self, model: UPSNet, enabled: bool) -> None:
-        modules = [model.backbone, model.fpn] if enabled else []
+    def __init__(self, model: PanopticModel, enabled: bool) -> None:
+        modules = model.compilable_modules() if enabled else []
         self._forwards = {module: _for_any_size(module) for module in modules}
 
     @contextmanager

@@ -51,7 +51,9 @@ def _evaluate(run: Context, config: Config) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
     if config.train.final_eval and run.val is not None:
         with predictor_for(run, f"evaluating on {run.val.name}", config.test) as predictor:
-            metrics = evaluate_run(predictor, run.val, config, run.cluster)
+            metrics = evaluate_run(
+                predictor, tensor_checksum(run.state.model.state_dict()), run.val, config, run.cluster
+            )
         if run.cluster.is_leader:
             run.folder.record(run.state.progress.step, "evaluation", f"Evaluated on {run.val.name}.")
     return metrics

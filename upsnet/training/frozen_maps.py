@@ -4,18 +4,17 @@ from torch import Tensor
 
 from upsnet.config import TrainConfig
 from upsnet.data.dataset.reuse import Reuse
-from upsnet.model import UPSNet
+from upsnet.model import PanopticModel
 from upsnet.structures.batch import Batch
 
 
 class FrozenMaps:
     """It only saves time: what it lacks, as after a resume, is computed again and comes out the same."""
 
-    def __init__(self, model: UPSNet, config: TrainConfig) -> None:
+    def __init__(self, model: PanopticModel, config: TrainConfig) -> None:
         self._model, self._reuse = model, Reuse(config)
-        is_frozen = not any(parameter.requires_grad for parameter in model.backbone.parameters())
-        self._is_useful = is_frozen and config.sample_reuse > 1
-        self._kept: dict[tuple[tuple[int, ...], tuple[str, ...]], list[Tensor]] = {}
+        self._is_useful = config.sample_reuse > 1
+        self._kept: dict[tuple[tuple[int, ...], tuple[str, ...]], list[Tensor] | None] = {}
 
     def of(self, batch: Batch, numbers: range) -> list[Tensor] | None:
         """The maps of the pass with these sample numbers, or None where the model must run its backbone itself."""
@@ -25,5 +24,5 @@ class FrozenMaps:
         self._kept = {key: maps for key, maps in self._kept.items() if key[0][0] >= oldest}
         key = tuple(map(self._reuse.source, numbers)), tuple(batch.names)  # an unreadable image changes the names
         if key not in self._kept:
-            self._kept[key] = self._model.backbone_maps(*batch.images)
+            self._kept[key] = self._model.frozen_features(batch)
         return self._kept[key]

@@ -16,7 +16,7 @@ from upsnet.data.dataset.reuse import ReusedSamples
 from upsnet.data.opening import open_training
 from upsnet.distributed.devices import choose_device
 from upsnet.errors import InputError, UpsnetError
-from upsnet.model import UPSNet
+from upsnet.model import PanopticModel
 from upsnet.model.precision import in_precision, with_tf32
 from upsnet.structures.batch import Batch
 from upsnet.training.records import BadStepRecords, read_bad_step
@@ -52,7 +52,7 @@ def replay(path: Path, overrides: Sequence[str] = ()) -> str:
     )
 
 
-def first_non_finite(model: UPSNet, batch: Batch, config: Config, loss_scale: float) -> str | None:
+def first_non_finite(model: PanopticModel, batch: Batch, config: Config, loss_scale: float) -> str | None:
     """Where one pass first goes wrong. It leaves hooks on the model."""
     found: list[str] = []
 

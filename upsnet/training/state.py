@@ -10,7 +10,7 @@ from torch import Tensor
 
 from upsnet.config import Config
 from upsnet.distributed.ranks import Cluster
-from upsnet.model import UPSNet
+from upsnet.model import build_model
 from upsnet.model.precision import check_precision
 from upsnet.structures.categories import Categories
 from upsnet.training.compiling import CompiledTrunk
@@ -55,7 +55,7 @@ class TrainingState:
         self.config, self.categories, self.data = config, categories, data
         check_precision("test.precision", config.test.precision, cluster.device)  # now, and not after the training
         with self._seeded():
-            self.model = UPSNet(config.model, categories).to(cluster.device).train()
+            self.model = build_model(config.model, categories).to(cluster.device).train()
         self.metric_names = ("loss", *self.model.metric_names)
         self.solver = Optimizer(trainable(self.model), self.model.parameter_groups(), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)
@@ -102,7 +102,7 @@ class TrainingState:
     def start_afresh(self) -> None:
         """Go to step 0. This may download weights, so only the leader calls it."""
         with self._seeded():
-            model = UPSNet(self.config.model, self.categories)
+            model = build_model(self.config.model, self.categories)
             initialise(model, self.config)
         zeros = dict.fromkeys(self.solver.tensors, torch.zeros(()))
         self.restore({f"model.{name}": tensor for name, tensor in model.state_dict().items()} | zeros, Progress())

@@ -9,6 +9,7 @@ from upsnet.config import Config
 from upsnet.config.loading import updated
 from upsnet.data.split import Split
 from upsnet.evaluation.tuning import Settings, sampling_order, tune
+from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.training.context import Context
@@ -58,7 +59,7 @@ def tune_best_model(run: Context, final: Config) -> None:
         weights = best.state if best else state.model.state_dict()  # the other ranks' are only a mould
         model = StoredModel(weights, state.config, state.categories, BEST).build().to(cluster.device)
         cluster.broadcast_tensors(model.state_dict().values())
-        final = _tuned(run, Predictor(model, state.config.test, warns=False), BEST)
+        final = _tuned(run, Predictor(TorchBackend(model), state.config.test, warns=False), BEST)
     if best:
         run.folder.rewrite_best(replace(best, config=final))
 

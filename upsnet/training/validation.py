@@ -9,6 +9,7 @@ from typing import Any
 from upsnet.config import TestConfig
 from upsnet.data.split import Split
 from upsnet.evaluation.evaluate import validation_pq
+from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
 from upsnet.training.context import Context
 from upsnet.training.guard import Verdict
@@ -31,7 +32,7 @@ def predictor_for(run: Context, activity: str, test: TestConfig | None = None) -
     """The live model as a predictor for a block: under the final settings `test`, or else quietly under the run's."""
     run.cluster.watchdog.note(activity, slow=True)
     try:
-        yield Predictor(run.state.model.eval(), test or run.state.config.test, warns=test is not None)
+        yield Predictor(TorchBackend(run.state.model.eval()), test or run.state.config.test, warns=test is not None)
     finally:
         run.state.model.train()
 

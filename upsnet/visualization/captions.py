@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from upsnet.console import printable
-from upsnet.inference.measures import Measure, PixelBox
 from upsnet.structures.categories import Category
+from upsnet.structures.measures import Measure, PixelBox
 from upsnet.visualization.colors import Color
 from upsnet.visualization.fonts import Font, font_for
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from upsnet.data.classes import is_background
 from upsnet.errors import InputError, UpsnetError
-from upsnet.inference.measures import Measure, measure
 from upsnet.structures.categories import Categories
+from upsnet.structures.measures import Measure, measure
 from upsnet.visualization.captions import Caption, write_captions
 from upsnet.visualization.colors import class_colors, shade
 

@@ -8,7 +8,8 @@ from upsnet.config import Config, ModelConfig
 from upsnet.config.loading import updated
 from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
-from upsnet.model import Backbone, Dinov2, Dinov2Hybrid, ResNet, TimmBackbone, UPSNet
+from upsnet.model import PanopticModel
+from upsnet.model.backbones import Backbone, Dinov2, Dinov2Hybrid, ResNet, TimmBackbone
 from upsnet.model.backbones.base import backbone_class
 from upsnet.model.backbones.vit import ViT
 from upsnet.weights.convert.checkpoints import is_published
@@ -62,7 +63,7 @@ def adopt_conventions(config: Config) -> Config:
     return updated(config, conventions)
 
 
-def initialise(model: UPSNet, config: Config) -> None:
+def initialise(model: PanopticModel, config: Config) -> None:
     """Load the starting weights into a new model, whose config has been through `adopt_conventions`."""
     if config.train.init_from is not None:
         warm_start(model, config, _read_source(config.train.init_from))
@@ -97,7 +98,7 @@ def _sources(backbone: Backbone, weights: str) -> list[tuple[Backbone, str]]:
     return sources
 
 
-def _load_pretrained(model: UPSNet, config: Config, sources: list[tuple[Backbone, str]]) -> None:
+def _load_pretrained(model: PanopticModel, config: Config, sources: list[tuple[Backbone, str]]) -> None:
     for part, source in sources:
         state, metadata = read_tensors(locate(source))
         if is_published(state):  # a published experiment may name a whole checkpoint as `pretrained`

@@ -19,7 +19,7 @@ from torch import Tensor
 from upsnet.config import Config
 from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
-from upsnet.model import UPSNet
+from upsnet.model import PanopticModel, build_model
 from upsnet.storage.atomic import replacing
 from upsnet.storage.integrity import ChecksumError, parse_record, tensor_checksum, with_checksum
 from upsnet.storage.migrations import check_version, current_version, migrate
@@ -56,10 +56,10 @@ class StoredModel:
         """Eight hex digits that identify the tensors, whichever file or format version holds them."""
         return tensor_checksum(self.state)
 
-    def build(self) -> UPSNet:
+    def build(self) -> PanopticModel:
         """The model on the CPU, ready for inference."""
         with torch.random.fork_rng(devices=[]):  # new layers draw random weights, which are replaced at once
-            model = UPSNet(self.config.model, self.categories)
+            model = build_model(self.config.model, self.categories)
         problem = f"{self.source}: its tensors do not fit the `model` settings"
         check_tensors(self.state, shapes_of(model.state_dict()), problem, "Keep those that it was trained with")
         model.load_state_dict(self.state)

@@ -2,6 +2,9 @@
 
 Under the key `categories` is the list of classes, for other programs. Under `upsnet` is a JSON record with those, the
 `config` that the graph follows, the `weights` that it was made from, and checksums of the graph and of itself.
+
+The graph goes from `image` through resizing, the network and the panoptic head. The values on either side of the
+network have fixed names, so that upsnet can run that part alone: on tiles, or under other settings.
 """
 
 import json
@@ -14,6 +17,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from upsnet.config import Config
+from upsnet.config.changes import settings
 from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
 from upsnet.storage.integrity import ChecksumError, parse_record, with_checksum
@@ -23,6 +27,10 @@ from upsnet.structures.categories import Categories, Category
 SUFFIX = ".onnx"
 INSTALL = "Install it with `pip install 'upsnet[onnx]'`, or with `pip install '.[onnx]'` in a checkout."
 
+RESIZED = "resized_image"  # float32 [h, w, C]
+MIN_SCORE = "min_score"  # float32 []: only instances above it fill a slot
+NETWORK_OUTPUTS = ("semantic_logits", "slot_boxes", "slot_scores", "slot_classes", "slot_mask_logits")
+_IN_THE_NETWORK = ("model.", "test.max_instances", "test.nms_threshold", "test.precision")
 _GRAPH, _METADATA, _KEY, _VALUE = 7, 14, 1, 2  # numbers of fields in onnx.proto
 
 
@@ -33,10 +41,21 @@ class ExportedModel:
     categories: Categories
     checksum: str  # eight hex digits that identify the graph with its weights
     is_changed: bool  # since it was exported
+    has_network: bool  # whose values have the names above
 
     @property
     def source(self) -> str:
         return str(self.path)
+
+    def check_settings(self, config: Config) -> None:
+        """Refuse a config that differs in a key which is built into the graph."""
+        built_in, fixed = settings(self.config), _IN_THE_NETWORK if self.has_network else ("model.", "test.")
+        for key, value in settings(config).items():
+            if key.startswith(fixed) and value != built_in[key]:
+                raise InputError(
+                    f"{self.source}: `{key}` is built into the file, as {built_in[key]}. Leave it out, give it to "
+                    "`upsnet export`, or use the .safetensors file."
+                )
 
 
 def is_exported(path: Path) -> bool:
@@ -51,6 +70,7 @@ def metadata(graph: bytes, config: Config, categories: Categories, weights: dict
         "categories": classes,
         "config": config.model_dump(mode="json"),
         "weights": weights,
+        "has_network": True,
         "graph_crc32": _checksum(graph),
     }
     return {"categories": json.dumps(classes), "upsnet": json.dumps(with_checksum(record))}
@@ -71,7 +91,9 @@ def read_exported(path: Path) -> ExportedModel:
         record = migrate("onnx", parse_record(texts[0]), path)
         categories = Categories(TypeAdapter(tuple[Category, ...]).validate_python(record["categories"]))
         config, checksum = config_from_tree(record["config"], str(path)), _checksum(dict(fields)[_GRAPH])
-        return ExportedModel(path, config, categories, checksum, checksum != record["graph_crc32"])
+        return ExportedModel(
+            path, config, categories, checksum, checksum != record["graph_crc32"], record["has_network"]
+        )
     except InputError:
         raise
     except (ValueError, LookupError, TypeError) as error:

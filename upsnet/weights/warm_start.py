@@ -13,7 +13,7 @@ import yaml
 from upsnet.config import Config
 from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
-from upsnet.model import UPSNet
+from upsnet.model import PanopticModel
 from upsnet.structures.categories import Categories
 from upsnet.weights.convert.names import THING_LAYERS, State, class_rows, layer_of
 from upsnet.weights.model_file import StoredModel
@@ -59,7 +59,7 @@ def check_backbone(source: StoredModel, config: Config) -> None:
         raise InputError(f"{source.source}: its backbone is not this config's. To start from it, set `{settings}`.")
 
 
-def warm_start(model: UPSNet, config: Config, source: StoredModel) -> None:
+def warm_start(model: PanopticModel, config: Config, source: StoredModel) -> None:
     """Load every layer that fits, and in per-class layers the rows of classes with the same name."""
     check_backbone(source, config)
     if conventions := differences(source.config, config, CONVENTIONS):

@@ -15,9 +15,9 @@ from tests.model.examples import noise
 from tests.weights.examples import categories, vary
 from upsnet.config import load_config
 from upsnet.errors import InputError
-from upsnet.model import UPSNet
 from upsnet.model.upsnet.geometry import ANCHOR_STRIDES
 from upsnet.model.upsnet.mask_head import MaskRois
+from upsnet.model.upsnet.network import UPSNet
 from upsnet.operators.anchors import grid_anchors
 from upsnet.operators.boxes import centres, decode, sides
 from upsnet.structures.batch import Images

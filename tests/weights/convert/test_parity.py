@@ -36,12 +36,12 @@ def case(request, assets, tmp_path_factory):
         images = Images.stack([image])
         pyramid = model.features(*images)
         proposals = model.rpn.propose(pyramid, images.sizes, model.config.rpn.test_proposals)
-        raw = model.heads(pyramid, images.sizes, test, for_ap=True)
+        raw = model(*images, test, for_ap=True)
         return SimpleNamespace(
             wanted=np.load(stem.with_suffix(".npz")),
             logits=raw.semantic[0].numpy(),
             proposals=proposals.boxes[0, : proposals.counts[0]].numpy(),
-            found=raw.for_ap.detections(0),
+            found=raw.for_ap[0].above(),
             result=model.fuse(raw, test, [size])[0],
             num_stuff=stored.categories.num_stuff,
         )

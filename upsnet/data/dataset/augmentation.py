@@ -10,7 +10,8 @@ import numpy as np
 from upsnet.config import DataConfig
 from upsnet.data.dataset.decoded import Decoded, crops_first, training_shape
 from upsnet.data.labels import Labelled
-from upsnet.io.resizing import in_channel_groups, nearest, resize, resize_ids
+from upsnet.io.resizing import in_channel_groups, resize, resize_ids
+from upsnet.structures.arrays import nearest_pixels
 from upsnet.structures.categories import VOID
 
 Shape = tuple[int, int]
@@ -42,8 +43,8 @@ def vary_geometry(decoded: Decoded, focus: np.ndarray | None, config: DataConfig
 def _resized_and_cropped(source: Labelled, shape: Shape, crop: Shape, rng: np.random.Generator) -> Labelled:
     top, left = (int(rng.integers(side - kept + 1)) for side, kept in zip(shape, crop, strict=True))
     rows, columns = slice(top, top + crop[0]), slice(left, left + crop[1])
-    ids = source.ids.take(nearest(source.ids.shape[1], shape[1])[columns], axis=1)
-    ids = ids.take(nearest(source.ids.shape[0], shape[0])[rows], axis=0)
+    ids = source.ids.take(nearest_pixels(source.ids.shape[1], shape[1])[columns], axis=1)
+    ids = ids.take(nearest_pixels(source.ids.shape[0], shape[0])[rows], axis=0)
     return source._replace(image=resize(source.image, *shape)[rows, columns], ids=ids)
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from itertools import product
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from upsnet.inference.tiling.grid import Tiling
-from upsnet.model.outputs import TopLogits
-from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE, semantic_grid
+from upsnet.structures.arrays import Array
+from upsnet.structures.outputs import SEMANTIC_STRIDE, TopLogits, semantic_grid
 
 _HUGE_VALUES = 1 << 24  # in a map
 _TOP_CHANNELS = 6  # each takes the room of two in float16
@@ -22,47 +21,50 @@ class Blend:
     where that is smaller.
     """
 
-    def __init__(self, tiling: Tiling, channels: int, device: torch.device, *, may_thin: bool) -> None:
+    def __init__(self, tiling: Tiling, channels: int, *, may_thin: bool) -> None:
         grid = semantic_grid(tiling.size)
         self._places = iter(tiling.places)
-        self._rows, self._columns = _Axis(tiling.rows, device), _Axis(tiling.columns, device)
-        self._unfinished: dict[tuple[int, int], Tensor] = {}
-        self.logits: Tensor | TopLogits
+        self._rows, self._columns = _Axis(tiling.rows), _Axis(tiling.columns)
+        self._unfinished: dict[tuple[int, int], np.ndarray] = {}
+        self.logits: Array  # [K, h, w], or `TopLogits`
         thins = may_thin and channels * grid[0] * grid[1] > _HUGE_VALUES
         if thins and channels > 2 * _TOP_CHANNELS:
-            self.logits = TopLogits.empty(channels, _TOP_CHANNELS, grid, device)
+            shape = _TOP_CHANNELS, *grid
+            self.logits = TopLogits(np.empty(shape, np.float16), np.empty(shape, np.int16), channels)
         else:
-            self.logits = torch.empty(channels, *grid, dtype=torch.float16 if thins else torch.float32, device=device)
+            self.logits = np.empty((channels, *grid), np.float16 if thins else np.float32)
 
-    def add(self, logits: Tensor) -> None:
+    def add(self, logits: np.ndarray) -> None:
         """Take the next tile's [K, h, w] logits, which may be padded."""
         row, column = next(self._places)
         down, across = self._rows.weights[row], self._columns.weights[column]
         weighted = logits[:, : len(down), : len(across)] * (down[:, None] * across)
         for (r, rows), (c, columns) in product(self._rows.parts(row), self._columns.parts(column)):
             if (r, c) not in self._unfinished:
-                self._unfinished[r, c] = weighted.new_zeros(len(logits), self._rows.side(r), self._columns.side(c))
+                self._unfinished[r, c] = np.zeros((len(logits), self._rows.side(r), self._columns.side(c)), np.float32)
             part = weighted[:, rows, columns]
             self._unfinished[r, c][:, : part.shape[1], : part.shape[2]] += part
         block, window = self._unfinished.pop((row, column)), (self._rows.block(row), self._columns.block(column))
-        if isinstance(self.logits, Tensor):
+        if isinstance(self.logits, np.ndarray):
             self.logits[:, *window] = block
         else:
-            self.logits.store(window, block)
+            strongest = np.argsort(-block, axis=0)[:_TOP_CHANNELS]
+            self.logits.channels[:, *window] = strongest
+            self.logits.values[:, *window] = np.take_along_axis(block, strongest, 0)
 
 
 class _Axis:
     """The tiles along one side, in cells."""
 
-    def __init__(self, spans: tuple[slice, ...], device: torch.device) -> None:
+    def __init__(self, spans: tuple[slice, ...]) -> None:
         self._tiles = [slice(span.start // SEMANTIC_STRIDE, -(-span.stop // SEMANTIC_STRIDE)) for span in spans]
         self._cuts = [*(tile.start for tile in self._tiles), self._tiles[-1].stop]
-        total, ramps = torch.zeros(self._cuts[-1]), []
+        total, ramps = np.zeros(self._cuts[-1]), []
         for tile in self._tiles:
-            inward = torch.arange(tile.stop - tile.start) + 0.5
-            ramps.append(inward.minimum(inward.flip(0)).square())
+            inward = np.arange(tile.stop - tile.start) + 0.5
+            ramps.append(np.minimum(inward, inward[::-1]) ** 2)
             total[tile] += ramps[-1]
-        self.weights = [(ramp / total[tile]).to(device) for ramp, tile in zip(ramps, self._tiles, strict=True)]
+        self.weights = [(ramp / total[tile]).astype(np.float32) for ramp, tile in zip(ramps, self._tiles, strict=True)]
 
     def block(self, index: int) -> slice:
         return slice(self._cuts[index], self._cuts[index + 1])

@@ -6,11 +6,10 @@ from functools import cached_property
 from itertools import pairwise, product
 from typing import Self
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from upsnet.model.outputs import Size, Window
-from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE
+from upsnet.structures.arrays import Size, Window
+from upsnet.structures.outputs import SEMANTIC_STRIDE
 
 
 @dataclass(frozen=True)
@@ -48,19 +47,19 @@ class Tiling:
         pairs = ((own, numbers[other]) for (r, c), own in numbers.items() for other in product(rows[r], columns[c]))
         return [(own, other) for own, other in pairs if own < other]
 
-    def boxes(self) -> Tensor:
-        """float32 [T, 4]: the tiles as boxes."""
-        return torch.tensor([[x.start, y.start, x.stop, y.stop] for y, x in self.windows], dtype=torch.float32)
+    def boxes(self) -> np.ndarray:
+        """Return the tiles as float32 [T, 4] boxes."""
+        return np.array([[x.start, y.start, x.stop, y.stop] for y, x in self.windows], np.float32)
 
-    def owners(self, points: Tensor) -> Tensor:
-        """[N]: the tile that each of [N, 2] points (x, y) belongs to. Two tiles divide their overlap in the middle."""
-        numbers = torch.empty(len(self.rows), len(self.columns), dtype=torch.long)
-        numbers[tuple(torch.tensor(self.places).T)] = torch.arange(len(self.places))
+    def owners(self, boxes: np.ndarray) -> np.ndarray:
+        """Return the tile [N] that the centre of each of [N, 4] boxes belongs to. Two tiles halve their overlap."""
+        numbers = np.empty((len(self.rows), len(self.columns)), np.int64)
+        numbers[tuple(np.transpose(self.places))] = range(len(self.places))
         column, row = (
-            torch.bucketize(along.contiguous(), along.new_tensor([(a.stop + b.start) / 2 for a, b in pairwise(spans)]))
-            for along, spans in zip(points.T, (self.columns, self.rows), strict=True)
+            np.searchsorted([(a.stop + b.start) / 2 for a, b in pairwise(spans)], centres)
+            for centres, spans in zip((boxes[:, :2] + boxes[:, 2:]).T / 2, (self.columns, self.rows), strict=True)
         )
-        return numbers.to(points.device)[row, column]
+        return numbers[row, column]
 
 
 def _spread(length: int, side: int, overlap: float) -> tuple[slice, ...]:

@@ -4,9 +4,9 @@ import itertools
 import json
 
 from upsnet.inference.coco_format import Record, info_record, json_list, segment_record
-from upsnet.inference.measures import run_lengths
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Results
+from upsnet.structures.measures import run_lengths
 
 
 def write(results: Results, folder: FormatFolder) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from upsnet.console import printable
-from upsnet.inference.measures import centroid, perimeter
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Results
+from upsnet.structures.measures import centroid, perimeter
 
 IMAGE_COLUMNS = ("name", "image", "frame")
 OBJECT_COLUMNS = (

@@ -12,7 +12,6 @@ from upsnet.data.classes import BACKGROUND
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import Record, category_records
 from upsnet.inference.listing import Entry
-from upsnet.inference.measures import mask_in_box
 from upsnet.inference.outlines import Polygon, trace
 from upsnet.inference.prediction import Segment
 from upsnet.inference.provenance import Provenance
@@ -21,6 +20,7 @@ from upsnet.io.georeference import Georeference
 from upsnet.io.images import read_ids
 from upsnet.storage.integrity import file_checksum
 from upsnet.structures.categories import Categories, Category
+from upsnet.structures.measures import mask_in_box
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,10 +1,10 @@
-"""The one owner of strides, of padding, and of how boxes lie on a map.
+"""The one owner of strides, of padding, and of how a map is read in boxes and at continuous positions.
 
 Shapes: B images, C channels, H x W padded pixels, R boxes. Boxes are `x1 y1 x2 y2` in image pixels.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -12,17 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from upsnet.model.footprints import Footprints
 from upsnet.operators.roi_pooling import pyramid_roi_align, roi_align
+from upsnet.structures.arrays import Taps
 from upsnet.structures.batch import ANCHOR_STRIDES as ANCHOR_STRIDES
+from upsnet.structures.outputs import SEMANTIC_STRIDE
 
 LEVEL_STRIDES = ANCHOR_STRIDES[:-1]  # of P2 to P5
-SEMANTIC_STRIDE = LEVEL_STRIDES[0]
-
-
-def semantic_grid(size: Sequence[int]) -> tuple[int, int]:
-    """The rows and columns of semantic logits that cover an image of (height, width)."""
-    return -(-size[0] // SEMANTIC_STRIDE), -(-size[1] // SEMANTIC_STRIDE)
 
 
 @dataclass(frozen=True)
@@ -49,25 +44,6 @@ class Geometry:
         image = torch.zeros(len(boxes), dtype=torch.long, device=boxes.device)
         return roi_align(logits[None], boxes, image, size, SEMANTIC_STRIDE, self.inclusive_boxes)
 
-    def footprints(self, boxes: Tensor, size: tuple[int, int], stride: int) -> Footprints:
-        """Lay [R, 4] boxes on a map of (height, width) at `stride`.
-
-        A box covers the pixels whose centres it holds, and at least one. Inclusive boxes snap to whole pixels instead.
-        """
-        low, high = (boxes / stride).chunk(2, dim=1)
-        if self.inclusive_boxes:
-            last = (boxes[:, 2:] - 1) / stride
-            start, stop, mask_stop = low.floor(), last.round() + 1, last.floor() + 1
-        else:
-            start = torch.minimum((low - 0.5).ceil(), ((low + high) / 2).floor())
-            stop = mask_stop = (high - 0.5).ceil()
-        limit = torch.tensor(size[::-1]).to(boxes.device, non_blocking=True)
-        start = start.long().clamp(min=0).minimum(limit - 1)
-        stop, mask_stop = torch.stack([stop, mask_stop]).long().clamp(start + 1, limit)
-        if self.inclusive_boxes:
-            low, high = start.float(), mask_stop.float()
-        return Footprints(start, stop, mask_stop, low, (high - low).clamp(min=1e-3))
-
 
 class Pyramid(NamedTuple):
     """The features that all heads read."""
@@ -82,3 +58,20 @@ class Pyramid(NamedTuple):
     def crop(self, boxes: Tensor, image_index: Tensor, size: int) -> Tensor:
         """RoIAlign of [R, 4] boxes in the images [R], each on the level that suits its area: [R, C, size, size]."""
         return pyramid_roi_align(self.levels, boxes, image_index, size, self.geometry.inclusive_boxes)
+
+
+def bilinear(read: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, height: int, width: int) -> Tensor:
+    """Interpolate at positions of equal rank that broadcast together, so that the map need not exist whole.
+
+    `read(rows, columns)` is called once, with indices [2, 1, ...] and [1, 2, ...] of the four neighbours.
+    """
+    *columns, across = Taps.at(x, width)
+    *rows, down = Taps.at(y, height)
+    left, right = read(torch.stack(rows)[:, None], torch.stack(columns)[None]).unbind(1)
+    top, bottom = left.lerp(right, across)
+    return top.lerp(bottom, down)
+
+
+def nearest(values: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The pixels of an [H, W] map that hold positions that broadcast together."""
+    return values[y.long().clamp(0, values.shape[0] - 1), x.long().clamp(0, values.shape[1] - 1)]

@@ -10,15 +10,14 @@ from torch.nn import functional as F
 
 from upsnet.config.model import MaskHeadConfig
 from upsnet.model.layers import Conv, Norm, initialised, kaiming_normal
-from upsnet.model.outputs import MASK_SIZE
-from upsnet.model.resampling import bilinear
 from upsnet.model.upsnet.box_head import Rois
-from upsnet.model.upsnet.geometry import Pyramid
+from upsnet.model.upsnet.geometry import Pyramid, bilinear
 from upsnet.model.upsnet.sampling import slots_to_compute
 from upsnet.operators import pointwise
 from upsnet.operators.boxes import bin_centres
 from upsnet.operators.linear import quick_linear
 from upsnet.structures.batch import Losses, Target
+from upsnet.structures.masks import MASK_SIZE, Footprints
 
 ROI_SIZE = MASK_SIZE // 2
 
@@ -101,6 +100,17 @@ class MaskHead(nn.Module):
         slots = boxes.shape[1]
         groups = [MaskRois(i, boxes[i, :n], things[i, :n]) for i, n in enumerate(slots_to_compute(counts, slots))]
         return torch.stack([F.pad(masks, (0, 0, 0, 0, 0, slots - masks.shape[0])) for masks in self(pyramid, groups)])
+
+
+def logits_at(masks: Tensor, covered: Footprints, instance: Tensor, pixels: Tensor) -> Tensor:
+    """Read [N, 28, 28] masks differentiably: the logit [Q] of each `instance` [Q] at its one of `pixels` [Q, 2]."""
+
+    def read(rows: Tensor, columns: Tensor) -> Tensor:
+        index = columns.add(rows.add(instance, alpha=MASK_SIZE), alpha=MASK_SIZE)
+        return masks.flatten().index_select(0, index.flatten()).view_as(index)
+
+    x, y = ((pixels + 0.5 - covered.mask_origin[instance]) * (MASK_SIZE / covered.mask_extent)[instance]).unbind(1)
+    return bilinear(read, x, y, MASK_SIZE, MASK_SIZE) * (pixels < covered.mask_stop[instance]).all(1)
 
 
 def mask_losses(masks: Sequence[Tensor], rois: Rois, targets: Sequence[Target]) -> Losses:

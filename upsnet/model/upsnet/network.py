@@ -1,18 +1,12 @@
 """UPSNet: one backbone and pyramid, an instance branch, a semantic head, and the panoptic head that joins them.
 
-Xiong et al., "UPSNet: A Unified Panoptic Segmentation Network", CVPR 2019. Inference is a pipeline:
-
-    features(pixels, sizes) -> Pyramid     the backbone and the FPN
-    heads(Pyramid, sizes)   -> ModelOutput         semantic logits, and detections in a fixed number of slots
-    merge(views)            -> ModelOutput         test-time augmentation, in merging.py
-    stitch(tiles)           -> ModelOutput         a large image from its tiles, in merging.py
-    fuse(ModelOutput)               -> Segmentation for each image, at any output size
+Xiong et al., "UPSNet: A Unified Panoptic Segmentation Network", CVPR 2019. `PanopticModel` describes the methods.
 
 Shapes: B images of H x W pixels with C channels.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -21,22 +15,30 @@ from upsnet.config import ModelConfig, TestConfig
 from upsnet.errors import InputError
 from upsnet.model.backbones.base import ParameterGroup, backbone_class, default_group
 from upsnet.model.backbones.dropout import seeded_maps
-from upsnet.model.outputs import ModelOutput, Segmentation, Size, Slots, TopLogits
-from upsnet.model.upsnet import panoptic_head
+from upsnet.model.interface import PanopticModel
 from upsnet.model.upsnet.balanced import BalancedBoxHead, BalancedRPN
 from upsnet.model.upsnet.box_head import BoxHead, Candidates, best_candidates
 from upsnet.model.upsnet.fpn import FPN
 from upsnet.model.upsnet.geometry import Geometry, Pyramid
 from upsnet.model.upsnet.mask_head import MaskHead, MaskRois, mask_losses
+from upsnet.model.upsnet.panoptic_head import PanopticHead
 from upsnet.model.upsnet.panoptic_loss import choose_instances, panoptic_losses
 from upsnet.model.upsnet.pixels import Normalise
 from upsnet.model.upsnet.rpn import RPN, proposal_stats
 from upsnet.model.upsnet.semantic_head import SemanticHead
+from upsnet.operators.boxes import clip
+from upsnet.structures.arrays import Size, beside
 from upsnet.structures.batch import Batch, Losses
 from upsnet.structures.categories import Categories
+from upsnet.structures.outputs import Detections, ModelOutput, Segmentation
 
 
-class UPSNet(nn.Module):
+def build_model(config: ModelConfig, categories: Categories) -> PanopticModel:
+    """Build the model that a config describes, with random weights."""
+    return UPSNet(config, categories)
+
+
+class UPSNet(PanopticModel):
     def __init__(self, config: ModelConfig, categories: Categories) -> None:
         super().__init__()
         self.config, self.categories = config, categories
@@ -44,6 +46,7 @@ class UPSNet(nn.Module):
         things = max(1, categories.num_things)  # with stuff only, one output stays unused
         backbone = backbone_class(config.backbone.name)(config.backbone, config.image_channels)
         self.geometry = Geometry.for_backbone(backbone.strides, backbone.size_multiple, config.inclusive_boxes)
+        self.size_multiple = self.geometry.size_multiple
         self.normalise = Normalise(config, backbone.pixel_mean, backbone.pixel_std)
         self.backbone = backbone
         self.fpn = FPN(config.fpn, backbone.channels, backbone.strides, norm)
@@ -54,80 +57,57 @@ class UPSNet(nn.Module):
         self.semantic_head = SemanticHead(
             config.semantic_head, channels, len(categories) + config.learn_unlabelled, norm
         )
+        self.panoptic_head = PanopticHead(categories, config.inclusive_boxes)
         if (stem := self._widened_stem()) is not None:
             stem.requires_grad_(True)
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, pixels: Tensor, sizes: Tensor, test: TestConfig, for_ap: bool = False) -> ModelOutput:
-        """`heads(features(...))`. The shapes of the results follow from those of the inputs, so a GPU never waits."""
-        return self.heads(self.features(pixels, sizes), sizes, test, for_ap)
-
-    def features(self, pixels: Tensor, sizes: Tensor) -> Pyramid:
-        """The pyramid of [B, H, W, C] pixels. Each image lies top left, and has its (height, width) of [B, 2] sizes."""
-        return Pyramid(self.fpn(self.backbone_maps(pixels, sizes)), self.geometry)
-
-    def backbone_maps(self, pixels: Tensor, sizes: Tensor, seeds: Sequence[int] | None = None) -> list[Tensor]:
-        """The first half of `features`. In training, each image's seed decides what dropout draws for it."""
-        images = self.normalise(self.geometry.pad(pixels), sizes)
-        maps = self.backbone(images) if seeds is None else seeded_maps(self.backbone, images, seeds)
-        self._check_maps(images, maps)
-        return maps
-
-    def heads(self, pyramid: Pyramid, sizes: Tensor, test: TestConfig, for_ap: bool = False) -> ModelOutput:
-        """The semantic logits and the instances. `for_ap` adds the list that AP is scored on."""
+    def forward(
+        self, pixels: Tensor, sizes: Tensor, test: TestConfig, for_ap: bool = False, with_instances: bool = True
+    ) -> ModelOutput:
+        pyramid = self.features(pixels, sizes)
         semantic = self.semantic_head(pyramid)
+        if not (with_instances and self.categories.num_things):
+            none = Detections.none(len(sizes), 0).map(partial(beside, sizes))
+            return ModelOutput(semantic, sizes, none, none if for_ap else None)
         proposals = self.rpn.propose(pyramid, sizes, self.config.rpn.test_proposals)
         candidates = self.box_head.candidates(pyramid, proposals, sizes)
         instances = self._detect(pyramid, candidates, test, test.lowest_threshold, per_class=False)
         longer = self._detect(pyramid, candidates, test, test.ap_score_threshold, per_class=True) if for_ap else None
         return ModelOutput(semantic, sizes, instances, longer)
 
-    def semantic_only(self, pixels: Tensor, sizes: Tensor) -> ModelOutput:
-        """`forward` without the instance branch, for the views that `merge` takes only logits from."""
-        return ModelOutput(
-            self.semantic_head(self.features(pixels, sizes)), sizes, Slots.none(len(sizes), sizes.device)
-        )
-
     def fuse(
-        self, raw: ModelOutput, test: TestConfig, output_sizes: Sequence[Size], with_semantic: bool = True
+        self, output: ModelOutput, test: TestConfig, sizes: Sequence[Size], with_semantic: bool = True
     ) -> list[Segmentation]:
-        """Apply the panoptic head to each image, giving a segmentation of its (height, width) of `output_sizes`.
+        return self.panoptic_head(output, test, sizes, with_semantic)
 
-        The thresholds of single classes apply here, after NMS, so one `ModelOutput` serves all that are as high or higher.
-        """
-        thresholds = torch.tensor(self.score_thresholds(test)).to(raw.sizes.device, non_blocking=True)
-        passes = raw.instances.scores > thresholds[raw.instances.classes]
-        passing_first, results = passes.argsort(dim=1, descending=True, stable=True), []
-        counts = [passes.sum(1), ((raw.for_ap or raw.instances).scores > 0).sum(1)]
-        known = torch.column_stack([raw.sizes, *counts]).tolist()  # one wait for the batch; `fuse` adds one an image
-        for image, ((height, width, count, for_ap), output) in enumerate(zip(known, output_sizes, strict=True)):
-            found = raw.instances.of_image(image)[passing_first[image, :count]]
-            semantic: Tensor | TopLogits = raw.semantic[image]
-            if raw.top_channels is not None:
-                channels = len(self.categories) + self.config.learn_unlabelled
-                semantic = TopLogits(raw.semantic[image], raw.top_channels[image], channels)
-            result = panoptic_head.fuse(
-                semantic, found, (height, width), output, self.categories, test, self.geometry, raw.tile, with_semantic
-            )
-            if raw.for_ap is not None:
-                result = replace(
-                    result, detections=raw.for_ap.of_image(image)[:for_ap].resized((height, width), output)
-                )
-            results.append(result)
-        return results
+    def classify(self, pixels: Tensor, sizes: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        pyramid = self.features(pixels, sizes)
+        logits, _ = self.box_head(pyramid, clip(boxes, sizes[:, None]))
+        return logits[:, :, : 1 + self.categories.num_things].softmax(2), self.semantic_head(pyramid)
 
-    def score_thresholds(self, test: TestConfig) -> list[float]:
-        """The score that an instance of each class must exceed; 1 for stuff."""
-        things = [category.name for category in self.categories if category.isthing]
-        return [1.0] * self.categories.num_stuff + test.thresholds(things)
+    def features(self, pixels: Tensor, sizes: Tensor) -> Pyramid:
+        """Run the backbone and the FPN on [B, H, W, C] pixels of the [B, 2] `sizes`."""
+        return Pyramid(self.fpn(self.backbone_maps(pixels, sizes)), self.geometry)
 
-    def losses(self, batch: Batch, maps: list[Tensor] | None = None) -> Losses:
-        """The losses and statistics of one training pass, under the names and in the order of `metric_names`.
+    def backbone_maps(self, pixels: Tensor, sizes: Tensor, seeds: Sequence[int] | None = None) -> list[Tensor]:
+        """Pad, normalise and run the backbone. In training, each image's seed decides what dropout draws for it."""
+        images = self.normalise(self.geometry.pad(pixels), sizes)
+        maps = self.backbone(images) if seeds is None else seeded_maps(self.backbone, images, seeds)
+        self._check_maps(images, maps)
+        return maps
 
-        `maps` are the batch's `backbone_maps`, where a frozen backbone has given them before.
-        """
+    def frozen_features(self, batch: Batch) -> list[Tensor] | None:
+        is_trained = any(parameter.requires_grad for parameter in self.backbone.parameters())
+        return None if is_trained else self.backbone_maps(*batch.images)
+
+    def compilable_modules(self) -> list[nn.Module]:
+        # The heads' shapes follow the labels, and their costly operators are single kernels already.
+        return [self.backbone, self.fpn]
+
+    def losses(self, batch: Batch, frozen: list[Tensor] | None = None) -> Losses:
         config, targets, num_stuff = self.config, batch.targets, self.categories.num_stuff
-        maps = maps or self.backbone_maps(*batch.images, seeds=[target.seed for target in targets])
+        maps = frozen or self.backbone_maps(*batch.images, seeds=[target.seed for target in targets])
         pyramid = Pyramid(self.fpn(maps), self.geometry)
         dense = self.rpn.dense(pyramid)
         proposals = self.rpn.propose(pyramid, batch.images.sizes, config.rpn.train_proposals, dense)
@@ -137,7 +117,7 @@ class UPSNet(nn.Module):
         box = self.box_head.losses(pyramid, rois, targets)
 
         areas = torch.stack([instances.footprints.areas.sum() for instances in chosen])
-        # The pass's only wait for the device.
+        # The micro-batch's only wait for the device.
         counts, pairs = torch.stack([rois.foreground[:, : config.mask_head.max_rois].sum(1), areas]).tolist()
         logits = self.semantic_head(pyramid).unbind()
         sampled = [MaskRois(i, rois.boxes[i, :count], rois.things[i, :count]) for i, count in enumerate(counts)]
@@ -154,7 +134,6 @@ class UPSNet(nn.Module):
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        """The names of `Losses.terms` and then of `Losses.stats`, known without a pass."""
         semantic = self.config.semantic_head
         optional = {"fcn_roi_loss": semantic.roi_loss, "fcn_dice_loss": semantic.dice_weight}
         return (
@@ -164,7 +143,6 @@ class UPSNet(nn.Module):
         )
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
-        """How each trainable parameter is to be optimised, in the order of `named_parameters`."""
         output_layers = nn.ModuleList(
             layer for head in (self.rpn, self.box_head, self.mask_head, self.semantic_head) for layer in head.outputs()
         )
@@ -181,14 +159,12 @@ class UPSNet(nn.Module):
 
     def _detect(
         self, pyramid: Pyramid, candidates: Candidates, test: TestConfig, min_score: float, per_class: bool
-    ) -> Slots:
-        if not self.categories.num_things:
-            return Slots.none(len(candidates.scores), candidates.scores.device)
+    ) -> Detections:
         boxes, scores, things, counts = best_candidates(
             candidates, min_score, test.nms_threshold, test.max_instances, per_class
         )
         masks = self.mask_head.fill_slots(pyramid, boxes, things, counts)
-        return Slots(boxes, scores, things + self.categories.num_stuff, masks)
+        return Detections(boxes, scores, things + self.categories.num_stuff, masks)
 
     def _widened_stem(self) -> nn.Parameter | None:
         """The first convolution's weight, where images have over three channels.

@@ -1,4 +1,4 @@
-"""The panoptic head at inference: semantic logits and instances in, one id map out. It has no parameters.
+"""The panoptic head: semantic logits and instances in, one id map out. It has no parameters.
 
 From semantic logits X, and instances i with class c, box B and mask logits M, each pixel takes the argmax of
 
@@ -7,106 +7,150 @@ From semantic logits X, and instances i with class c, box B and mask logits M, e
     Z[unknown] = max(X[things]) - max(S[i] over all i)   the second term is 0 with no instances
 
 and unknown becomes void. So does one more channel, Z[unlabelled] = X[unlabelled], in a model that has learnt it.
-The published model does this on the pixels of its input, and resizes the id map.
+`panoptic_loss.py` trains the same channels with a cross-entropy.
 
-For smooth outlines it is done on the pixels of the output. There an instance cannot win outside its box, and the second
-term of Z[unknown] is never below 0, so that no pixel depends on what is found elsewhere in the image.
+The published model does this on the pixels of its input, and resizes the id map. For smooth outlines it is done on the
+pixels of the output. There an instance cannot win outside its box, and the second term of Z[unknown] is never below 0,
+so that no pixel depends on what is found elsewhere in the image.
 
+The head takes tensors on any device, or NumPy arrays, for which it needs no torch.
 Shapes: K classes of which S are stuff, N instances, H x W pixels.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-from torch.nn import functional as F
+import numpy as np
 
 from upsnet.config import TestConfig
-from upsnet.model.outputs import Detections, Segmentation, Size, TopLogits
-from upsnet.model.panoptic_argmax import panoptic_argmax
-from upsnet.model.panoptic_blocks import Rule
-from upsnet.model.resampling import nearest_pixels
-from upsnet.model.upsnet.geometry import Geometry
+from upsnet.nms import cpu_kernels
+from upsnet.nms.fusion import Rule, Winners, kernel_argmax
+from upsnet.structures.arrays import Array, Size, beside, cast, namespace, nearest_pixels, spans, take
 from upsnet.structures.categories import Categories
+from upsnet.structures.masks import Footprints
+from upsnet.structures.outputs import Detections, ModelOutput, Segmentation
 
 _BAND_PIXELS = 1 << 20  # renumbered or counted at a time
 
 
-def fuse(
-    semantic: Tensor | TopLogits,
-    found: Detections,
-    size: Size,
-    original: Size,
-    categories: Categories,
-    test: TestConfig,
-    geometry: Geometry,
-    tile: int | None = None,
-    with_semantic: bool = True,
-) -> Segmentation:
-    """Fuse stride-4 logits [K, ., .] with detections on an input of `size`, into a segmentation of the `original` size.
+class PanopticHead:
+    """`inclusive_boxes` is the box convention of published checkpoints."""
 
-    `tile` is the side of the tiles that the input was worked through in, if it was. A large image saves memory without
-    `with_semantic`, which leaves `Segmentation.semantic` empty.
+    def __init__(self, categories: Categories, inclusive_boxes: bool) -> None:
+        self.categories, self.inclusive_boxes = categories, inclusive_boxes
+
+    def __call__(
+        self, output: ModelOutput, test: TestConfig, sizes: Sequence[Size], with_semantic: bool = True
+    ) -> list[Segmentation]:
+        """Segment each image of a batch at its (height, width) of `sizes`.
+
+        The score thresholds apply here, after NMS, so one output serves all that are as high or higher.
+        """
+        slots, longer, xp = output.instances, output.for_ap, namespace(output.sizes)
+        thresholds = beside(slots.scores, np.array(test.thresholds(self.categories), np.float32))
+        passes = slots.scores > thresholds[slots.classes]
+        passing_first, results = xp.argsort(~passes, stable=True), []
+        counts = [passes.sum(1), ((slots if longer is None else longer).scores > 0).sum(1)]
+        known = xp.column_stack([output.sizes, *counts]).tolist()  # a GPU waits here, and once more for each image
+        for image, ((height, width, count, count_for_ap), shown) in enumerate(zip(known, sizes, strict=True)):
+            semantic, found = output.semantic[image], slots[image][passing_first[image, :count]]
+            result = self.fuse(semantic, found, (height, width), shown, test, output.tile, with_semantic)
+            if longer is not None:
+                result = replace(result, detections=longer[image][:count_for_ap].resized((height, width), shown))
+            results.append(result)
+        return results
+
+    def fuse(
+        self,
+        semantic: Array,
+        found: Detections,
+        size: Size,
+        shown: Size,
+        test: TestConfig,
+        tile: int | None = None,
+        with_semantic: bool = True,
+    ) -> Segmentation:
+        """Fuse one image's [K, H / 4, W / 4] logits and instances on an input of `size` into a map of size `shown`.
+
+        `tile` is the side of the tiles that the input was stitched from, if it was.
+        """
+        xp, num_stuff = namespace(found.scores), self.categories.num_stuff
+        smooth = test.smooth_outlines or tile is not None
+        rule = Rule(num_stuff, len(self.categories), size, shown, test.overlap_limit, smooth)
+
+        # 1. Drop each instance that better ones of its class overlap, and give each pixel to its strongest channel.
+        boxes = found.resized(size, shown).boxes if smooth else found.boxes
+        covered = Footprints.of(boxes, rule.pixels, 1, self.inclusive_boxes and not smooth)
+        winners = _argmax(semantic, found, covered, rule, with_semantic)
+
+        # 2. An instance that the semantic head mostly takes for one stuff class becomes part of that class.
+        owner, areas = _yield_to_stuff(winners)
+
+        # 3. A stuff class with too few pixels becomes void.
+        if tile is not None:
+            areas[:num_stuff] = _stuff_areas_in_a_tile(winners.channel, owner, rule, tile * max(shown) / max(size))
+        classes = xp.concatenate([beside(owner, np.arange(num_stuff)), found.classes])
+        scores = xp.concatenate([beside(owner, np.ones(num_stuff, np.float32)), found.scores])
+        present = (areas > 0) & ((classes >= num_stuff) | (areas >= test.stuff_area_limit))
+
+        # 4. Number the segments that remain from 1, and bring the map to the size that is shown.
+        numbers = xp.concatenate([xp.zeros_like(owner[:1]), present.cumsum(0) * present])
+        ids = _resize(_renumber(winners.channel, cast(numbers, "int32")[owner]), shown)
+        own_classes = _resize(winners.semantic, shown) if with_semantic else None
+        rows = xp.argwhere(present)[:, 0]
+        return Segmentation(ids, classes[rows], scores[rows], own_classes, stuff_areas=areas[:num_stuff])
+
+
+def _argmax(semantic: Array, found: Detections, covered: Footprints, rule: Rule, with_semantic: bool) -> Winners:
+    """Evaluate the formula at every pixel, in one operator. `tests/model/reference.py` has it written out."""
+    if isinstance(found.scores, np.ndarray):
+        return kernel_argmax(cpu_kernels(), semantic, found, covered, rule, with_semantic)
+    from upsnet.operators.panoptic_argmax import panoptic_argmax  # needs torch
+
+    return panoptic_argmax(semantic, found, covered, rule, with_semantic)
+
+
+def _yield_to_stuff(winners: Winners) -> tuple[Array, Array]:
+    """Return the channel [1 + S + N] that gets each channel's pixels, and the areas [S + N] that result.
+
+    An instance yields to a stuff class that has half of its votes.
     """
-    num_stuff, smooth = categories.num_stuff, test.smooth_outlines or tile is not None
-    if smooth:
-        boxes = found.resized(size, original).boxes
-        covered = replace(geometry, inclusive_boxes=False).footprints(boxes, original, stride=1)
-    else:
-        covered = geometry.footprints(found.boxes, size, stride=1)
-    rule = Rule(num_stuff, len(categories), size, original, test.overlap_limit, smooth)
-    channel, classes, votes, pixels = panoptic_argmax(semantic, found, covered, rule, with_semantic)
-    owner = _yield_to_stuff(votes)
-    areas = torch.zeros_like(pixels).index_add_(0, owner, pixels)[1:]
-    if tile is not None:
-        areas[:num_stuff] = _stuff_areas_in_a_tile(channel, owner, num_stuff, tile * max(original) / max(size))
-
-    channel_classes = torch.cat([torch.arange(num_stuff, device=owner.device), found.classes])
-    channel_scores = F.pad(found.scores, (num_stuff, 0), value=1)
-    present = (areas > 0) & ((channel_classes >= num_stuff) | (areas >= test.stuff_area_limit))
-    ids = _renumber(channel, F.pad(present.cumsum(0) * present, (1, 0)).int()[owner])
-    classes = _resize(classes, original) if with_semantic else classes
-    rows = present.nonzero()[:, 0]  # the only wait for the device
-    segments = channel_classes[rows], channel_scores[rows]
-    return Segmentation(_resize(ids, original), *segments, classes, stuff_areas=areas[:num_stuff])
-
-
-def _yield_to_stuff(votes: Tensor) -> Tensor:
-    """The channel that gets each channel's pixels. An instance yields to a stuff class that has half of its votes."""
-    own, num_stuff = torch.arange(len(votes), device=votes.device), votes.shape[1] - 1
+    votes, xp = winners.votes, namespace(winners.votes)
+    own, num_stuff = xp.arange(len(votes), device=votes.device), votes.shape[1] - 1
     if not num_stuff:
-        return own
-    most, favourite = votes[:, :num_stuff].max(1)
-    return torch.where((own > num_stuff) & (2 * most >= votes.sum(1)), favourite + 1, own)
+        return own, winners.areas[1:]
+    yields = (own > num_stuff) & (2 * xp.amax(votes[:, :num_stuff], 1) >= votes.sum(1))
+    owner = xp.where(yields, votes[:, :num_stuff].argmax(1) + 1, own)
+    stuff_areas = ((owner == own[1 : 1 + num_stuff, None]) * winners.areas).sum(1)
+    return owner, xp.concatenate([stuff_areas, (winners.areas * ~yields)[1 + num_stuff :]])
 
 
-def _stuff_areas_in_a_tile(channel: Tensor, owner: Tensor, num_stuff: int, side: float) -> Tensor:
-    """[S]: the most pixels that each stuff class has in one square of `side`, among squares half a side apart.
+def _stuff_areas_in_a_tile(channel: np.ndarray, owner: np.ndarray, rule: Rule, side: float) -> np.ndarray:
+    """Count the most pixels [S] that each stuff class has in one square of `side`, among squares half a side apart.
 
     Specks all over a large image would add up to any limit, and a limit that grew with the image would erase a pond.
     """
-    step, stuff = max(1, round(side / 2)), owner.clamp(max=1 + num_stuff).int()
-    (height, width), slots = channel.shape, 2 + num_stuff
-    first_slot = torch.arange(width, dtype=torch.int32, device=channel.device) // step * slots
-    counts = owner.new_zeros(-(-height // step) + 1, (-(-width // step) + 1) * slots)
-    for row, cells in zip(channel.split(step), counts, strict=False):
-        for band in row.split(max(1, _BAND_PIXELS // width)):  # `bincount` would make a GPU wait
-            slot = stuff.index_select(0, band.flatten()).view_as(band).add_(first_slot).flatten()
-            cells.index_add_(0, slot, cells.new_ones(1).expand(len(slot)))
-    counts = counts.unflatten(1, (-1, slots))[:, :, 1:-1]
-    return (counts[:-1, :-1] + counts[1:, :-1] + counts[:-1, 1:] + counts[1:, 1:]).amax((0, 1))
+    (height, width), step, slots = channel.shape, max(1, round(side / 2)), 2 + rule.stuff
+    stuff, first_slot = owner.clip(max=1 + rule.stuff), np.arange(width) // step * slots
+    counts = np.zeros((-(-height // step) + 1, (-(-width // step) + 1) * slots), np.int64)
+    for rows, cells in zip(spans(height, step), counts, strict=False):
+        for band in spans(rows.stop - rows.start, max(1, _BAND_PIXELS // width)):
+            cells += np.bincount((stuff.take(channel[rows][band]) + first_slot).ravel(), minlength=len(cells))
+    squares = counts.reshape(len(counts), -1, slots)[:, :, 1:-1]
+    return (squares[:-1, :-1] + squares[1:, :-1] + squares[:-1, 1:] + squares[1:, 1:]).max((0, 1))
 
 
-def _renumber(channel: Tensor, numbers: Tensor) -> Tensor:
+def _renumber(channel: Array, numbers: Array) -> Array:
     """Replace each value of an int32 [H, W] map by its entry in `numbers`, in place."""
-    for band in channel.view(-1).split(_BAND_PIXELS):
-        band.copy_(numbers.index_select(0, band))
+    pixels = channel.reshape(-1)
+    for band in spans(len(pixels), _BAND_PIXELS):
+        pixels[band] = take(numbers, pixels[band])
     return channel
 
 
-def _resize(values: Tensor, size: Size) -> Tensor:
-    """Nearest-neighbour resizing of an integer [H, W] map."""
+def _resize(values: Array, size: Size) -> Array:
+    """Resize an integer [H, W] map by nearest neighbours."""
     for axis in (1, 0):
         if values.shape[axis] != size[axis]:
-            values = values.index_select(axis, nearest_pixels(values.shape[axis], size[axis], values.device))
+            values = take(values, beside(values, nearest_pixels(values.shape[axis], size[axis])), axis)
     return values

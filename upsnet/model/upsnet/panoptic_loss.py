@@ -18,11 +18,13 @@ import torch
 from torch import Tensor
 
 from upsnet.config.model import PanopticHeadConfig
-from upsnet.model.footprints import Footprints
-from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE, Geometry, semantic_grid
+from upsnet.model.upsnet.geometry import Geometry
+from upsnet.model.upsnet.mask_head import logits_at
 from upsnet.model.upsnet.sampling import random_keys
 from upsnet.structures.batch import Losses, Target
 from upsnet.structures.categories import VOID, Categories
+from upsnet.structures.masks import Footprints
+from upsnet.structures.outputs import SEMANTIC_STRIDE, semantic_grid
 
 
 class Instances(NamedTuple):
@@ -39,7 +41,7 @@ def choose_instances(target: Target, keep_fraction: float, geometry: Geometry) -
     count = max(1, int(len(target.boxes) * keep_fraction + 1e-9))  # 0.7 * 90 is a hair under 63
     objects = random_keys(len(target.boxes), target.seed, "instances", target.boxes.device).argsort()[:count]
     boxes = target.boxes[objects]
-    covered = geometry.footprints(boxes, semantic_grid(target.ids.shape), SEMANTIC_STRIDE)
+    covered = Footprints.of(boxes, semantic_grid(target.ids.shape), SEMANTIC_STRIDE, geometry.inclusive_boxes)
     return Instances(objects, boxes, target.object_classes[objects], covered)
 
 
@@ -63,7 +65,7 @@ def _image_loss(
 ) -> tuple[Tensor, Tensor]:
     """The loss and the accuracy of one image.
 
-    `semantic` is [K, H / 4, W / 4], `masks` is [N, 28, 28], and `pairs` is the footprints' total area.
+    `semantic` is [K, H / 4, W / 4], `masks` are the N instances', and `pairs` is the footprints' total area.
     """
     (height, width), num_stuff = semantic_grid(target.ids.shape), categories.num_stuff
     logits = semantic.permute(1, 2, 0)[:height, :width].flatten(0, 1)  # [P, K]
@@ -74,7 +76,7 @@ def _image_loss(
     instance, places = _enumerate(instances.footprints, pairs)
     pixel = places[:, 0].add(places[:, 1], alpha=width)
     semantic_term = logits.flatten().index_select(0, instances.classes[instance].add(pixel, alpha=logits.shape[1]))
-    inside = semantic_term + instances.footprints.mask_term(masks, instance, places)  # [Q]
+    inside = semantic_term + logits_at(masks, instances.footprints, instance, places)  # [Q]
 
     zeros = logits.new_zeros(len(logits))
     outside = (zeros + len(masks)).index_add_(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here

@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 from upsnet.config.model import SemanticHeadConfig
 from upsnet.model.layers import Conv, Norm, initialised, normal
-from upsnet.model.resampling import nearest
-from upsnet.model.upsnet.geometry import LEVEL_STRIDES, SEMANTIC_STRIDE, Geometry, Pyramid
+from upsnet.model.upsnet.geometry import LEVEL_STRIDES, Geometry, Pyramid, nearest
 from upsnet.operators import upsampled_cross_entropy
 from upsnet.operators.boxes import bin_centres
 from upsnet.structures.batch import Losses, Target
 from upsnet.structures.categories import VOID
+from upsnet.structures.outputs import SEMANTIC_STRIDE
 
 CROP_SIZE = 28
 ROI_LOSS_FACTOR = 0.2

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from upsnet.config import ModelConfig
 from upsnet.errors import InputError
-from upsnet.model import UPSNet
+from upsnet.model import build_model
 from upsnet.structures.categories import Categories
 
 State = dict[str, Tensor]
@@ -37,7 +37,7 @@ def shapes_of(state: Mapping[str, Tensor]) -> Shapes:
 
 def model_shapes(config: ModelConfig, categories: Categories) -> Shapes:
     with torch.device("meta"):
-        return shapes_of(UPSNet(config, categories).state_dict())
+        return shapes_of(build_model(config, categories).state_dict())
 
 
 def check_tensors(state: Mapping[str, Tensor], wanted: Shapes, problem: str, remedy: str) -> None:

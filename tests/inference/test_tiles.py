@@ -7,18 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from tests.operators.test_fusion import as_tensors
 from upsnet.config import TestConfig
-from upsnet.inference.tiling import blending
+from upsnet.inference.tiling import blending, stitch
 from upsnet.inference.tiling.blending import Blend
 from upsnet.inference.tiling.grid import Tiling
 from upsnet.inference.tiling.joining import join
-from upsnet.model import Detections, ModelOutput, stitch
-from upsnet.model.outputs import Slots, TopLogits
-from upsnet.model.upsnet.geometry import Geometry, semantic_grid
-from upsnet.model.upsnet.panoptic_head import fuse
+from upsnet.model.upsnet.panoptic_head import PanopticHead
+from upsnet.structures.arrays import to_numpy
+from upsnet.structures.outputs import Detections, ModelOutput, TopLogits, semantic_grid
 from upsnet.weights.convert.classes import numbered
 
-CPU = torch.device("cpu")
 tilings = st.builds(
     Tiling.over, st.tuples(st.integers(1, 150), st.integers(1, 150)), st.integers(32, 70), st.floats(0.05, 0.5)
 )
@@ -44,22 +43,19 @@ def joined(by_tile, tiling, per_class):
     """`by_tile` has a list of detections for each tile."""
     columns = zip(*(vars(found).values() for tile in by_tile for found in tile), strict=True)
     counts = [sum(map(len, tile)) for tile in by_tile]
-    return join(Detections(*map(torch.cat, columns)), counts, tiling, per_class)
+    return join(Detections(*map(torch.cat, columns)).map(to_numpy), counts, tiling, per_class)
 
 
 def segmented(raw, size, num_stuff=1, num_things=1, limit=0):
-    found, test = raw.instances.detections(0), TestConfig(stuff_area_limit=limit)
-    semantic = raw.semantic[0]
-    if raw.top_channels is not None:
-        semantic = TopLogits(semantic, raw.top_channels[0], num_stuff + num_things)
-    return fuse(semantic, found, size, size, numbered(num_stuff, num_things), test, Geometry(), raw.tile)
+    head = PanopticHead(numbered(num_stuff, num_things), inclusive_boxes=False)
+    return as_tensors(head(raw, TestConfig(stuff_area_limit=limit), [size])[0])
 
 
 def stitched(tiling, logits, ids=None):
     ids = torch.zeros(tiling.size) if ids is None else ids
     sizes = torch.tensor([[tiling.side] * 2])
     return stitch(
-        (ModelOutput(logits[None, :, *cells(w)], sizes, Slots.of(seen_in(ids[w]))) for w in tiling.windows), tiling
+        (ModelOutput(logits[None, :, *cells(w)], sizes, seen_in(ids[w])[None]) for w in tiling.windows), tiling
     )
 
 
@@ -78,19 +74,19 @@ def test_tiles_cover_the_input_and_overlap_enough(length, side, overlap):
 @given(tilings)
 def test_blending_gives_back_what_all_tiles_agree_on(tiling):
     logits = torch.randn(3, *semantic_grid(tiling.size), generator=torch.Generator().manual_seed(0))
-    blend = Blend(tiling, 3, CPU, may_thin=True)
+    blend = Blend(tiling, 3, may_thin=True)
     for window in tiling.windows:
-        blend.add(F.pad(logits[:, *cells(window)], (0, 2, 0, 3), value=99))
-    torch.testing.assert_close(blend.logits, logits)
+        blend.add(F.pad(logits[:, *cells(window)], (0, 2, 0, 3), value=99).numpy())
+    torch.testing.assert_close(blend.logits, logits.numpy())
 
 
 def test_blending_leaves_no_seam_where_tiles_disagree():
-    blend = Blend(Tiling.over((8, 224), 128, 0.25), 1, CPU, may_thin=True)
+    blend = Blend(Tiling.over((8, 224), 128, 0.25), 1, may_thin=True)
     for value in (0.0, 1.0):
-        blend.add(torch.full((1, 2, 32), value))
+        blend.add(np.full((1, 2, 32), value, np.float32))
     row = blend.logits[0, 0]
     assert (row[0], row[-1]) == (0, 1)
-    assert 0 <= row.diff().min() <= row.diff().max() < 0.25
+    assert 0 <= np.diff(row).min() <= np.diff(row).max() < 0.25
 
 
 @pytest.mark.parametrize("shift", [0, 11, 23])
@@ -160,7 +156,8 @@ def test_a_huge_map_is_kept_in_little_memory(monkeypatch, classes, cell_bytes):
     dense = stitched(tiling, logits)
     monkeypatch.setattr(blending, "_HUGE_VALUES", 1000)
     thin = stitched(tiling, logits)
-    assert sum(part.nbytes for part in (thin.semantic, thin.top_channels) if part is not None) == cell_bytes * 38 * 43
+    arrays = thin.semantic[0][:2] if isinstance(thin.semantic[0], TopLogits) else thin.semantic
+    assert sum(part.nbytes for part in arrays) == cell_bytes * 38 * 43
     ours, wanted = (segmented(raw, tiling.size, classes - 3, 3) for raw in (thin, dense))
     assert np.mean((ours.semantic == wanted.semantic).numpy()) > 0.999
     assert np.mean((ours.ids == wanted.ids).numpy()) > 0.999

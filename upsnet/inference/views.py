@@ -1,9 +1,13 @@
-"""How large the network sees an image, and in which tiles. It needs no torch. Sizes are (height, width)."""
+"""The sizes (height, width) and tiles in which the network sees an image, and merging several such views."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from upsnet.config import TestConfig
 from upsnet.io.resizing import resized_shape, scaled_shape
-
-Size = tuple[int, int]
+from upsnet.structures.arrays import Array, Size, Taps, namespace
+from upsnet.structures.outputs import SEMANTIC_STRIDE
 
 _WHOLE_AREA = 2  # in tiles: up to this, an image is quicker to run whole than with overlaps
 
@@ -31,6 +35,23 @@ def tile_side(resized: Size, test: TestConfig) -> int | None:
         return test.tile if max(resized) > test.tile else None
     is_large = resized[0] * resized[1] > _WHOLE_AREA * test.size**2
     return test.size if test.scale is not None and is_large else None
+
+
+def merge_views(first: Array, sizes: Sequence[Size], others: Iterable[tuple[Array, Sequence[Size], bool]]) -> Array:
+    """Average the [B, K, h, w] semantic logits of views of the same images, on the grid of the `first`.
+
+    Each other view comes with its images' sizes, and whether it is mirrored. They are taken one at a time.
+    """
+    mean = first
+    for count, (logits, own_sizes, mirrored) in enumerate(others, start=2):
+        resampled = []
+        for image, size, own in zip(logits, sizes, own_sizes, strict=True):
+            y, x = (((np.arange(first.shape[2 + a]) + 0.5) * SEMANTIC_STRIDE / size[a]).clip(max=1) for a in (0, 1))
+            down = Taps.at(y * own[0] / SEMANTIC_STRIDE, image.shape[1]).beside(image)
+            across = Taps.at((1 - x if mirrored else x) * own[1] / SEMANTIC_STRIDE, image.shape[2]).beside(image)
+            resampled.append(down.down(across.across(image)))
+        mean = mean + (namespace(first).stack(resampled) - mean) / count
+    return mean
 
 
 def _sides(test: TestConfig) -> list[int]:

@@ -1,83 +1,51 @@
-"""`panoptic_argmax` in torch, for a device without our kernels. It makes a GPU wait for each instance.
+"""The panoptic head's work on each pixel, as one operator. `model/upsnet/panoptic_head.py` states the formula.
 
-It keeps a running maximum over a block of pixels at a time, so no tensor has a plane for each instance or class.
-`tests/model/reference.py` has the same without any such care.
-Shapes: S stuff classes, N instances, H x W pixels.
+The kernels never make a GPU wait. The torch path waits for each instance. It keeps a running maximum over a block of
+pixels at a time, so that no tensor has a plane for each instance or class.
+
+Shapes: K channels of h x w cells, S stuff classes, N instances, H x W pixels.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from upsnet.model.footprints import Footprints
-from upsnet.model.outputs import MASK_SIZE, Detections, Size, TopLogits, Window
-from upsnet.model.resampling import nearest_pixels
-from upsnet.model.upsampling import InputPixels, OutputBlock, Peak, Taps, spans
-from upsnet.model.upsnet.geometry import SEMANTIC_STRIDE
+from upsnet.nms import backends
+from upsnet.nms.choice import Choice, Inputs, Trial
+from upsnet.nms.fusion import Rule, Winners, kernel_argmax
+from upsnet.structures.arrays import Size, Taps, Window, beside, nearest_pixels, spans
+from upsnet.structures.categories import VOID
+from upsnet.structures.masks import MASK_SIZE, Footprints
+from upsnet.structures.outputs import SEMANTIC_STRIDE, Detections
 
 _STRIP_PIXELS = 1 << 20  # of one mask, resized at a time
+_BLOCK_PIXELS, _BLOCK_CELLS = 512, 256  # the longest side of a block
+_FEW_CHANNELS = 8  # up to which it takes longer to rule some out than to resample all
 
 
-class Rule(NamedTuple):
-    """On which pixels the panoptic head works, and how."""
-
-    stuff: int  # S
-    classes: int  # stuff and things; further channels stand for unlabelled pixels
-    size: Size  # of the input that the semantic logits span
-    shown: Size  # of the final segmentation
-    overlap_limit: float
-    smooth: bool = False  # work on the shown pixels; else on the input's, by the published rule
-
-    @property
-    def pixels(self) -> Size:
-        return self.shown if self.smooth else self.size
-
-    @property
-    def steps(self) -> list[float]:
-        """The semantic cells in one of those pixels, down and across."""
-        return [seen / labelled / SEMANTIC_STRIDE for seen, labelled in zip(self.size, self.pixels, strict=True)]
-
-    @property
-    def zeros_outside(self) -> bool:
-        """Whether an instance's channel is 0 outside its box, and so can win there."""
-        return not self.smooth
-
-
-class Winners(NamedTuple):
-    """Channel 0 is void, the stuff classes follow, and then all the instances, also those that were dropped."""
-
-    channel: Tensor  # int32 [H, W]
-    semantic: Tensor  # int16 [H, W]: the semantic head's own class; empty unless asked for
-    votes: Tensor  # int64 [1 + S + N, S + 1]: each channel's pixels by that class, with all things in the last column
-    areas: Tensor  # int64 [1 + S + N]: each channel's pixels once the map is resized to be shown
-
-    @classmethod
-    def empty(cls, rule: Rule, instances: int, with_semantic: bool, device: torch.device) -> Self:
-        return cls(
-            torch.empty(rule.pixels, dtype=torch.int32, device=device),
-            torch.empty(rule.pixels if with_semantic else (0, 0), dtype=torch.int16, device=device),
-            torch.empty(1 + rule.stuff + instances, rule.stuff + 1, dtype=torch.long, device=device),
-            torch.empty(1 + rule.stuff + instances, dtype=torch.long, device=device),
-        )
-
-
-def argmax_by_blocks(
-    semantic: Tensor | TopLogits, found: Detections, covered: Footprints, rule: Rule, with_semantic: bool
+def panoptic_argmax(
+    semantic: Tensor, found: Detections, covered: Footprints, rule: Rule, with_semantic: bool
 ) -> Winners:
+    """Run `kernel_argmax` on the tensors' device, or its equal in torch."""
+    if not CHOICE.takes_kernel(semantic.device, torch.float32):
+        return _torch_argmax(semantic, found, covered, rule, with_semantic)
+    kernels = backends.gpu_kernels(semantic.device) or backends.cpu
+    return kernel_argmax(kernels, semantic, found, covered, rule, with_semantic)
+
+
+def _torch_argmax(semantic: Tensor, found: Detections, covered: Footprints, rule: Rule, with_semantic: bool) -> Winners:
     num_stuff, device, instances = rule.stuff, semantic.device, _Instances(found, covered)
     kept = torch.tensor(_drop_overlaps(instances, rule.pixels, rule.overlap_limit), dtype=torch.long, device=device)
     (left, top), (right, bottom) = covered.start[kept].T, covered.stop[kept].T
-    winners = Winners.empty(rule, len(found), with_semantic, device)
+    winners = Winners.empty(rule, found, with_semantic)
     winners.votes.zero_()
-    if rule.smooth:
-        blocks: Iterable[InputPixels | OutputBlock] = OutputBlock.cover(semantic, rule.size, rule.shown)
-    else:
-        assert isinstance(semantic, Tensor)
-        blocks = [InputPixels(semantic, rule.size)]
-    for block in blocks:
+    for block in _blocks(semantic, rule):
         rows, columns = block.window
         here = kept[(top < rows.stop) & (bottom > rows.start) & (left < columns.stop) & (right > columns.start)]
         stuff, things = block.peak(slice(num_stuff)), block.peak(slice(num_stuff, rule.classes))
@@ -85,7 +53,6 @@ def argmax_by_blocks(
         terms = (instances.terms(index, block) for index in here.tolist())
         local = _argmax(stuff, things.logit, unlabelled, terms, num_stuff, len(here) * rule.zeros_outside)
         classes = torch.where(stuff.logit >= things.logit, stuff.channel, things.channel + num_stuff)
-
         channels = torch.cat([torch.arange(1 + num_stuff, device=device), 1 + num_stuff + here])
         winners.channel[block.window] = channels.int().take(local)
         if with_semantic:
@@ -98,10 +65,61 @@ def argmax_by_blocks(
 
 
 def _resized_areas(channel: Tensor, size: Size, channels: int) -> Tensor:
-    """[channels]: the pixels that each value of an [H, W] map has once it is resized."""
+    """Count the pixels [channels] that each value of an [H, W] map has once it is resized."""
     axes = zip(channel.shape, size, strict=True)
-    rows, columns = (nearest_pixels(old, new, channel.device).bincount(minlength=old) for old, new in axes)
+    rows, columns = (beside(channel, np.bincount(nearest_pixels(old, new), minlength=old)) for old, new in axes)
     return rows.new_zeros(channels).index_add_(0, channel.flatten(), (rows[:, None] * columns).flatten())
+
+
+class _Peak(NamedTuple):
+    """The strongest of some channels at each pixel. Over no channels it is minus infinity."""
+
+    logit: Tensor  # float32 [H, W]
+    channel: Tensor  # int64 [H, W], counted from the first of those channels
+
+
+class _Block:
+    """The semantic logits on one `window` of the rule's pixels."""
+
+    def __init__(self, semantic: Tensor, window: Window, rule: Rule) -> None:
+        (rows, down), (columns, across) = map(Taps.cropped, window, rule.steps, semantic.shape[1:])
+        cells, across = semantic[:, rows, columns].float(), across.beside(semantic)
+        self.window, self._cells, self._down = window, cells, down.beside(semantic)
+        self._widened = cache(lambda channel: across.across(cells[channel].contiguous()))
+        self._size = len(down.low), len(across.low)
+
+    def peak(self, channels: slice) -> _Peak:
+        numbers, contenders = range(len(self._cells))[channels], _contenders(self._cells[channels])
+        if not contenders:
+            device = self._cells.device
+            return _Peak(*(torch.full((), value, device=device).expand(self._size) for value in (-torch.inf, VOID)))
+        best = self._down.down(self._widened(numbers[contenders[0]]))
+        winner = torch.full_like(best, contenders[0], dtype=torch.long)
+        for channel in contenders[1:]:
+            logit = self._down.down(self._widened(numbers[channel]))
+            winner.masked_fill_(logit > best, channel)
+            best.clamp_(min=logit)
+        return _Peak(best, winner)
+
+    def read(self, channel: int, part: Window) -> Tensor:
+        return self._down.part(part[0]).down(self._widened(channel)[:, part[1]])
+
+
+def _blocks(semantic: Tensor, rule: Rule) -> Iterator[_Block]:
+    """Cover the rule's pixels. Where every instance has a say in every pixel, one block holds them all."""
+    side = max(rule.pixels) if rule.zeros_outside else max(1, min(_BLOCK_PIXELS, int(_BLOCK_CELLS / max(rule.steps))))
+    for rows in spans(rule.pixels[0], side):
+        for columns in spans(rule.pixels[1], side):
+            yield _Block(semantic, (rows, columns), rule)
+
+
+def _contenders(cells: Tensor) -> list[int]:
+    """List the channels of [K, h, w] that can be the strongest somewhere. A pixel lies between its four cells."""
+    if len(cells) <= _FEW_CHANNELS:
+        return list(range(len(cells)))
+    most, least = (sign * F.max_pool2d(sign * cells, 2, stride=1, padding=1) for sign in (1, -1))
+    is_beaten = (most < least.amax(0)).flatten(1).all(1)
+    return is_beaten.logical_not().nonzero()[:, 0].tolist()
 
 
 class _Terms(NamedTuple):
@@ -123,7 +141,7 @@ class _Instances:
         (self._across, self._x_shifts), (self._down, self._y_shifts) = (_mask_taps(covered, axis) for axis in (0, 1))
 
     def mask_logits(self, index: int, rows: slice, columns: slice) -> Tensor:
-        """Equal to `Footprints.mask_term`, and quicker for taking one axis at a time."""
+        """Resize an instance's mask onto some of its pixels, one axis at a time."""
         across = self._across.part(_shifted(columns, self._x_shifts[index]))
         logits = self._down.part(_shifted(rows, self._y_shifts[index])).down(across.across(self._masks[index]))
         right, bottom = self._mask_stops[index]
@@ -137,7 +155,7 @@ class _Instances:
         strips = spans(rows.stop - rows.start, max(1, _STRIP_PIXELS // (columns.stop - columns.start)))
         return torch.cat([self.mask_logits(index, _shifted(strip, rows.start), columns) > 0 for strip in strips])
 
-    def terms(self, index: int, block: InputPixels | OutputBlock) -> _Terms:
+    def terms(self, index: int, block: _Block) -> _Terms:
         rows, columns = (
             slice(max(own.start, limit.start), min(own.stop, limit.stop))
             for own, limit in zip(self.windows[index], block.window, strict=True)
@@ -177,7 +195,7 @@ def _drop_overlaps(instances: _Instances, size: Size, overlap_limit: float) -> l
 
 
 def _argmax(
-    stuff: Peak, strongest_thing: Tensor, unlabelled: Tensor, terms: Iterable[_Terms], num_stuff: int, zeros: int
+    stuff: _Peak, strongest_thing: Tensor, unlabelled: Tensor, terms: Iterable[_Terms], num_stuff: int, zeros: int
 ) -> Tensor:
     """int64: the winning channel of each pixel of a block, counting void, stuff, and then the `terms`.
 
@@ -199,3 +217,19 @@ def _argmax(
         best.clamp_(min=zero_channel)
         strongest_instance.clamp_(min=zero_channel)
     return channel.masked_fill_((strongest_thing - strongest_instance).clamp_(min=unlabelled) > best, 0)
+
+
+def _trial(inputs: Inputs, large: bool) -> Trial:
+    """The small one has more instances than a block has threads. Sides are 7 times a power of 2, so nothing rounds."""
+    stuff, things, count, size, side = (53, 80, 20, (800, 1333), 56) if large else (2, 3, 300, (45, 70), 7)
+    semantic = inputs.maps(1, stuff + things, *(length // SEMANTIC_STRIDE + 1 for length in size))[0].float()
+    corners = torch.stack([inputs.integers(length, count) for length in size[::-1]], 1)
+    boxes = torch.cat([corners, corners + side * 2 ** inputs.integers(3, count, 2)], 1).float()
+    masks = inputs.floats(count, 4, 4).float().repeat_interleave(MASK_SIZE // 4, 1).repeat_interleave(MASK_SIZE // 4, 2)
+    found = Detections(boxes, boxes.new_ones(count), stuff + inputs.integers(things, count), masks)
+    shown: Size = (size[0] // 2, size[1] + 9)
+    work = semantic, found, Footprints.of(boxes, size, 1, False), Rule(stuff, stuff + things, size, shown, 0.3), True
+    return Trial(lambda kernels: kernel_argmax(kernels, *work), lambda: _torch_argmax(*work))
+
+
+CHOICE = Choice("fusion", _trial)
