@@ -6,8 +6,10 @@ from operator import getitem
 from typing import Any, Literal
 
 from upsnet.errors import InputError
+from upsnet.storage.migrations.predictions import PREDICTIONS
+from upsnet.storage.migrations.results import RESULTS
 
-Kind = Literal["model", "checkpoint", "config", "bad step", "results", "onnx"]
+Kind = Literal["model", "checkpoint", "config", "bad step", "results", "predictions", "onnx"]
 Record = dict[str, Any]
 
 
@@ -50,7 +52,8 @@ MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
     "checkpoint": [_checkpoint_with_named_metrics],
     "config": [],
     "bad step": [_gained_a_checksum],
-    "results": [_gained_a_checksum],
+    "results": RESULTS,
+    "predictions": PREDICTIONS,
     "onnx": [_onnx_without_a_network],
 }
 
