@@ -2,13 +2,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.data.exports import DOG, annotation, id_map, instances, names, panoptic, rle, save_json, write
 from upsnet.commands.check_data import check_data
+from upsnet.config import DataConfig
 from upsnet.data import listing
 from upsnet.data.formats import coco
 from upsnet.data.index import Index
+from upsnet.data.opening import open_training
 from upsnet.io.images import encode_ids, read_image
 from upsnet.storage.cache import cache_folder
 
@@ -40,6 +43,29 @@ def test_a_clean_data_set(tmp_path, check):
     assert report["splits"]["train"]["classes"]["car"] == {"segments": 6, "crowds": 0}
     assert report["objects"]["size_percentiles"]["50"] == pytest.approx(2 * 80**0.5, abs=0.1)
     assert read_image(report["sheet"]).std() > 20
+
+
+def test_seen_is_what_training_and_scoring_get(tmp_path, check):
+    content = panoptic([f"{i}.png" for i in range(8)])
+    content["annotations"][0]["segments_info"][1]["iscrowd"] = 1
+    write(root := tmp_path / "data", content)
+    hollow(root / "train/3.png")
+    seen = check(root, "data.holdout=0.4", "data.ignore=dog")[1]["seen"]
+    sides = open_training(DataConfig(root=root, holdout=0.4, ignore="dog"))
+    for side, split in zip((seen["train"], seen["val"]), sides, strict=True):
+        files = sorted({f"train/{split.info(i).file_name}" for i in range(len(split))} - {"train/3.png"})
+        count, means = len(files), np.mean([read_image(root / file) for file in files], axis=(0, 1, 2))
+        assert count and side == {
+            "files": files,
+            "pixels": 24 * 32 * count,
+            "void_pixels": (4 * 32 + 24) * count,  # the unlabelled rows, and the dog
+            "channel_means": pytest.approx(means, abs=0.01),
+            "classes": {
+                "road": {"objects": 0, "pixels": 392 * count},
+                "car": {"objects": 2 * count - ("train/0.png" in files), "pixels": 224 * count},
+            },
+        }
+    assert check(root, "data.holdout=0")[1]["seen"]["val"] is None
 
 
 def test_problems_past_the_cheap_checks_are_found_and_none_twice(tmp_path, check, monkeypatch):

@@ -1,5 +1,8 @@
 """What `upsnet check-data` finds, as JSON has it and as text for people."""
 
+import os
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from upsnet.data.autoconfig.anchor_fitting import anchor_overlaps
 from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.autoconfig.framing import MOSTLY_EMPTY
 from upsnet.data.autoconfig.object_layout import ObjectLayout, box_sides
-from upsnet.data.inspection import FATAL, Inspection
+from upsnet.data.inspection import FATAL, ImageContent, Inspection
 from upsnet.data.split import Split
 
 FORMAT_VERSION = 1
@@ -40,6 +43,7 @@ def collect_findings(inspection: Inspection, config: Config) -> dict[str, Any]:
             }
             for name, counts in inspection.counts.items()
         },
+        "seen": {"train": _seen(inspection, train), "val": _seen(inspection, inspection.val)},
         "objects": train and _objects(fit_to_data(config, train), train),
         "unlabelled_fraction": train and round(train.unlabelled_fraction, 3),
         "warnings": inspection.opener.notes,
@@ -48,6 +52,44 @@ def collect_findings(inspection: Inspection, config: Config) -> dict[str, Any]:
         "sheet": None,
         "disputes": None,
     }
+
+
+def _seen(inspection: Inspection, split: Split | None) -> dict[str, Any] | None:
+    """Total what training or scoring gets of a split. Crowds count as their class's pixels, but not as objects."""
+    if split is None:
+        return None
+    images = inspection.contents(split)
+    objects, pixels = np.zeros((2, len(split.categories)), np.int64)
+    for image in images:
+        np.add.at(objects, image.classes, image.is_object)
+        np.add.at(pixels, image.classes, image.areas)
+    void_pixels = sum(image.void_pixels for image in images)
+    root = Path(os.path.commonpath([export.root or Path.cwd() for export in inspection.opener.catalogue.exports]))
+    return {
+        "files": [_relative_name(image, root, inspection.cache) for image in images],
+        "pixels": int(pixels.sum()) + void_pixels,
+        "void_pixels": void_pixels,
+        "channel_means": _channel_means(images),
+        "classes": {
+            split.categories[k].name: {"objects": int(objects[k]), "pixels": int(pixels[k])}
+            for k in np.flatnonzero(pixels).tolist()
+        },
+    }
+
+
+def _relative_name(image: ImageContent, root: Path, cache: Path) -> str:
+    """Return an image's path from the root. One that a label file embeds has no such path, and keeps its name."""
+    is_embedded = Path(image.path).is_relative_to(cache / "images")
+    return image.file_name if is_embedded else Path(os.path.relpath(image.path, root)).as_posix()
+
+
+def _channel_means(images: list[ImageContent]) -> list[float | None]:
+    """Average each channel over the images that have the most common number of channels."""
+    if not images:
+        return []
+    ((shape, _),) = Counter(image.channel_sums.shape for image in images).most_common(1)
+    sums, counts = np.sum([image.channel_sums for image in images if image.channel_sums.shape == shape], axis=0)
+    return [float(f"{total / count:.6g}") if count else None for total, count in zip(sums, counts, strict=True)]
 
 
 def _objects(config: Config, train: Split) -> dict[str, Any] | None:

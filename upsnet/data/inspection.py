@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from upsnet.config import DataConfig
 from upsnet.data.autoconfig.fitting import measure_pixel_ranges
 from upsnet.data.index import Index
 from upsnet.data.label_images import compare_with_pixels
-from upsnet.data.labels import DROPPED, Interpretation
+from upsnet.data.labels import DROPPED, Interpretation, Segments
 from upsnet.data.listing import hidden_text
 from upsnet.data.opening import Opener
 from upsnet.data.records import UNREADABLE, Annotation, Entry, Problem, Problems, Role, Source, read_each
@@ -40,14 +40,39 @@ class SplitCounts:
     crowds: Counter[str] = field(default_factory=Counter)
 
 
+class ImageContent(NamedTuple):
+    """What one image gives to training or scoring, at its own size."""
+
+    path: str
+    file_name: str
+    channel_sums: np.ndarray  # [2, C]: the sum of each channel's finite values, and their number
+    void_pixels: int
+    classes: np.ndarray  # [S], of its segments
+    areas: np.ndarray  # [S], in pixels
+    is_object: np.ndarray  # bool [S]: a thing, and no crowd
+
+    @classmethod
+    def of(cls, entry: Entry, pixels: np.ndarray, segments: Segments, num_stuff: int) -> "ImageContent":
+        areas = np.bincount(segments.ids.ravel(), minlength=len(segments.classes) + 1)
+        sums = []
+        for channel in np.moveaxis(pixels, 2, 0):
+            values = channel[np.isfinite(channel)] if pixels.dtype.kind == "f" else channel
+            sums.append((values.sum(dtype=np.float64), values.size))
+        is_object = (segments.classes >= num_stuff) & ~segments.crowd
+        return cls(
+            entry.path, entry.file_name, np.transpose(sums), int(areas[0]), segments.classes, areas[1:], is_object
+        )
+
+
 class Inspection:
     """Opens the data as training would, but afresh; `run` then reads all of it. Faults are collected, not raised."""
 
     def __init__(self, config: DataConfig, cache: Path, categories: Categories | None = None) -> None:
         """`categories` are a model's. Without them, the classes come from the labels."""
-        self.config, self.opener = config, Opener(config, afresh=True, cache=cache)
+        self.config, self.cache, self.opener = config, cache, Opener(config, afresh=True, cache=cache)
         self.problems = Problems()
         self.counts: dict[str, SplitCounts] = {}
+        self._contents: dict[tuple[Path, int], ImageContent] = {}  # by index and row
         self.train: Split | None = None
         self.val: Split | None = None
         try:
@@ -79,14 +104,21 @@ class Inspection:
             reading, names = self._reading(index)
             inspect = partial(_inspect, index, reading, check_pixels)
             for start in range(0, len(index), _BATCH):
-                entries = [index.entry(row) for row in range(start, min(start + _BATCH, len(index)))]
-                for entry, result in zip(entries, read_each(inspect, entries), strict=True):
+                rows = range(start, min(start + _BATCH, len(index)))
+                entries = [index.entry(row) for row in rows]
+                for row, entry, result in zip(rows, entries, read_each(inspect, entries), strict=True):
                     if isinstance(result, UnreadableImage):
                         self.problems.add(UNREADABLE, entry.file_name, entry.id, str(result))
                     else:
-                        self._count(counts, reading, names, *result)
+                        self._contents[index.path, row], visible, problems = result
+                        self._count(counts, reading, names, visible, problems)
                 advance(len(entries))
             self._judge(index, len(index) - counts.images)
+
+    def contents(self, split: Split) -> list[ImageContent]:
+        """Return what each readable image of `train` or `val` holds. Call `run` first."""
+        keys = [(part.index.path, row) for part in split.parts for row in part.rows.tolist()]
+        return [self._contents[key] for key in keys if key in self._contents]
 
     def _sources(self) -> list[Source]:
         """The splits that the config chooses, and all others that were found."""
@@ -169,16 +201,17 @@ def _inspect(
     reading: Interpretation,
     check_pixels: Callable[[Entry, np.ndarray], list[Problem]] | None,
     entry: Entry,
-) -> tuple[list[Annotation], list[Problem]]:
-    """The annotations that have pixels after painting, and the problems that indexing has not listed."""
+) -> tuple[ImageContent, list[Annotation], list[Problem]]:
+    """Return an image's content, its annotations that painting leaves visible, and problems that indexing missed."""
     pixels = read_entry(entry)
     of_pixels, problems = check_pixels(entry, pixels) if check_pixels else [], Problems()
+    content = ImageContent.of(entry, pixels, reading.segments(entry), reading.num_stuff)
     if entry.label_path and not entry.compared:
         entry.annotations, problems.listed = compare_with_pixels(entry)
-        return entry.annotations, of_pixels + problems.listed
+        return content, entry.annotations, of_pixels + problems.listed
     seen = set(reading.regions(entry)[1])
     for i, annotation in enumerate(entry.annotations):
         if i not in seen and annotation.shape and annotation.role == Role.MASK and reading.class_of(annotation) >= 0:
             text = hidden_text(entry, annotation, index.categories[annotation.category].name)
             problems.add("hidden_object", index.labels, entry.id, text)
-    return [annotation for i, annotation in enumerate(entry.annotations) if i in seen], of_pixels + problems.listed
+    return content, [a for i, a in enumerate(entry.annotations) if i in seen], of_pixels + problems.listed
