@@ -88,7 +88,7 @@ def read_exported(path: Path) -> ExportedModel:
         if not texts:
             raise InputError(f"{path}: it lacks upsnet's metadata. Give a whole file that `upsnet export` wrote.")
         check_version("onnx", json.loads(texts[0])["format_version"], path)
-        record = migrate("onnx", parse_record(texts[0]), path)
+        record = migrate("onnx", parse_record(texts[0]) | {"content": content}, path)
         categories = Categories(TypeAdapter(tuple[Category, ...]).validate_python(record["categories"]))
         config, checksum = config_from_tree(record["config"], str(path)), _checksum(dict(fields)[_GRAPH])
         return ExportedModel(
