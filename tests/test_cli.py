@@ -46,7 +46,10 @@ def test_a_path_with_an_equals_sign_is_an_input(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "argv",
-    ["trian", "train", "train --cfg x --fast", "predict --weights w --output o test.size=1", "check-data"],
+    [
+        *("trian", "train", "train --cfg x --fast", "predict --weights w --output o test.size=1", "check-data"),
+        *("predict --weights w --out o a.jpg", "export --weights w --out m.onnx", "train --cf x"),  # abbreviations
+    ],
 )
 def test_bad_usage_exits_with_2(argv, capsys):
     with pytest.raises(SystemExit, match=r"^2$"):

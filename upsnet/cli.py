@@ -11,7 +11,7 @@ import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from upsnet import __version__
 from upsnet.commands.arguments import paths_and_settings
@@ -39,6 +39,11 @@ exit codes: 0 done, 2 bad input or config, 3 diverged, others for other failures
 
 
 class _Parser(ArgumentParser):
+    """Takes flags only as they are spelt, so that a new flag never breaks a script that abbreviated another."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         from upsnet.console import printable
 
@@ -82,7 +87,7 @@ def _flush_results() -> None:
 
 
 def parse(argv: Sequence[str]) -> Namespace:
-    """The arguments of one command, with `.run` to call and its `key=value` words in `.settings`."""
+    """Return the arguments of one command, with `.run` to call and its `key=value` words in `.settings`."""
     top, commands = _parsers()
     if not argv or argv[0] not in commands:
         top.parse_args(argv or ["--help"])  # prints the help, the version or an error, and exits

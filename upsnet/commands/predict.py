@@ -25,7 +25,7 @@ MEMORY_ADVICE = "Lower `test.size` or `test.scale`, or work in smaller tiles wit
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--output", "--out", required=True, type=Path, metavar="DIR", help="the folder for the results")
+    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="the folder for the results")
     parser.add_argument(
         "--format",
         action="append",

@@ -15,6 +15,7 @@ from upsnet.visualization.colors import class_colors
 FORMAT_VERSION = 1
 PANOPTIC_JSON = "panoptic.json"
 PANOPTIC_FOLDER = "panoptic"
+OVERLAY_FOLDER = "overlays"
 
 Record = dict[str, Any]
 
