@@ -24,7 +24,7 @@ test-tools: horovod
 test: test-tools  ## all but the slow tests
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
-test-slow: horovod  ## the soak and overfitting tests
+test-slow: test-tools  ## soak, overfitting, the GPU rehearsal, the kernels' barrier mutations and Inductor
 	$(PYTHON) -m pytest -m slow
 
 lint: all

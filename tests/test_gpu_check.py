@@ -10,6 +10,7 @@ from tools.gpu_check import Check, Stage
 from upsnet.nms import backends
 
 
+@pytest.mark.slow
 def test_the_rehearsal_passes_every_stage(capsys):
     pytest.importorskip("horovod")
     code = gpu_check.main(["--device", "cpu", "--timeout", "900"])

@@ -26,7 +26,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u20
 
 
 def printable(text: str) -> str:
-    r"""The text with whatever a terminal would obey, or UTF-8 cannot hold, spelt out like `\x1b`. Lines are kept."""
+    r"""Spell out whatever a terminal would obey, or UTF-8 cannot hold, like `\x1b`. Line breaks are kept."""
     return _UNPRINTABLE.sub(_spelt_out, text)
 
 
@@ -38,7 +38,7 @@ def _spelt_out(match: re.Match[str]) -> str:
 
 
 def in_notebook() -> bool:
-    """Whether this process is a Jupyter kernel."""
+    """Check whether this process is a Jupyter kernel."""
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
@@ -138,7 +138,7 @@ def reporting() -> Iterator[None]:
 
 
 def draws_bars() -> bool:
-    """Whether `progress` draws a bar here, in a terminal or a notebook. Elsewhere it logs a line now and then."""
+    """Check whether `progress` draws a bar here, in a terminal or a notebook. Elsewhere it logs a line now and then."""
     handlers = logging.getLogger("upsnet").handlers
     silenced = any(isinstance(handler, _Handler) and handler.level > logging.INFO for handler in handlers)
     return not silenced and (in_notebook() or _messages.is_interactive)

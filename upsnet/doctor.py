@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 
 def examine() -> Iterator[Finding]:
-    """The findings, one at a time, so that those before a crash are seen. Only what is present can be faulty."""
+    """Yield the findings one at a time, so that those before a crash are seen. Only what is present can be faulty."""
     for section in (_versions, _kernels, _torch_distributed, _horovod):
         yield from section()
 
@@ -81,7 +81,7 @@ def _kernels() -> Iterator[Finding]:
 
 
 def _choices(device: torch.device) -> Iterator[Finding]:
-    """Each operator's path on a card, in the precisions that it is used in. This checks and times them if need be."""
+    """Yield each operator's path on a card, in each precision that it is used in, checking and timing it if need be."""
     from upsnet.model.precision import with_tf32
     from upsnet.nms.choice import CHOICES, DTYPES
 
@@ -90,9 +90,9 @@ def _choices(device: torch.device) -> Iterator[Finding]:
         dtypes = DTYPES if name in ("deform_conv", "roi_align") else DTYPES[:1]  # logits are always float32
         for dtype in (dtype for dtype in dtypes if is_recent or dtype != torch.bfloat16):
             with with_tf32(True, device):
-                verdict, precision = choice.verdict(device, dtype), choice.precision(dtype)
-            text = f"{'ours' if verdict.ours else 'torch'} in {precision}: {verdict.reason}"
-            yield Finding(f"  {name}", text, verdict.faulty)
+                decision, precision = choice.decision(device, dtype), choice.precision(dtype)
+            text = f"{'ours' if decision.ours else 'torch'} in {precision}: {decision.reason}"
+            yield Finding(f"  {name}", text, decision.faulty)
 
 
 def _torch_distributed() -> Iterator[Finding]:

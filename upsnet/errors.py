@@ -58,7 +58,7 @@ def remedies(memory_advice: str) -> Iterator[None]:
 
 
 def with_remedy(error: BaseException, memory_advice: str) -> BaseException:
-    """An `UpsnetError` with advice if the cause is no bug, such as a full disk or a bad path; else the error itself."""
+    """Turn an error that is no bug, such as a full disk or a bad path, into an `UpsnetError` with advice."""
     if isinstance(error, UpsnetError):
         return error
     if is_out_of_memory(error):
@@ -76,7 +76,7 @@ def with_remedy(error: BaseException, memory_advice: str) -> BaseException:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether Python, the system, torch or OpenCV failed to allocate memory."""
+    """Check whether Python, the system, torch or OpenCV failed to allocate memory."""
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     return isinstance(error, MemoryError) or _says(error, _NO_MEMORY_WORDS)

@@ -34,7 +34,7 @@ def load_plugins() -> None:
 
 
 def child_environment() -> dict[str, str]:
-    """The environment for a new interpreter that is to find the same modules, upsnet and plugins included."""
+    """Return the environment for a new interpreter that is to find the same modules, upsnet and plugins included."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 

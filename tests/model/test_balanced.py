@@ -13,8 +13,7 @@ from tests.model.examples import BALANCED, lively_model, scene
 from tests.model.test_losses import CASES, PORTRAIT, STREET
 from upsnet.config import TestConfig
 from upsnet.model.upsnet import balanced
-from upsnet.operators.anchors import grid_anchors
-from upsnet.operators.boxes import clip, decode
+from upsnet.operators.boxes import clip, decode, grid_anchors
 from upsnet.structures.batch import Batch
 from upsnet.structures.categories import VOID
 

@@ -11,7 +11,7 @@ from tests.model.examples import PUBLISHED, lively_model, noise, scene
 from upsnet.model.upsnet.geometry import Geometry
 from upsnet.model.upsnet.panoptic_loss import choose_instances
 from upsnet.operators import Proposals
-from upsnet.operators.anchors import grid_anchors
+from upsnet.operators.boxes import grid_anchors
 from upsnet.structures.batch import Batch, Images
 
 # Classes 0 and 1 are stuff. No side of an object is a multiple of 8, which would put label samples on pixel borders.

@@ -10,7 +10,7 @@ import torch
 from tests import emulation
 from tests.nms.fixtures import CPU
 from tests.nms.reference import clustered, greedy_nms
-from upsnet.nms import backends, choice, nms, self_check, timing
+from upsnet.nms import backends, choice, launch, nms
 
 CARD = torch.device("cuda", 0)
 
@@ -21,18 +21,18 @@ def card(monkeypatch, tmp_path):
     kernels, choose = emulation.emulated_kernels(), backends.box_kernels
     monkeypatch.setitem(sys.modules, "upsnet.nms._cuda", kernels)
     monkeypatch.setattr(backends, "box_kernels", lambda device: choose(CARD))
-    monkeypatch.setattr(backends, "disagreement", lambda tested, _, cpu: self_check.disagreement(tested, CPU, cpu))
+    monkeypatch.setattr(backends, "disagreement", lambda tested, _, cpu: launch.disagreement(tested, CPU, cpu))
     monkeypatch.setattr(backends, "on_card", lambda device: nullcontext(CPU))
-    monkeypatch.setattr(choice.Choice, "seconds", lambda *_: timing.Times(ours=0.001, torch=0.002))
+    monkeypatch.setattr(choice.Choice, "seconds", lambda *_: choice.Times(ours=0.001, torch=0.002))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Pretended H100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setenv("UPSNET_CACHE", str(tmp_path / "cache"))
-    for remembering in (choose, choice._verdict, backends.warn_once):
+    for remembering in (choose, choice._decision, backends.warn_once):
         remembering.cache_clear()
     yield kernels
-    for remembering in (choose, choice._verdict):
+    for remembering in (choose, choice._decision):
         remembering.cache_clear()
     kernels.controls.fail_call(-1, 0)
 

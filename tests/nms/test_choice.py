@@ -7,7 +7,7 @@ from tests.nms.fixtures import CPU, needs_gpu
 from tests.nms.test_backends import CARD, card  # noqa: F401
 from upsnet.errors import InputError
 from upsnet.model.precision import with_tf32
-from upsnet.nms import backends, choice, timing
+from upsnet.nms import backends, choice
 from upsnet.nms.choice import CHOICES, DTYPES, SETTING, Choice
 from upsnet.operators import panoptic_argmax  # noqa: F401  (adds the choices)
 from upsnet.storage.cache import cache_folder
@@ -31,7 +31,7 @@ def timed(card, monkeypatch):  # noqa: F811
     """The times that the card reports, and a count of the measurements."""
 
     class Clock:
-        times, measurements = timing.Times(ours=1.0, torch=2.0), 0
+        times, measurements = choice.Times(ours=1.0, torch=2.0), 0
 
     def seconds(*_):
         Clock.measurements += 1
@@ -42,7 +42,7 @@ def timed(card, monkeypatch):  # noqa: F811
 
 
 def in_a_new_process(dtype=torch.float32):
-    choice._verdict.cache_clear()
+    choice._decision.cache_clear()
     return ROI_ALIGN.takes_kernel(CARD, dtype)
 
 
@@ -80,7 +80,7 @@ def test_a_kernel_that_does_not_launch_is_not_used(card, caplog):  # noqa: F811
 
 def test_the_faster_is_used_and_each_kind_of_card_and_precision_is_timed_once(timed, monkeypatch):
     assert in_a_new_process()
-    timed.times = timing.Times(ours=3.0, torch=2.0)
+    timed.times = choice.Times(ours=3.0, torch=2.0)
     assert in_a_new_process() and ROI_ALIGN.takes_kernel(torch.device("cuda", 1), torch.float32)
     assert timed.measurements == 1
     assert not in_a_new_process(torch.bfloat16)
@@ -123,8 +123,8 @@ def test_only_its_own_failure_in_the_timing_counts_against_a_kernel(card, monkey
 
     monkeypatch.setattr(Choice, "seconds", REAL_SECONDS)
     monkeypatch.setitem(CHOICES, "roi_align", None)  # so that the real one is put back
-    verdict = Choice("roi_align", trial).verdict(CARD, torch.float32)
-    assert (verdict.ours, verdict.faulty) == (not faulty, faulty) and not cache_folder().exists()
+    decision = Choice("roi_align", trial).decision(CARD, torch.float32)
+    assert (decision.ours, decision.faulty) == (not faulty, faulty) and not cache_folder().exists()
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_only_its_own_failure_in_the_timing_counts_against_a_kernel(card, monkey
     [("ours", True), ("torch", False), ("torch, roi_align=ours", True), ("ours,roi_align=torch,fusion=auto", False)],
 )
 def test_the_setting_fixes_the_choice_without_timing(timed, monkeypatch, setting, ours):
-    timed.times = timing.Times(ours=2.0 if ours else 0.5, torch=1.0)
+    timed.times = choice.Times(ours=2.0 if ours else 0.5, torch=1.0)
     monkeypatch.setenv(SETTING, setting)
     assert in_a_new_process() == ours and not timed.measurements
 
@@ -164,13 +164,13 @@ def test_the_large_trials_are_well_formed(name):
 
 def test_the_clock_skips_the_warm_up_and_takes_the_shortest(monkeypatch):
     ticks = iter([0, 0.1, 1, 5, 5, 7, 7, 10, 10, 19, 19, 24])
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: next(ticks))
-    assert timing.best_seconds(lambda: None, CPU) == 2
+    monkeypatch.setattr(choice.time, "perf_counter", lambda: next(ticks))
+    assert choice.best_seconds(lambda: None, CPU) == 2
 
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", CHOICES)
 def test_on_a_card_each_kernel_passes_and_is_timed(name, dtype):
-    verdict = CHOICES[name].verdict(CARD, dtype)
-    assert not verdict.faulty and "against" in verdict.reason
+    decision = CHOICES[name].decision(CARD, dtype)
+    assert not decision.faulty and "against" in decision.reason

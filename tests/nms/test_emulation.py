@@ -15,7 +15,7 @@ from tests import emulation
 from tests.nms.fixtures import CPU
 from upsnet.nms import backends
 from upsnet.nms.choice import CHOICES
-from upsnet.nms.self_check import disagreement
+from upsnet.nms.launch import disagreement
 from upsnet.operators import panoptic_argmax  # noqa: F401  (adds the choices)
 
 ORDERS = range(4)
@@ -64,6 +64,7 @@ def test_the_real_kernels_pass_in_every_order():
 
 
 @pytest.mark.skipif(emulation.SANITIZED, reason="runs without the sanitizers")
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "span"), BARRIERS)
 def test_removing_any_barrier_is_caught(source, span):
     assert not passes_in_every_order(edited_build(source, span, ""))

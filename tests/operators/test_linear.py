@@ -3,16 +3,16 @@ import torch
 from torch import nn
 
 from tools.count_operations import operations
-from upsnet.operators import linear
-from upsnet.operators.linear import quick_linear
+from upsnet.operators import cpu_layers
+from upsnet.operators.cpu_layers import quick_linear
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
 
 
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch, seeded):
-    monkeypatch.setattr(linear, "has_one_dnn", lambda: True)
-    monkeypatch.setattr(linear, "LEAST_PRODUCTS", 1000)
+    monkeypatch.setattr(cpu_layers, "has_one_dnn", lambda: True)
+    monkeypatch.setattr(cpu_layers, "LEAST_PRODUCTS", 1000)
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -4,8 +4,8 @@ from torch.nn import functional as F
 
 from upsnet.model.layers import Conv
 from upsnet.model.upsnet.mask_head import Upsample
-from upsnet.operators import pointwise
-from upsnet.operators.pointwise import conv1x1
+from upsnet.operators import cpu_layers
+from upsnet.operators.cpu_layers import conv1x1
 
 
 def case(images=2, channels=5, outs=7, size=(9, 11)):
@@ -16,8 +16,8 @@ def case(images=2, channels=5, outs=7, size=(9, 11)):
 def calls(cpu_kernels, monkeypatch):
     """Counts the kernel's calls, and makes 64 kB a large output."""
     made = []
-    monkeypatch.setattr(pointwise, "conv1x1", lambda *tensors: made.append(1) or conv1x1(*tensors))
-    monkeypatch.setattr(pointwise, "LEAST_BYTES", 1 << 16)
+    monkeypatch.setattr(cpu_layers, "conv1x1", lambda *tensors: made.append(1) or conv1x1(*tensors))
+    monkeypatch.setattr(cpu_layers, "LEAST_BYTES", 1 << 16)
     return made
 
 

@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from tests.operators.reference import assert_matches, assert_repeats_bit_for_bit, values_and_gradients
 from upsnet.model.layers import Conv
-from upsnet.operators import winograd
-from upsnet.operators.winograd import conv3x3
+from upsnet.operators import cpu_layers
+from upsnet.operators.cpu_layers import conv3x3
 
 plain = partial(F.conv2d, padding=1)
 
@@ -66,6 +66,6 @@ def test_deterministic(cpu_kernels, set_threads):
 )
 def test_a_layer_takes_it_where_it_pays(cpu_kernels, monkeypatch, channels, side, stride, used):
     layer, input, calls = Conv(channels, 16, 3, stride), torch.randn(1, channels, side, side), []
-    monkeypatch.setattr(winograd, "conv3x3", lambda *tensors: calls.append(1) or conv3x3(*tensors))
+    monkeypatch.setattr(cpu_layers, "conv3x3", lambda *tensors: calls.append(1) or conv3x3(*tensors))
     torch.testing.assert_close(layer(input), plain(input, layer.weight, layer.bias, stride), rtol=0, atol=1e-4)
     assert bool(calls) == used

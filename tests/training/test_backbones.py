@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tests.model.scenes import tiny_model
 from tests.training import restless_backbone
 from tests.training.jobs import assert_identical
-from upsnet.model.backbones.dropout import seeded_maps
+from upsnet.model.backbones.base import seeded_maps
 
 # SGD, because AdamW turns the rounding of a gradient near zero into a full step.
 RECIPE = ["train.batch_size=2", "train.optimizer=sgd", "train.lr=0.01", "train.steps=2", "train.checkpoint_every=1"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from upsnet.operators import deform_conv2d, pointwise, winograd
+from upsnet.operators import cpu_layers, deform_conv2d
 from upsnet.operators.layout import autocast_dtype
 
 Norm = Literal["none", "frozen", "group"]
@@ -43,7 +43,7 @@ class Derived(Generic[T]):
         self._held: tuple[object, T, list[Tensor]] | None = None
 
     def of(self, sources: Sequence[Tensor], make: Callable[[], T], variant: object = None) -> T:
-        """`make()`, which depends only on `sources` and `variant`. No gradient flows through a kept value."""
+        """Return `make()`, which depends only on `sources` and `variant`. No gradient flows through a kept value."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or not all(map(_is_tracked, sources)):
             return make()
         key, held = (variant, [(source.data_ptr(), source._version) for source in sources]), self._held
@@ -84,7 +84,7 @@ class FrozenNorm(nn.Module):
         return [self.weight, self.bias, self.running_mean, self.running_var]
 
     def affine(self) -> tuple[Tensor, Tensor]:
-        """The scale and the shift of each channel."""
+        """Return the scale and the shift of each channel."""
         return self._affine.of(self.tensors(), self._compute_affine)
 
     def _compute_affine(self) -> tuple[Tensor, Tensor]:
@@ -139,7 +139,7 @@ class Conv(nn.Conv2d):
             self.norm = None
 
     def _fold(self, norm: FrozenNorm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The weight and the bias of one convolution that does the work of this one and its norm."""
+        """Return the weight and the bias of one convolution that does the work of this one and its norm."""
         scale, shift = norm.affine()
         return (self.weight * scale[:, None, None, None]).to(dtype), shift.to(dtype)
 
@@ -150,15 +150,15 @@ class Conv(nn.Conv2d):
             input, stride = input[:, :, ::stride, ::stride].contiguous(memory_format=torch.channels_last), 1
         if self.offset is not None:
             return deform_conv2d(input, self.offset(input), weight, bias, stride, padding)
-        if (self.kernel_size[0], stride) == (3, 1) and winograd.is_faster(input, weight):
-            return winograd.conv3x3(input, weight, bias)
-        if (self.kernel_size[0], stride) == (1, 1) and pointwise.is_faster(input, weight, bias):
-            return pointwise.conv1x1(input, weight, bias)
+        if (self.kernel_size[0], stride) == (3, 1) and cpu_layers.prefers_conv3x3(input, weight):
+            return cpu_layers.conv3x3(input, weight, bias)
+        if (self.kernel_size[0], stride) == (1, 1) and cpu_layers.prefers_conv1x1(input, weight, bias):
+            return cpu_layers.conv1x1(input, weight, bias)
         return F.conv2d(input, weight, bias, stride, padding)
 
 
 def _is_quicker_to_scale_output(input: Tensor, weight: Tensor) -> bool:
-    """In late stages, a small image's output is far smaller than the kernel. A GPU would rather save the launch."""
+    """Check whether the output is smaller than the kernel, as in late stages. A GPU would rather save the launch."""
     if torch.compiler.is_compiling() or input.device.type != "cpu" or input.dtype != torch.float32:
         return False
     return input.numel() * len(weight) < weight.numel() * input.shape[1]

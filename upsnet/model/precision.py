@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def in_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
-    """The context of a forward pass."""
+    """Return the autocast context for a forward pass."""
     return torch.autocast(device.type, getattr(torch, precision)) if precision != "float32" else nullcontext()
 
 
@@ -28,7 +28,7 @@ def check_precision(key: str, precision: str, device: torch.device) -> None:
 
 @contextmanager
 def _tf32_set_to(allowed: bool) -> Iterator[None]:
-    """Torch has older and newer switches, and refuses to read the older where the two disagree. So both are set."""
+    """Set both generations of torch's TF32 switches, as it refuses to read the older where the two disagree."""
     backends: Any = torch.backends
     newer = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
     found = [switch.fp32_precision for switch in newer]

@@ -11,7 +11,7 @@ import torch  # before our kernels, so that they share its OpenMP threads
 
 from upsnet.errors import InputError
 from upsnet.nms import REBUILD, cpu_kernels
-from upsnet.nms.self_check import disagreement
+from upsnet.nms.launch import disagreement
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ _forced_kernels: ModuleType | None = None
 
 
 def takes_cpu_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether an operator other than NMS gives such input to our float32 CPU kernels."""
+    """Check whether an operator other than NMS gives such input to our float32 CPU kernels."""
     return device.type == "cpu" and dtype != torch.float64 and not _gpu_branch_forced
 
 
 def gpu_kernels(device: torch.device) -> ModuleType | None:
-    """For an operator that has chosen our kernels: the CUDA ones, or None where it is the CPU's."""
+    """Return the CUDA kernels for an operator that has chosen ours, or None where it takes the CPU's."""
     return _forced_kernels or (cuda_kernels() if device.type == "cuda" else None)
 
 
@@ -41,7 +41,7 @@ def forced_kernels() -> ModuleType | None:
 
 @contextmanager
 def gpu_branch(kernels: ModuleType | None = None) -> Iterator[None]:
-    """For tests: the operators other than NMS take a GPU's path on any device, with these kernels or with torch."""
+    """Make the operators other than NMS take a GPU's path on any device, with these kernels or torch, for tests."""
     global _gpu_branch_forced, _forced_kernels
     before = _gpu_branch_forced, _forced_kernels
     _gpu_branch_forced, _forced_kernels = True, kernels
@@ -65,7 +65,7 @@ def check_not_capturing() -> None:
 
 @cache
 def box_kernels(device: torch.device) -> ModuleType | None:
-    """The NMS and proposal kernels for `device`, or None where torch must take over."""
+    """Return the NMS and proposal kernels for `device`, or None where torch must take over."""
     if device.type != "cuda":
         return cpu if device.type == "cpu" else None
     if fault := cuda_fault(device):
@@ -79,7 +79,7 @@ def cuda_kernels() -> ModuleType:
 
 
 def cuda_fault(device: torch.device) -> str | None:
-    """Why the CUDA kernels cannot be trusted on `device`, with the remedy. None if they pass their check."""
+    """Say why the CUDA kernels cannot be trusted on `device`, with the remedy, or return None if they can."""
     try:
         kernels = cuda_kernels()
     except ModuleNotFoundError:

@@ -10,7 +10,7 @@ from upsnet.errors import InputError
 
 
 def as_int(name: str, value: Any) -> int:
-    """A Python integer for any kind of integer, NumPy's too, which torch's operators do not all take."""
+    """Convert any integer to Python's. That includes NumPy's, which torch's operators do not all take."""
     try:
         return value if isinstance(value, torch.SymInt) else operator.index(value)  # type: ignore[return-value]
     except TypeError as error:
@@ -18,7 +18,7 @@ def as_int(name: str, value: Any) -> int:
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
-    """A letter in `shape` stands for any length."""
+    """Refuse a tensor of another shape. A letter in `shape` stands for any length."""
     if not isinstance(tensor, Tensor):
         raise InputError(f"`{name}` must be a torch tensor, not {type(tensor).__name__}.")
     if tensor.ndim != len(shape) or any(

@@ -4,20 +4,73 @@ On first use the kernel must agree on a small case with torch's path, run on the
 large one, once for each kind of card, and the faster is used. `UPSNET_KERNELS` fixes the choice.
 """
 
+import hashlib
+import json
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from types import ModuleType
 from typing import Literal, NamedTuple, get_args
 
 import torch
+import torchvision
 from torch import Tensor
 
 from upsnet.errors import InputError
-from upsnet.nms import backends, timing
+from upsnet.nms import backends
+from upsnet.storage.atomic import write_text
+from upsnet.storage.cache import cache_folder
+from upsnet.storage.integrity import file_checksum, parse_record, with_checksum
+
+_REPEATS = 5
+
+
+class Times(NamedTuple):
+    """In seconds."""
+
+    ours: float
+    torch: float
+
+
+def best_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Return the shortest of some runs, after one that warms up. Other work on the card can only lengthen them."""
+    times = []
+    for _ in range(1 + _REPEATS):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def remembered(subject: tuple[str, ...], kernels: ModuleType, measure: Callable[[], Times | None]) -> Times | None:
+    """Return the times of `subject` under this build and this torch, from the cache or else measured."""
+    key = [*subject, torch.__version__, torchvision.__version__, _checksum(kernels)]
+    path = cache_folder() / "kernels" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
+    try:
+        record = parse_record(path.read_bytes())
+        return Times(float(record["ours"]), float(record["torch"]))
+    except (OSError, ValueError, KeyError) as error:
+        log.debug("%s will be measured: %s", path, error)
+    if (times := measure()) is None:
+        return None
+    try:
+        write_text(path, json.dumps(with_checksum({"format_version": 2, "of": key, **times._asdict()})))
+    except OSError as error:
+        log.info("%s cannot be written (%s), so each start times the kernels anew.", path.parent, error.strerror)
+    return times
+
+
+@cache
+def _checksum(kernels: ModuleType) -> int:
+    return file_checksum(Path(str(kernels.__file__)))
+
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +89,15 @@ class Inputs:
         self.device, self.dtype, self._generator = device, dtype, torch.Generator().manual_seed(0)
 
     def integers(self, stop: int, *shape: int) -> Tensor:
-        """The same on every device."""
+        """Draw integers below `stop`, which are the same on every device."""
         return torch.randint(stop, shape, generator=self._generator, dtype=torch.int16).to(self.device).long()
 
     def floats(self, *shape: int) -> Tensor:
-        """Sixteenths from -2 to 2, in the trial's type."""
+        """Draw sixteenths from -2 to 2, in the trial's type."""
         return self.integers(65, *shape).to(self.dtype).sub_(32).div_(16)
 
     def maps(self, images: int, channels: int, height: int, width: int) -> Tensor:
-        """`floats` as [B, C, H, W], with channels last."""
+        """Draw `floats` as [B, C, H, W], with channels last."""
         return self.floats(images, height, width, channels).permute(0, 3, 1, 2)
 
 
@@ -55,7 +108,7 @@ class Trial(NamedTuple):
     by_torch: Callable[[], Sequence[Tensor]]
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     ours: bool
     reason: str
     faulty: bool = False
@@ -74,7 +127,7 @@ class Choice:
         CHOICES[self.name] = self
 
     def takes_kernel(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether input of this kind goes to our kernels, on any device."""
+        """Check whether input of this kind goes to our kernels, on any device."""
         if backends.takes_cpu_kernel(device, dtype):
             return True
         if dtype not in DTYPES:
@@ -85,9 +138,9 @@ class Choice:
             return False
         return _wins(self.name, device, dtype)
 
-    def verdict(self, device: torch.device, dtype: torch.dtype) -> Verdict:
-        """Which path a card takes, and why. The first call does the work."""
-        return _verdict(self, device, dtype, fixed_path(self.name), self.precision(dtype))
+    def decision(self, device: torch.device, dtype: torch.dtype) -> Decision:
+        """Decide which path a card takes, and why. The first call does the work."""
+        return _decision(self, device, dtype, fixed_path(self.name), self.precision(dtype))
 
     def precision(self, dtype: torch.dtype) -> str:
         is_tf32 = self.multiplies and dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -102,16 +155,16 @@ class Choice:
                 return False
         return True
 
-    def seconds(self, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> timing.Times | None:
-        """None if torch's path does not run, as when it has no deterministic form, or if memory is short."""
+    def seconds(self, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> Times | None:
+        """Time both paths. Return None if memory is short, or if torch's does not run, as under determinism."""
         try:
             trial = self.trial(Inputs(device, dtype), True)
-            ours = timing.best_seconds(partial(trial.by_kernels, kernels), device)
+            ours = best_seconds(partial(trial.by_kernels, kernels), device)
         except torch.OutOfMemoryError as error:
             log.debug("`%s` could not be timed: %s", self.name, error)
             return None
         try:
-            return timing.Times(ours, timing.best_seconds(trial.by_torch, device))
+            return Times(ours, best_seconds(trial.by_torch, device))
         except RuntimeError as error:
             log.debug("Torch's path of `%s` could not be timed: %s", self.name, error)
             return None
@@ -121,12 +174,12 @@ CHOICES: dict[Name, Choice] = {}  # of the operators that have been imported
 
 
 def gradients(output: Tensor, grad: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
-    """For a trial's torch path: its output, and then the leaves' gradients."""
+    """Return the output of a trial's torch path, and then the leaves' gradients."""
     return [output.detach(), *torch.autograd.grad(output, leaves, grad.to(output.dtype))]
 
 
 def fixed_path(name: Name) -> str:
-    """What the setting says of an operator, as in `torch` or `ours,fusion=auto`. Later entries count."""
+    """Read an operator's path from the setting, as in `torch` or `ours,fusion=auto`. Later entries count."""
     path = "auto"
     for entry in filter(None, os.environ.get(SETTING, "").split(",")):
         operator, _, value = (part.strip() for part in entry.rpartition("="))
@@ -143,39 +196,39 @@ def fixed_path(name: Name) -> str:
 def _wins(name: Name, device: torch.device, dtype: torch.dtype) -> bool:
     if not torch.cuda.device_count():  # a tensor that only pretends to be on a card
         return False
-    verdict = CHOICES[name].verdict(device, dtype)
-    if verdict.faulty:
-        backends.warn_once(f"{verdict.reason} Until then `{name}` uses a slower torch path.")
-    return verdict.ours
+    decision = CHOICES[name].decision(device, dtype)
+    if decision.faulty:
+        backends.warn_once(f"{decision.reason} Until then `{name}` uses a slower torch path.")
+    return decision.ours
 
 
 @cache
-def _verdict(choice: Choice, device: torch.device, dtype: torch.dtype, path: str, precision: str) -> Verdict:
+def _decision(choice: Choice, device: torch.device, dtype: torch.dtype, path: str, precision: str) -> Decision:
     if path == "torch":
-        return Verdict(False, f"set by {SETTING}")
+        return Decision(False, f"set by {SETTING}")
     backends.check_not_capturing()
     # A new thread has none of the caller's modes, such as autocast or no_grad.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_judge, choice, device, dtype, path, precision).result()
 
 
-def _judge(choice: Choice, device: torch.device, dtype: torch.dtype, path: str, precision: str) -> Verdict:
+def _judge(choice: Choice, device: torch.device, dtype: torch.dtype, path: str, precision: str) -> Decision:
     if (kernels := backends.box_kernels(device)) is None:  # it has said why
-        return Verdict(False, "the CUDA kernels are not in use")
+        return Decision(False, "the CUDA kernels are not in use")
     card = torch.cuda.get_device_name(device)
     subject, remedy = f"upsnet's `{choice.name}` kernel", "Report it, with `upsnet doctor`'s output."
     try:
         with backends.on_card(device) as place:
             if not choice.is_right(kernels, place, dtype):
-                return Verdict(False, f"{subject} gives wrong results in {precision} on the {card}. {remedy}", True)
+                return Decision(False, f"{subject} gives wrong results in {precision} on the {card}. {remedy}", True)
             if path == "ours":
-                return Verdict(True, f"set by {SETTING}")
+                return Decision(True, f"set by {SETTING}")
             measure = partial(choice.seconds, kernels, place, dtype)
-            times = timing.remembered((card, choice.name, precision), kernels, measure)
+            times = remembered((card, choice.name, precision), kernels, measure)
     except torch.OutOfMemoryError:
         raise  # no fault of the kernel
     except RuntimeError as error:
-        return Verdict(False, f"{subject} does not run in {precision} on the {card} ({error}). {remedy}", True)
+        return Decision(False, f"{subject} does not run in {precision} on the {card} ({error}). {remedy}", True)
     if times is None:  # ours has passed its check, and needs less memory
-        return Verdict(True, "the two paths could not be timed")
-    return Verdict(times.ours <= times.torch, f"{1e3 * times.ours:.3g} ms, against {1e3 * times.torch:.3g} for torch")
+        return Decision(True, "the two paths could not be timed")
+    return Decision(times.ours <= times.torch, f"{1e3 * times.ours:.3g} ms, against {1e3 * times.torch:.3g} for torch")

@@ -12,7 +12,7 @@ from upsnet.nms.checks import as_int, check_at_least, check_device, check_shape,
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """Indices of the boxes that no better kept box overlaps by more than `iou_threshold`, best first.
+    """Return the indices of the boxes that no better kept box overlaps by more than `iou_threshold`, best first.
 
     `boxes` is [N, 4], continuous `x1 y1 x2 y2`, and `scores` [N]. Of equal scores the lower index is better.
     A box with a non-finite coordinate or score is never kept. An empty or inverted box overlaps nothing.
@@ -22,7 +22,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 
 def padded_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, limit: int | None = None) -> tuple[Tensor, Tensor]:
-    """`nms` that stops at `limit` boxes (N unless given), and for which the host does not wait.
+    """Run `nms` up to `limit` boxes (N unless given), without making the host wait.
 
     Returns int64 [limit] indices, padded with zeros, and their count as a scalar on the same device.
     """
@@ -36,12 +36,12 @@ def padded_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, limit: int |
 
 
 def cpu_nms(dets: ArrayLike, thresh: float) -> list[int]:
-    """`nms` on [N, 5] rows of `x1 y1 x2 y2 score` in inclusive pixels: a box over pixels 3..5 has `x1=3, x2=5`."""
+    """Run `nms` on [N, 5] rows of `x1 y1 x2 y2 score` in inclusive pixels, where pixels 3..5 are `x1=3, x2=5`."""
     return _inclusive_nms(dets, thresh, torch.device("cpu"))
 
 
 def gpu_nms(dets: ArrayLike, thresh: float, device_id: int = 0) -> list[int]:
-    """`cpu_nms` on a GPU. On a machine with none it warns once and uses the CPU."""
+    """Run `cpu_nms` on a GPU. On a machine with none it warns once and uses the CPU."""
     return _inclusive_nms(dets, thresh, backends.gpu_or_cpu(as_int("device_id", device_id)))
 
 
@@ -58,7 +58,7 @@ def _inclusive_nms(dets: ArrayLike, thresh: float, device: torch.device) -> list
 
 
 def torch_nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """`nms` without our kernels."""
+    """Run `nms` without our kernels."""
     finite = (boxes.isfinite().all(1) & scores.isfinite()).nonzero()[:, 0]
     # Areas of huge boxes overflow float32. Apple's GPUs have nothing wider.
     dtype = torch.float32 if boxes.is_mps else torch.float64

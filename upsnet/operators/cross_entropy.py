@@ -23,7 +23,7 @@ BAND_ELEMENTS = 2**24  # upsampled logits that the torch path holds at a time: 6
 
 
 def upsampled_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The cross-entropy of `logits` [C, h, w], upsampled 4x bilinearly, summed over `labels` [H, W] other than -1.
+    """Sum the cross-entropy of `logits` [C, h, w], upsampled 4x bilinearly, over the `labels` [H, W] other than -1.
 
     The labels cover the top left of the upsampled map: H <= 4h and W <= 4w. The loss is at least float32.
     """
@@ -72,7 +72,7 @@ def _torch_loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Te
 
 
 def _band_loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """`labels` are exactly [4h, 4w]."""
+    """Compute the loss and its gradient for `labels` of exactly [4h, 4w]."""
     batch = logits.unsqueeze(0).contiguous()
     log_shares = F.interpolate(batch, size=labels.shape, mode="bilinear").log_softmax(1)
     labels = labels.view(1, 1, *labels.shape)

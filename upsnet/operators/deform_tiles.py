@@ -24,7 +24,7 @@ def forward(
     stride: list[int],
     padding: list[int],
 ) -> Tensor:
-    """[B, O, h, w] in the input's type. The offsets are float32."""
+    """Convolve into [B, O, h, w] of the input's type. The offsets are float32."""
     output = empty_channels_last(input, (len(input), len(weight), *offset.shape[2:]), input.dtype)
     sampling, filters = (to_kernel(input), to_kernel(offset), (weight.shape[2:], stride, padding)), _rows(weight, input)
     shift = None if bias is None else bias.to(input.dtype)
@@ -46,7 +46,7 @@ def backward(
     stride: list[int],
     padding: list[int],
 ) -> list[Tensor]:
-    """The float32 gradients of the input, the offsets and the weight."""
+    """Return the float32 gradients of the input, the offsets and the weight."""
     grads = [empty_channels_last(tensor, tensor.shape) for tensor in (input, offset, weight)]
     sampling, filters = (to_kernel(input), to_kernel(offset), (weight.shape[2:], stride, padding)), _rows(weight, input)
     grad_input, grad_offset, grad_filters = map(to_kernel, grads)
@@ -63,12 +63,12 @@ def backward(
 
 
 def _rows(weight: Tensor, like: Tensor) -> Tensor:
-    """[O, T C]."""
+    """Flatten the filters to [O, T C]."""
     return to_kernel(weight.to(like.dtype)).flatten(1)
 
 
 def _tiles(output: Tensor, filters: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """For tiles of about equal size: the first pixel, room for the columns [P, T C], and the output's rows [P, O]."""
+    """Yield each tile's first pixel, room for its columns [P, T C], and its rows [P, O] of the output."""
     rows = to_kernel(output).flatten(0, 2)
     if not len(rows):
         return

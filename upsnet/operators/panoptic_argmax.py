@@ -150,7 +150,7 @@ class _Instances:
         return logits
 
     def mask(self, index: int) -> Tensor:
-        """bool, on the instance's whole window."""
+        """Return an instance's bool mask on its whole window."""
         rows, columns = self.windows[index]
         strips = spans(rows.stop - rows.start, max(1, _STRIP_PIXELS // (columns.stop - columns.start)))
         return torch.cat([self.mask_logits(index, _shifted(strip, rows.start), columns) > 0 for strip in strips])
@@ -165,7 +165,7 @@ class _Instances:
 
 
 def _mask_taps(covered: Footprints, axis: int) -> tuple[Taps, list[int]]:
-    """The taps into the masks along x (0) or y (1), end to end, and each instance's offset from pixels to taps."""
+    """Return the taps into all masks along x (0) or y (1), end to end, and each one's offset from pixels to taps."""
     lengths = covered.stop[:, axis] - covered.start[:, axis]
     instance, shifts = torch.repeat_interleave(lengths), lengths.cumsum(0) - covered.stop[:, axis]
     pixel = torch.arange(len(instance), device=instance.device) - shifts[instance]
@@ -177,7 +177,7 @@ def _shifted(span: slice, by: int) -> slice:
 
 
 def _drop_overlaps(instances: _Instances, size: Size, overlap_limit: float) -> list[int]:
-    """Best first, the instances whose masks are neither empty nor too far covered by kept ones of their class."""
+    """List the instances whose masks are neither empty nor too far covered by kept ones of their class."""
     by_class = defaultdict(list)
     for index, own_class in enumerate(instances.classes):
         by_class[own_class].append(index)
@@ -197,7 +197,7 @@ def _drop_overlaps(instances: _Instances, size: Size, overlap_limit: float) -> l
 def _argmax(
     stuff: _Peak, strongest_thing: Tensor, unlabelled: Tensor, terms: Iterable[_Terms], num_stuff: int, zeros: int
 ) -> Tensor:
-    """int64: the winning channel of each pixel of a block, counting void, stuff, and then the `terms`.
+    """Return int64: the winning channel of each pixel of a block, counting void, stuff, and then the `terms`.
 
     `zeros` is the number of the terms if their channels are 0 outside their boxes, and else 0.
     """
@@ -220,7 +220,7 @@ def _argmax(
 
 
 def _trial(inputs: Inputs, large: bool) -> Trial:
-    """The small one has more instances than a block has threads. Sides are 7 times a power of 2, so nothing rounds."""
+    """Make a trial. The small one has more instances than a block has threads, and sides at which nothing rounds."""
     stuff, things, count, size, side = (53, 80, 20, (800, 1333), 56) if large else (2, 3, 300, (45, 70), 7)
     semantic = inputs.maps(1, stuff + things, *(length // SEMANTIC_STRIDE + 1 for length in size))[0].float()
     corners = torch.stack([inputs.integers(length, count) for length in size[::-1]], 1)

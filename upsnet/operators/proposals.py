@@ -3,7 +3,6 @@
 Shapes: B images, L levels, A anchors a cell, H x W cells, P proposals.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,10 +13,10 @@ from upsnet.errors import InputError
 from upsnet.nms import backends, launch
 from upsnet.nms.checks import as_int, check_at_least, check_device, check_shape, check_threshold
 from upsnet.nms.suppression import torch_nms
+from upsnet.operators.boxes import MAX_LOG_GROWTH
 
 # As in lib/common/.
 MAX_LEVELS = 8
-MAX_LOG_GROWTH = math.log(1000 / 16)
 
 
 class Proposals(NamedTuple):

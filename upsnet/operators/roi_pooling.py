@@ -27,7 +27,7 @@ _MAX_COORDINATE = 1e9
 def pyramid_roi_align(
     levels: Sequence[Tensor], boxes: Tensor, image_index: Tensor, size: int, inclusive: bool = False
 ) -> Tensor:
-    """`roi_align` of each box on its level of P2 to P5: `clamp(floor(4 + log2(sqrt(area) / 224)), 2, 5)`."""
+    """Apply `roi_align` to each box on its level of P2 to P5: `clamp(floor(4 + log2(sqrt(area) / 224)), 2, 5)`."""
     if len(levels) != len(PYRAMID_STRIDES):
         raise InputError(f"`levels` must be the four maps P2 to P5, not {len(levels)}.")
     return _roi_align(list(levels), PYRAMID_STRIDES, boxes, image_index, size, inclusive)
@@ -120,7 +120,7 @@ def _spread(
     index: Tensor,
     inclusive: bool,
 ) -> list[Tensor]:
-    """The levels' float32 gradients."""
+    """Return the levels' float32 gradients."""
     grads = _empty_gradients(grad, shapes)
     if kernels is not backends.cpu:  # which clears each row as it comes to it
         torch._foreach_zero_(grads)

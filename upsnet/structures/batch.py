@@ -63,7 +63,7 @@ class Images(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The images of one forward pass."""
+    """The images of one micro-batch."""
 
     images: Images
     targets: list[Target]
@@ -89,7 +89,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Losses:
-    """Scalars of one pass, each a sum over its images, so that dividing by the global batch size gives the mean."""
+    """The scalars of a micro-batch. Each sums over its images, so dividing by the global batch size gives a mean."""
 
     terms: dict[str, Tensor] = field(default_factory=dict)  # weighted losses; training minimises their sum
     stats: dict[str, Tensor] = field(default_factory=dict)  # accuracies and dropped proposals, for the log

@@ -18,19 +18,19 @@ class Measure(NamedTuple):
 
 
 def measure(ids: np.ndarray) -> list[Measure]:
-    """The id, area and box of each segment in an [H, W] map, by id and without void."""
+    """Return the id, area and box of each segment in an [H, W] map, by id and without void."""
     regions = Regions(ids)
     rows = zip(regions.values.tolist(), regions.areas.tolist(), regions.boxes.astype(int).tolist(), strict=True)
     return [Measure(id_, area, tuple(box)) for id_, area, box in rows if id_]
 
 
 def mask_in_box(ids: np.ndarray, id_: int, box: PixelBox) -> np.ndarray:
-    """A segment's pixels within its box: bool [y2 - y1, x2 - x1]."""
+    """Return a segment's pixels within its box: bool [y2 - y1, x2 - x1]."""
     return ids[box[1] : box[3], box[0] : box[2]] == id_
 
 
 def run_lengths(crop: np.ndarray, left: int, top: int, shape: tuple[int, ...]) -> dict[str, Any]:
-    """COCO's compressed RLE of an image that is empty but for a bool crop at (left, top). Only the crop costs time."""
+    """Encode an image that is empty but for a bool crop at (left, top) as COCO's RLE. Only the crop costs time."""
     height, width = shape
     rows, columns = np.nonzero(np.diff(crop, axis=0, prepend=False, append=False))
     changes, repeats = np.unique((left + columns) * height + top + rows, return_counts=True)
@@ -41,13 +41,13 @@ def run_lengths(crop: np.ndarray, left: int, top: int, shape: tuple[int, ...]) -
 
 
 def centroid(mask: np.ndarray) -> tuple[float, float]:
-    """The (x, y) of a bool [H, W] mask's centre of mass. The first pixel's centre is (0.5, 0.5)."""
+    """Return the (x, y) of a bool [H, W] mask's centre of mass. The first pixel's centre is (0.5, 0.5)."""
     x, y = (float(np.average(np.arange(len(sums)), weights=sums)) + 0.5 for sums in (mask.sum(0), mask.sum(1)))
     return x, y
 
 
 def perimeter(mask: np.ndarray) -> float:
-    """The length in pixels of a bool [H, W] mask's outline, holes included, by Crofton's formula in four directions.
+    """Measure a bool [H, W] mask's outline in pixels, holes included, by Crofton's formula in four directions.
 
     Adding up pixel edges would make a circle 27% too long.
     """

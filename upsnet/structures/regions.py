@@ -38,11 +38,11 @@ class Regions:
         return np.ascontiguousarray(sides.T, np.float32)
 
     def sample(self, other: np.ndarray) -> np.ndarray:
-        """[R]: what another map [H, W] holds at one pixel of each region."""
+        """Return [R]: what another map [H, W] holds at one pixel of each region."""
         pixels = np.zeros(len(self.values), np.int64)
         pixels[self._region] = self._starts
         return other.ravel()[pixels]
 
     def relabel(self, new_ids: np.ndarray) -> np.ndarray:
-        """int32 [H, W], with `new_ids[r]` on the pixels of region r."""
+        """Return an int32 [H, W] map with `new_ids[r]` on the pixels of region r."""
         return np.repeat(new_ids.astype(np.int32)[self._region], self._lengths).reshape(self.shape)

@@ -18,8 +18,7 @@ from upsnet.errors import InputError
 from upsnet.model.upsnet.geometry import ANCHOR_STRIDES
 from upsnet.model.upsnet.mask_head import MaskRois
 from upsnet.model.upsnet.network import UPSNet
-from upsnet.operators.anchors import grid_anchors
-from upsnet.operators.boxes import centres, decode, sides
+from upsnet.operators.boxes import centres, decode, grid_anchors, sides
 from upsnet.structures.batch import Images
 from upsnet.weights.convert.mask_rcnn import convert_mask_rcnn
 from upsnet.weights.initial import adopt_conventions, initialise

@@ -73,7 +73,7 @@ class _Axis:
         return self._cuts[index + 1] - self._cuts[index]
 
     def parts(self, index: int) -> Iterator[tuple[int, slice]]:
-        """The blocks that a tile reaches, and its own cells in each."""
+        """Return the blocks that a tile reaches, and its own cells in each."""
         tile = self._tiles[index]
         for block in range(index, len(self._tiles)):
             if self._cuts[block] >= tile.stop:

@@ -22,7 +22,7 @@ class Tiling:
 
     @classmethod
     def over(cls, size: Size, side: int, overlap: float) -> Self:
-        """The fewest evenly spread tiles that share at least the fraction `overlap` of their `side`."""
+        """Return the fewest evenly spread tiles that share at least the fraction `overlap` of their `side`."""
         side += -side % SEMANTIC_STRIDE
         return cls(side, _spread(size[0], side, overlap), _spread(size[1], side, overlap))
 
@@ -41,7 +41,7 @@ class Tiling:
         return [(self.rows[row], self.columns[column]) for row, column in self.places]
 
     def later_neighbours(self) -> list[tuple[int, int]]:
-        """The numbers of each two tiles that overlap, the lower first."""
+        """Return the numbers of each two tiles that overlap, the lower first."""
         numbers = {place: number for number, place in enumerate(self.places)}
         rows, columns = _overlapping(self.rows), _overlapping(self.columns)
         pairs = ((own, numbers[other]) for (r, c), own in numbers.items() for other in product(rows[r], columns[c]))

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self, TypeVar
 
+import numpy as np
+import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -27,7 +29,7 @@ class ParameterGroup(NamedTuple):
 
 
 def default_group(name: str, parameter: Tensor) -> ParameterGroup:
-    """The group of a new layer's parameter: matrices decay, and biases and the scales of norms do not."""
+    """Return the group of a new layer's parameter. Matrices decay; biases and the scales of norms do not."""
     return ParameterGroup(bias=name.endswith("bias"), decays=parameter.ndim > 1)
 
 
@@ -52,11 +54,11 @@ class Backbone(nn.Module):
         super().__init__()
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """[B, image_channels, H, W] -> a map [B, channels, H / stride, W / stride] for each of `strides`."""
+        """Turn [B, image_channels, H, W] images into a map [B, channels, H / stride, W / stride] for each stride."""
         raise NotImplementedError
 
     def train(self, mode: bool = True) -> Self:
-        """As for any module, but batch norm keeps its statistics, and a backbone that is all frozen drops nothing.
+        """Set the mode. Batch norm keeps its statistics, and a backbone that is all frozen has no dropout.
 
         Statistics of a batch would depend on how it is spread over the ranks, and a pass has too few images for them.
         """
@@ -66,11 +68,11 @@ class Backbone(nn.Module):
         return self
 
     def batch_norms(self) -> list[nn.Module]:
-        """The layers that would keep running statistics."""
+        """Return the layers that would keep running statistics."""
         return [layer for layer in self.modules() if isinstance(layer, _NormBase) and layer.track_running_stats]
 
     def pretrained_parts(self) -> Sequence["Backbone"]:
-        """The modules that each load a file of `model.backbone.weights`, which names several with commas."""
+        """Return the modules that each load a file of `model.backbone.weights`, which names several with commas."""
         return [self]
 
     def pretrained_tensors(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -78,12 +80,12 @@ class Backbone(nn.Module):
         return state
 
     def parameter_group(self, name: str, parameter: Tensor) -> ParameterGroup:
-        """How to train a parameter. None goes to Muon by default: a backbone's matrices are too large to repay it."""
+        """Say how to train a parameter. By default none goes to Muon, as a backbone's matrices are too large."""
         return default_group(name, parameter)._replace(pretrained=True)
 
 
 def frozen_layers(config: BackboneConfig, layers: int) -> int:
-    """How many layers `frozen_stages` covers, of a stem and these `layers`: the stem, and then a quarter a stage."""
+    """Count what `frozen_stages` covers of a stem and these `layers`: the stem, and then a quarter for each stage."""
     return config.frozen_stages and 1 + layers * (config.frozen_stages - 1) // 4
 
 
@@ -108,7 +110,7 @@ _BACKBONES: dict[str, type[Backbone]] = {}
 
 
 def register_backbone(name: str) -> Callable[[BackboneClass], BackboneClass]:
-    """A class decorator that makes a `Backbone` available as `model.backbone.name`."""
+    """Return a class decorator that makes a `Backbone` available as `model.backbone.name`."""
 
     def register(backbone: BackboneClass) -> BackboneClass:
         if not issubclass(backbone, Backbone):
@@ -131,3 +133,34 @@ def backbone_class(name: str) -> type[Backbone]:
     if name not in _BACKBONES:
         raise InputError(f"`model.backbone.name` is {name!r}, which is none of: {', '.join(_BACKBONES)}. {ADVICE}")
     return _BACKBONES[name]
+
+
+def seeded_maps(backbone: Backbone, images: Tensor, seeds: Sequence[int]) -> list[Tensor]:
+    """Run a backbone so that each image's dropout depends on its seed alone. Torch's generators stay as they were.
+
+    The images of one call share a generator. So a backbone that is seen to draw gets them one at a time.
+    """
+    if not backbone.draws:
+        maps, backbone.draws = _run(backbone, images, seeds[0])
+        if not backbone.draws or len(seeds) == 1:
+            return maps
+    singly = [_run(backbone, image, seed)[0] for image, seed in zip(images.split(1), seeds, strict=True)]
+    return [torch.cat(level) for level in zip(*singly, strict=True)]
+
+
+def _run(backbone: Backbone, images: Tensor, seed: int) -> tuple[list[Tensor], bool]:
+    """Return the maps under this seed, and whether any random number was drawn. A GPU does not wait for this."""
+    on_gpu = [generator for generator in torch.cuda.default_generators if generator.device == images.device]
+    generators = [torch.default_generator, *on_gpu]
+    found = [generator.get_state() for generator in generators]
+    try:
+        seeded = [_state(generator.manual_seed(seed)) for generator in generators]
+        maps = backbone(images)
+        return maps, seeded != [_state(generator) for generator in generators]
+    finally:
+        for generator, state in zip(generators, found, strict=True):
+            generator.set_state(state)
+
+
+def _state(generator: torch.Generator) -> bytes:
+    return np.from_dlpack(generator.get_state()).tobytes()

@@ -65,7 +65,7 @@ class ResNet(Backbone):
             stage.requires_grad_(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """[B, C, H, W] -> res2 to res5, at strides 4 to 32."""
+        """Turn [B, C, H, W] images into res2 to res5, at strides 4 to 32."""
         # ReLU commutes with the maximum, and has a quarter of the pixels after it.
         features = F.max_pool2d(self.stem(images), 3, stride=2, padding=1).relu_()
         return [features := stage(features) for stage in self.stages]

@@ -129,7 +129,7 @@ class TimmBackbone(Backbone):
 
     @torch.no_grad()
     def _trims_borders(self, image_channels: int) -> bool:
-        """Whether the maps are smaller than their strides say, as Inception's are. Refuses a model of one size."""
+        """Check whether the maps are smaller than their strides say, as Inception's are. Refuse a model of one size."""
         multiple = max(self.size_multiple, *self.strides)
         height, width = (multiple * (-(-96 // multiple) + extra) for extra in (0, 1))
         try:
@@ -156,14 +156,14 @@ def _summary(error: BaseException) -> str:
 
 
 def _any_size_arguments(model: nn.Module) -> dict[str, bool]:
-    """What makes a transformer take other sizes than the one it was trained at."""
+    """Return the arguments that make a transformer take other sizes than the one it was trained at."""
     known = {name for kind in type(model).__mro__ for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
     choices = [{"dynamic_img_size": True}, {"strict_img_size": False}]
     return next((choice for choice in choices if choice.keys() <= known), {})
 
 
 def _pyramid_indices(strides: Sequence[int]) -> list[int]:
-    """The maps to read: the last at each stride of the pyramid, or from a plain transformer, one a quarter."""
+    """Return the maps to read: the last at each stride of the pyramid, or from a plain transformer, one a quarter."""
     if len(set(strides)) == 1:
         return sorted({(len(strides) * quarter - 1) // 4 for quarter in (1, 2, 3, 4)})
     last = {stride: index for index, stride in enumerate(strides) if stride >= LEVEL_STRIDES[0]}
@@ -171,7 +171,7 @@ def _pyramid_indices(strides: Sequence[int]) -> list[int]:
 
 
 def _layer_numbers(net: nn.Module, whole: Any) -> dict[str, int]:
-    """For each parameter of `net`, its layer as timm's layer-wise rates count them: 0 for the stem, then by block."""
+    """Number each parameter's layer as timm's layer-wise rates do: 0 for the stem, and then by block."""
     from timm.models import group_parameters
 
     matcher = whole.group_matcher(coarse=False) if hasattr(whole, "group_matcher") else {}
@@ -182,5 +182,5 @@ def _layer_numbers(net: nn.Module, whole: Any) -> dict[str, int]:
 
 
 def _plain(name: str) -> str:
-    """A parameter's name without what timm's feature extractors change: a prefix, and `stages_0` for `stages.0`."""
+    """Undo what timm's feature extractors change in a parameter's name: a prefix, and `stages_0` for `stages.0`."""
     return re.sub(r"^(model|body)\.", "", name).replace("_", ".")

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from upsnet.config.model import BackboneConfig
 from upsnet.config.section import Count, OneOrMany, Section
 from upsnet.model.backbones.base import Backbone, ParameterGroup, frozen_layers, parse_options
-from upsnet.operators.linear import quick_linear
+from upsnet.operators.cpu_layers import quick_linear
 
 PATCH = 14  # pixels
 TRAINED_GRID = 37  # rows and columns of the position embedding
@@ -49,7 +49,7 @@ class Block(nn.Module):
         self.scale1, self.scale2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[B, N, C] -> [B, N, C]."""
+        """Transform [B, N, C] tokens."""
         query, key, value = self.qkv(self.norm1(tokens)).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
         tokens = tokens.addcmul(self.proj(attended), self.scale1)
@@ -111,7 +111,7 @@ class ViT(Backbone):
         return len(self.blocks) if name.startswith("norm.") else 0
 
     def _positions(self, rows: int, columns: int) -> Tensor:
-        """[rows, columns, C]: the position embedding under bicubic resizing.
+        """Resize the position embedding bicubically to [rows, columns, C].
 
         The resizing is two matrix products, whose gradient is the same in every run on a GPU too.
         """
@@ -123,7 +123,7 @@ class ViT(Backbone):
 
 
 def bicubic_weights(old: int, size: int, antialias: bool, device: torch.device) -> Tensor:
-    """[size, old]: the matrix of `F.interpolate(mode="bicubic")` along an axis, in operators that all runtimes have."""
+    """Build the [size, old] matrix of bicubic `F.interpolate` along an axis, from operators that all runtimes have."""
     a, margin = (-0.5, 0) if antialias else (-0.75, 2)  # taps in the margin repeat the border
     taps = torch.arange(-margin, old + margin, device=device)
     spacing = torch.full((1,), float(old), device=device) / size

@@ -57,7 +57,7 @@ class BalancedRPN(RPN):
         return Losses(terms)
 
     def mine(self, anchors: Tensor, target: Target, objectness: Tensor) -> tuple[Picks, Tensor, Tensor]:
-        """The anchors in one image's loss, their objects' boxes [S, 4], and their weights [S].
+        """Return the anchors in one image's loss, their objects' boxes [S, 4], and their weights [S].
 
         A quarter of the slots go to the negatives with the highest [M] `objectness`: random ones are nearly all easy.
         """
@@ -79,7 +79,7 @@ class BalancedRPN(RPN):
 
 class BalancedBoxHead(BoxHead):
     def losses(self, pyramid: Pyramid, rois: Rois, targets: list[Target]) -> Losses:
-        """Cross-entropy towards a score that rises with the region's IoU, and GIoU of its refined box."""
+        """Compute the cross-entropy towards a score that rises with the region's IoU, and GIoU of its refined box."""
         logits, deltas = self(pyramid, rois.boxes)
         overlap, _ = paired_iou(rois.boxes, rois.object_boxes)
         low, high = QUALITY_IOUS
@@ -102,7 +102,7 @@ class BalancedBoxHead(BoxHead):
         return torch.cat([target.boxes, decode(noise, boxes, (1 / SHIFT_STD, 1 / GROWTH_STD))])
 
     def _priorities(self, target: Target, objects: Tensor, positive: Tensor) -> Tensor:
-        """Each positive region arrives after an exponential wait, at a rate of its share of its object's weight."""
+        """Draw positive regions by an exponential wait, whose rate is the region's share of its object's weight."""
         rates = _shares(target, objects, positive).where(positive, 1)
         return (_uniform(len(objects), target, "rois").log() / rates).argsort(stable=True).argsort()
 
@@ -117,7 +117,7 @@ def paired_iou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _owners(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """int64 [M]: the object that each anchor is given to, or -1. Of several, it goes to the last.
+    """Return int64 [M]: the object that each anchor is given to, or -1. Of several, it goes to the last.
 
     All anchors that hold a small object overlap it equally, so the distance between the centres counts too.
     """
@@ -139,17 +139,17 @@ def _object_weights(target: Target) -> Tensor:
 
 
 def _shares(target: Target, objects: Tensor, positive: Tensor) -> Tensor:
-    """[M]: the weight of each one's object, over the number of that object's positive matches."""
+    """Divide the weight of each match's object by the number of that object's positive matches, giving [M]."""
     counts = objects.new_zeros(len(target.boxes) + 1).index_add(0, objects, positive.long())
     return rows(_object_weights(target), objects) / counts[objects].clamp(min=1)
 
 
 def _with_mean_one(weights: Tensor, positive: Tensor) -> Tensor:
-    """[B, S] weights, scaled to a mean of 1 over each image's positives; 1 for the rest."""
+    """Scale [B, S] weights to a mean of 1 over each image's positives. The rest get 1."""
     total = weights.where(positive, 0).sum(1, keepdim=True).clamp(min=_TINY)
     return torch.where(positive, weights * positive.sum(1, keepdim=True) / total, 1)
 
 
 def _uniform(count: int, target: Target, purpose: str) -> Tensor:
-    """float32 [count], strictly between 0 and 1."""
+    """Draw float32 [count] numbers strictly between 0 and 1."""
     return (random_keys(count, target.seed, purpose, target.boxes.device) / _KEYS).clamp(_TINY, 1 - _TINY)

@@ -25,7 +25,7 @@ from upsnet.model.upsnet.sampling import (
 from upsnet.nms import padded_nms
 from upsnet.operators import Proposals
 from upsnet.operators.boxes import area, clip, decode, encode
-from upsnet.operators.linear import quick_linear
+from upsnet.operators.cpu_layers import quick_linear
 from upsnet.structures.batch import Losses, Target
 
 ROI_SIZE = 7
@@ -77,7 +77,7 @@ class BoxHead(nn.Module):
         )
 
     def forward(self, pyramid: Pyramid, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, R, 4] boxes -> logits [B, R, 1 + T], background first, and deltas [B, R, T, 4]."""
+        """Turn [B, R, 4] boxes into logits [B, R, 1 + T], background first, and deltas [B, R, T, 4]."""
         images, regions = boxes.shape[:2]
         image = torch.arange(images, device=boxes.device)[:, None].expand(-1, regions).flatten()
         features = pyramid.crop(boxes.flatten(0, 1), image, ROI_SIZE)
@@ -111,7 +111,7 @@ class BoxHead(nn.Module):
         return Rois(*map(torch.stack, zip(*images, strict=True)))
 
     def losses(self, pyramid: Pyramid, rois: Rois, targets: list[Target]) -> Losses:
-        """Cross-entropy over the sampled regions, and smooth L1 on the foreground's deltas for its own class."""
+        """Compute the cross-entropy of the sampled regions, and smooth L1 on the foreground's own deltas."""
         logits, deltas = self(pyramid, rois.boxes)
         labels = (rois.things + 1) * rois.foreground
         cross_entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
@@ -138,21 +138,21 @@ class BoxHead(nn.Module):
         return Candidates(F.pad(boxes, (0, 0, 0, 0, 0, slots - regions)), F.pad(scores, (0, 0, 0, slots - regions)))
 
     def _from_labels(self, target: Target) -> Tensor:
-        """The regions that join the proposals, starting with the labelled boxes themselves."""
+        """Return the regions that join the proposals, starting with the labelled boxes themselves."""
         return target.boxes
 
     def _priorities(self, target: Target, objects: Tensor, positive: Tensor) -> Tensor:
-        """int64 [R]: regions with higher keys are drawn first. Each overlaps one of `objects` [R] most."""
+        """Return int64 [R] keys; higher ones are drawn first. Each region overlaps its one of `objects` [R] most."""
         return random_keys(len(objects), target.seed, "rois", objects.device)
 
 
 def of_class(deltas: Tensor, things: Tensor) -> Tensor:
-    """[B, R, T, 4] -> [B, R, 4]: each region's deltas for its one of [B, R] things."""
+    """Pick each region's [B, R, 4] deltas out of [B, R, T, 4], for its class among the [B, R] `things`."""
     return deltas.gather(2, things[:, :, None, None].expand(-1, -1, 1, 4))[:, :, 0]
 
 
 def accuracy(logits: Tensor, rois: Rois) -> Losses:
-    """The fraction of each image's regions whose class, or background, has the highest of [B, S, 1 + T] logits."""
+    """Measure how many of each image's regions get their class, or background, from [B, S, 1 + T] logits."""
     is_right = logits.argmax(2) == (rois.things + 1) * rois.foreground
     return Losses(stats={"rcnn_accuracy": sum_of_means(is_right.float(), rois.used, over=rois.used)})
 

@@ -32,7 +32,7 @@ class FPN(nn.Module):
             self.context = initialised(nn.Linear(channels[-1], config.channels), kaiming_uniform)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        """The backbone's maps -> P2 to P5, each [B, C, H / stride, W / stride]."""
+        """Turn the backbone's maps into P2 to P5, each [B, C, H / stride, W / stride]."""
         merged = self._lateral(maps, -1)
         if self.context is not None:
             merged = merged + self.context(maps[-1].mean((2, 3)))[:, :, None, None]
@@ -43,7 +43,7 @@ class FPN(nn.Module):
         return levels
 
     def _add_upsampled(self, fine: Tensor, coarse: Tensor) -> Tensor:
-        """In place. At inference, broadcasting spares a whole map; a backward pass or a trace would pay for it."""
+        """Add the coarser map in place. Broadcasting spares a map at inference, but would slow training or a trace."""
         if self.upsampling != "nearest" or torch.is_grad_enabled() or torch.jit.is_tracing():
             return fine.add_(F.interpolate(coarse, scale_factor=2.0, mode=self.upsampling))
         fine.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).add_(coarse[:, :, :, None, :, None])
@@ -59,7 +59,7 @@ class FPN(nn.Module):
 
 
 def _sources(strides: Sequence[int]) -> list[int]:
-    """For each level, the backbone's map that feeds it: its own if there are four, or else the nearest in stride."""
+    """Choose the backbone's map for each level: its own if there are four, or else the nearest in stride."""
     if len(strides) == len(LEVEL_STRIDES):
         return list(range(len(strides)))
     distances = [[abs(math.log(stride / level)) for stride in strides] for level in LEVEL_STRIDES]

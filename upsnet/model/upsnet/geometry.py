@@ -40,7 +40,7 @@ class Geometry:
         return F.pad(pixels, (0, 0, 0, width - pixels.shape[2], 0, height - pixels.shape[1]))
 
     def crop_logits(self, logits: Tensor, boxes: Tensor, size: int) -> Tensor:
-        """RoIAlign on one image's semantic logits [K, H / 4, W / 4], giving [R, K, size, size]."""
+        """Apply RoIAlign to one image's semantic logits [K, H / 4, W / 4], giving [R, K, size, size]."""
         image = torch.zeros(len(boxes), dtype=torch.long, device=boxes.device)
         return roi_align(logits[None], boxes, image, size, SEMANTIC_STRIDE, self.inclusive_boxes)
 
@@ -52,11 +52,11 @@ class Pyramid(NamedTuple):
     geometry: Geometry
 
     def with_p6(self) -> list[Tensor]:
-        """The levels at `ANCHOR_STRIDES`. P6 is every second pixel of P5."""
+        """Return the levels at `ANCHOR_STRIDES`. P6 is every second pixel of P5."""
         return [*self.levels, self.levels[-1][:, :, ::2, ::2]]
 
     def crop(self, boxes: Tensor, image_index: Tensor, size: int) -> Tensor:
-        """RoIAlign of [R, 4] boxes in the images [R], each on the level that suits its area: [R, C, size, size]."""
+        """Crop [R, C, size, size] from the [R, 4] boxes of the images [R], each on the level that suits its area."""
         return pyramid_roi_align(self.levels, boxes, image_index, size, self.geometry.inclusive_boxes)
 
 
@@ -73,5 +73,5 @@ def bilinear(read: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, hei
 
 
 def nearest(values: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """The pixels of an [H, W] map that hold positions that broadcast together."""
+    """Return the pixels of an [H, W] map that hold positions that broadcast together."""
     return values[y.long().clamp(0, values.shape[0] - 1), x.long().clamp(0, values.shape[1] - 1)]

@@ -13,9 +13,9 @@ from upsnet.model.layers import Conv, Norm, initialised, kaiming_normal
 from upsnet.model.upsnet.box_head import Rois
 from upsnet.model.upsnet.geometry import Pyramid, bilinear
 from upsnet.model.upsnet.sampling import slots_to_compute
-from upsnet.operators import pointwise
+from upsnet.operators import cpu_layers
 from upsnet.operators.boxes import bin_centres
-from upsnet.operators.linear import quick_linear
+from upsnet.operators.cpu_layers import quick_linear
 from upsnet.structures.batch import Losses, Target
 from upsnet.structures.masks import MASK_SIZE, Footprints
 
@@ -38,11 +38,11 @@ class Upsample(nn.ConvTranspose2d):
         initialised(self, kaiming_normal)
 
     def forward(self, features: Tensor) -> Tensor:  # type: ignore[override]
-        """[R, C, 14, 14] -> [R x 14 x 14, 4 x outputs]: the four pixels that each one becomes, not yet in place."""
+        """Turn [R, C, 14, 14] into [R x 14 x 14, 4 x outputs]: four pixels for each, which are not yet in place."""
         assert self.bias is not None
         weight, bias = self.weight.permute(2, 3, 1, 0).flatten(0, 2), self.bias.repeat(4)
-        if pointwise.is_faster(features, weight, bias):
-            return pointwise.conv1x1(features, weight, bias).permute(0, 2, 3, 1).flatten(0, 2)
+        if cpu_layers.prefers_conv1x1(features, weight, bias):
+            return cpu_layers.conv1x1(features, weight, bias).permute(0, 2, 3, 1).flatten(0, 2)
         with quick_linear(features):
             return F.linear(features.permute(0, 2, 3, 1).flatten(0, 2), weight, bias)
 
@@ -55,7 +55,7 @@ class OwnClassLogits(nn.Conv2d):
         initialised(self, kaiming_normal)
 
     def forward(self, hidden: Tensor, things: Tensor) -> Tensor:  # type: ignore[override]
-        """`Upsample`'s output -> float32 [R, 28, 28]. Putting the pixels in place last moves one channel, not C."""
+        """Turn `Upsample`'s output into float32 [R, 28, 28]. Placing the pixels last moves one channel, not C."""
         assert self.bias is not None
         hidden = hidden.view(things.shape[0], MASK_SIZE**2, self.in_channels)
         own = self.weight.flatten(1).index_select(0, things)
@@ -83,7 +83,7 @@ class MaskHead(nn.Module):
         self.logits = SharedLogits(config.channels) if agnostic else OwnClassLogits(config.channels, num_things)
 
     def forward(self, pyramid: Pyramid, groups: list[MaskRois]) -> tuple[Tensor, ...]:
-        """For each group, the [R, 28, 28] logits of each region's own class. All groups run as one batch."""
+        """Return each group's [R, 28, 28] logits of each region's own class. All groups run as one batch."""
         boxes, things = torch.cat([group.boxes for group in groups]), torch.cat([group.things for group in groups])
         image = torch.cat([torch.full_like(group.things, group.image) for group in groups])
         features = pyramid.crop(boxes, image, ROI_SIZE)
@@ -96,7 +96,7 @@ class MaskHead(nn.Module):
         return [self.logits]
 
     def fill_slots(self, pyramid: Pyramid, boxes: Tensor, things: Tensor, counts: Tensor) -> Tensor:
-        """[B, D, 28, 28] logits for slots of [B, D, 4] boxes. Beyond the first `counts` [B] they mean nothing."""
+        """Return [B, D, 28, 28] logits for slots of [B, D, 4] boxes. Only the first `counts` [B] mean anything."""
         slots = boxes.shape[1]
         groups = [MaskRois(i, boxes[i, :n], things[i, :n]) for i, n in enumerate(slots_to_compute(counts, slots))]
         return torch.stack([F.pad(masks, (0, 0, 0, 0, 0, slots - masks.shape[0])) for masks in self(pyramid, groups)])
@@ -114,7 +114,7 @@ def logits_at(masks: Tensor, covered: Footprints, instance: Tensor, pixels: Tens
 
 
 def mask_losses(masks: Sequence[Tensor], rois: Rois, targets: Sequence[Target]) -> Losses:
-    """Mean binary cross-entropy of each image's [R, 28, 28] logits, which are for its first R regions."""
+    """Compute the mean binary cross-entropy of each image's [R, 28, 28] logits, which are for its first R regions."""
     images = zip(masks, rois.boxes, rois.objects, targets, strict=True)
     return Losses({"mask_loss": reduce(torch.add, (_image_loss(*image) for image in images))})
 

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from upsnet.config import ModelConfig, TestConfig
 from upsnet.errors import InputError
-from upsnet.model.backbones.base import ParameterGroup, backbone_class, default_group
-from upsnet.model.backbones.dropout import seeded_maps
+from upsnet.model.backbones.base import ParameterGroup, backbone_class, default_group, seeded_maps
 from upsnet.model.interface import PanopticModel
 from upsnet.model.upsnet.balanced import BalancedBoxHead, BalancedRPN
 from upsnet.model.upsnet.box_head import BoxHead, Candidates, best_candidates
@@ -167,7 +166,7 @@ class UPSNet(PanopticModel):
         return Detections(boxes, scores, things + self.categories.num_stuff, masks)
 
     def _widened_stem(self) -> nn.Parameter | None:
-        """The first convolution's weight, where images have over three channels.
+        """Return the first convolution's weight, where images have over three channels.
 
         It trains as a new layer, even in a frozen backbone: weights made for three channels cannot tell more apart.
         """

@@ -54,7 +54,7 @@ def panoptic_losses(
     categories: Categories,
     config: PanopticHeadConfig,
 ) -> Losses:
-    """The weighted loss and the accuracy, summed over the images. Each sequence has an entry for each image."""
+    """Sum the weighted loss and the accuracy over the images. Each sequence has an entry for each image."""
     images = zip(semantic, masks, instances, pairs, targets, strict=True)
     losses, accuracies = map(torch.stack, zip(*(_image_loss(*image, categories) for image in images), strict=True))
     return Losses({"panoptic_loss": (config.loss_weight * losses).sum()}, {"panoptic_accuracy": accuracies.sum()})
@@ -63,7 +63,7 @@ def panoptic_losses(
 def _image_loss(
     semantic: Tensor, masks: Tensor, instances: Instances, pairs: int, target: Target, categories: Categories
 ) -> tuple[Tensor, Tensor]:
-    """The loss and the accuracy of one image.
+    """Return the loss and the accuracy of one image.
 
     `semantic` is [K, H / 4, W / 4], `masks` are the N instances', and `pairs` is the footprints' total area.
     """
@@ -101,13 +101,13 @@ def _image_loss(
 
 
 def _centres(side: int, device: torch.device) -> Tensor:
-    """The pixel at the centre of each cell along one side of an image, or else its last."""
+    """Return the pixel at the centre of each cell along one side of an image, or else its last."""
     half = SEMANTIC_STRIDE // 2
     return torch.arange(half, side + half, SEMANTIC_STRIDE, device=device).clamp_(max=side - 1)
 
 
 def _enumerate(covered: Footprints, pairs: int) -> tuple[Tensor, Tensor]:
-    """The instance [Q] of every pair, and its pixel [Q, 2] as x and y."""
+    """Return the instance [Q] of every pair, and its pixel [Q, 2] as x and y."""
     widths, heights = (covered.stop - covered.start).unbind(1)
     areas = widths * heights
     ends = areas.cumsum(0)

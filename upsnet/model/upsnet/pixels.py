@@ -31,7 +31,7 @@ class Normalise(nn.Module):
         self.register_buffer("ranges", ranges, persistent=False)
 
     def forward(self, pixels: Tensor, sizes: Tensor) -> Tensor:
-        """[B, H, W, C] pixels -> float32 [B, C, H, W], channels-last, with zeros beyond each of the [B, 2] sizes."""
+        """Turn [B, H, W, C] pixels into float32 [B, C, H, W], with zeros beyond each of the [B, 2] sizes."""
         values = pixels.permute(0, 3, 1, 2)  # only a view here, but an exported graph is far quicker in this order
         if self.ranges is not None:
             low, high = self.ranges[:, :, None, None].unbind(1)

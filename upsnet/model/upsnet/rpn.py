@@ -15,8 +15,7 @@ from upsnet.model.layers import Conv, normal
 from upsnet.model.upsnet.geometry import ANCHOR_STRIDES, Pyramid
 from upsnet.model.upsnet.sampling import Picks, lies_on, match, pick, random_keys, rows, sum_of_means
 from upsnet.operators import Proposals, pyramid_proposal
-from upsnet.operators.anchors import anchor_shapes, grid_anchors
-from upsnet.operators.boxes import centres, encode
+from upsnet.operators.boxes import anchor_shapes, centres, encode, grid_anchors
 from upsnet.structures.batch import Losses, Target
 
 POSITIVE_IOU, NEGATIVE_IOU = 0.7, 0.3
@@ -51,7 +50,7 @@ class RPN(nn.Module):
         self.register_buffer("shapes", shapes, persistent=False)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, C, H, W] -> objectness logits [B, A, H, W] and deltas [B, 4A, H, W]. Patches give [B, S, A or 4A]."""
+        """Return a map's objectness logits [B, A, H, W] and deltas [B, 4A, H, W]. Patches give [B, S, A or 4A]."""
         hidden = self.conv(features).relu_()
         return self.objectness(hidden).float(), self.deltas(hidden).float()
 
@@ -64,7 +63,7 @@ class RPN(nn.Module):
         return Dense(list(logits), list(deltas))
 
     def propose(self, pyramid: Pyramid, sizes: Tensor, count: int, dense: Dense | None = None) -> Proposals:
-        """The best `count` boxes of each image, clipped to its (height, width) of [B, 2] sizes."""
+        """Return the best `count` boxes of each image, clipped to its (height, width) of [B, 2] sizes."""
         logits, deltas = dense or self.dense(pyramid)
         return pyramid_proposal(
             logits,
@@ -93,7 +92,7 @@ class RPN(nn.Module):
         return Losses(terms)
 
     def sample(self, anchors: Tensor, target: Target) -> tuple[Picks, Tensor]:
-        """The anchors in one image's loss, and the [S, 4] deltas that they should predict."""
+        """Return the anchors in one image's loss, and the [S, 4] deltas that they should predict."""
         inside = self._inside(anchors, target)
         matches = match(target.boxes, anchors * inside[:, None])  # an emptied anchor matches nothing
         positive = (matches.iou >= POSITIVE_IOU) | matches.is_best
@@ -108,13 +107,13 @@ class RPN(nn.Module):
         return grid_anchors(self.shapes, [(level.shape[2], level.shape[3]) for level in levels], ANCHOR_STRIDES)
 
     def _inside(self, anchors: Tensor, target: Target) -> Tensor:
-        """Which anchors may be sampled. One centred on the padding never is, whatever the setting."""
+        """Mark the anchors that may be sampled. One centred on the padding never is, whatever the setting."""
         height, width = target.ids.shape
         x1, y1, x2, y2 = (anchors if self.config.ignore_border_anchors else centres(anchors).repeat(1, 2)).unbind(1)
         return (x1 >= 0) & (y1 >= 0) & (x2 <= width) & (y2 <= height)
 
     def _at_anchors(self, levels: list[Tensor], index: Tensor) -> tuple[Tensor, Tensor]:
-        """The head's logits [B, S] and deltas [B, S, 4] at [B, S] anchors.
+        """Return the head's logits [B, S] and deltas [B, S, 4] at [B, S] anchors.
 
         Running the head again on their 3x3 patches spares a backward pass over the whole pyramid.
         """
@@ -126,13 +125,13 @@ class RPN(nn.Module):
 
 
 def proposal_stats(proposals: Proposals) -> Losses:
-    """How many candidates were dropped as unusable. A diverging model shows here first."""
+    """Count the candidates that were dropped as unusable. A diverging model shows here first."""
     dropped = {"non_finite_proposals": proposals.non_finite, "degenerate_proposals": proposals.degenerate}
     return Losses(stats={name: counts.sum().float() for name, counts in dropped.items()})
 
 
 def _patches(levels: list[Tensor], cells: Tensor) -> Tensor:
-    """[B, S, 9C]: the zero-padded 3x3 neighbourhoods of [B, S] cells, which are numbered through all levels."""
+    """Return [B, S, 9C]: the zero-padded 3x3 neighbourhoods of [B, S] cells, which are numbered through all levels."""
     grids = np.array([level.shape[2:] for level in levels])
     counts, taps = grids.prod(1), np.arange(9)
     constants = [counts.cumsum(), np.vstack([counts.cumsum() - counts, *grids.T]), np.stack([taps // 3, taps % 3]) - 1]

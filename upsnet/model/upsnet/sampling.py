@@ -51,22 +51,22 @@ def match(objects: Tensor, candidates: Tensor) -> Matches:
 
 
 def lies_inside(crowds: Tensor, candidates: Tensor) -> Tensor:
-    """bool [M]: whether each of [M, 4] candidates lies mostly inside one of [N, 4] boxes."""
+    """Check whether each of [M, 4] candidates lies mostly inside one of [N, 4] boxes."""
     return (intersection(crowds, candidates) > _INSIDE * area(candidates)).any(0)
 
 
 def lies_on(objects: Tensor, candidates: Tensor, min_iou: float) -> Tensor:
-    """bool [M]: whether each candidate lies mostly inside an object's box, or overlaps it by `min_iou`."""
+    """Check whether each of M candidates lies mostly inside an object's box, or overlaps it by `min_iou`."""
     return lies_inside(objects, candidates) | (match(objects, candidates).iou >= min_iou)
 
 
 def rows(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]`, or zeros from an empty table: an image with no objects still has slots to fill."""
+    """Return `table[index]`, or zeros from an empty table: an image with no objects still has slots to fill."""
     return table[index] if len(table) else table.new_zeros(len(index), *table.shape[1:])
 
 
 def random_keys(count: int, seed: int, purpose: str, device: torch.device) -> Tensor:
-    """int64 [count]: distinct, non-negative and in random order.
+    """Draw `count` distinct, non-negative int64 keys in random order.
 
     A hash rather than a generator, so that every device draws the same and there is no state to checkpoint.
     """
@@ -99,7 +99,7 @@ def sum_of_means(values: Tensor, counted: Tensor, over: Tensor) -> Tensor:
 
 
 def slots_to_compute(counts: Tensor, slots: int) -> list[int]:
-    """For each image, how many of its slots to work on, of which the first `counts` [B] are filled.
+    """Decide how many of each image's slots to work on, of which the first `counts` [B] are filled.
 
     A CPU reads the counts for free and skips the empty slots, and so does an exported graph. A GPU would wait for
     them, and a compiled graph would depend on them, so those work on all.

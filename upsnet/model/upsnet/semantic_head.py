@@ -32,7 +32,7 @@ class PyramidLogits(nn.Conv2d):
         initialised(self, normal(0.01))
 
     def forward(self, levels: list[Tensor]) -> Tensor:  # type: ignore[override]
-        """[B, C, H / stride, W / stride] for each level -> float32 [B, K, H / 4, W / 4]."""
+        """Turn each level's [B, C, H / stride, W / stride] into float32 [B, K, H / 4, W / 4]."""
         weights = self.weight.chunk(len(levels), 1)
         logits = F.conv2d(levels[0], weights[0], self.bias).float()
         for features, weight, stride in zip(levels[1:], weights[1:], LEVEL_STRIDES[1:], strict=True):
@@ -50,7 +50,7 @@ class SemanticHead(nn.Module):
         self.logits = PyramidLogits(config.channels[-1], num_classes)
 
     def forward(self, pyramid: Pyramid) -> Tensor:
-        """float32 logits [B, K, H / 4, W / 4], from one stack of deformable convolutions that all levels share."""
+        """Return float32 logits [B, K, H / 4, W / 4]. All levels share one stack of deformable convolutions."""
         levels = []
         for features in pyramid.levels:
             for conv in self.convs:
@@ -62,7 +62,7 @@ class SemanticHead(nn.Module):
         return [self.logits, *(conv.get_submodule("offset") for conv in self.convs)]
 
     def losses(self, logits: Sequence[Tensor], targets: Sequence[Target], geometry: Geometry) -> Losses:
-        """The weighted losses of each image's [K, H / 4, W / 4] logits, over its pixels, its boxes and its classes."""
+        """Compute the weighted losses of each image's [K, H / 4, W / 4] logits, over its pixels, boxes and classes."""
         weight, whole, in_boxes, dice = self.config.loss_weight, [], [], []
         for image, target in zip(logits, targets, strict=True):
             labels = target.classes.index_select(0, target.ids.flatten()).view_as(target.ids)
@@ -76,14 +76,14 @@ class SemanticHead(nn.Module):
 
 
 def _roi_loss(logits: Tensor, labels: Tensor, boxes: Tensor, geometry: Geometry) -> Tensor:
-    """Mean cross-entropy on a 28x28 crop of each labelled box, so that small objects count as much as large ones."""
+    """Average the cross-entropy on a 28x28 crop of each labelled box, so that small and large objects count alike."""
     pixels = geometry.crop_logits(logits, boxes, CROP_SIZE).permute(0, 2, 3, 1).flatten(0, 2).float()
     wanted = nearest(labels, *bin_centres(boxes, CROP_SIZE)).flatten()
     return F.cross_entropy(pixels, wanted, ignore_index=VOID, reduction="sum") / max(1, len(wanted))
 
 
 def _dice_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The mean of `1 - 2 |p y| / (|p| + |y|)` over the classes in [H, W] labels, at the logits' own resolution."""
+    """Average `1 - 2 |p y| / (|p| + |y|)` over the classes in [H, W] labels, at the logits' own resolution."""
     wanted = labels[SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, None]
     found = logits.permute(1, 2, 0)[: wanted.shape[0], : wanted.shape[1]].softmax(2) * (wanted != VOID)
     truth = wanted == torch.arange(len(logits), device=logits.device)

@@ -15,7 +15,7 @@ from torch import Tensor
 from upsnet.config import Config
 from upsnet.config.loading import updated
 from upsnet.model.upsnet.geometry import ANCHOR_STRIDES
-from upsnet.operators.anchors import anchor_shapes
+from upsnet.operators.boxes import anchor_shapes
 from upsnet.structures.categories import Categories
 from upsnet.weights.convert import resnet
 from upsnet.weights.convert.classes import COCO, numbered
