@@ -1,5 +1,5 @@
 # For your own data, a CPU and minutes. docs/recipes.md has the measurements behind it.
-format_version: 1
+format_version: 2
 data:
   sizes: auto
   max_size: auto

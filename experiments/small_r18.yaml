@@ -1,5 +1,5 @@
 # A full UPSNet, sized for a few hundred images and a CPU. docs/recipes.md has the measurements behind it.
-format_version: 1
+format_version: 2
 data:
   sizes: auto
   crop: [320, 320]

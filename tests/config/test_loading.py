@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.weights.examples import categories
 from tools.config_reference import PAGE, reference
 from upsnet.config import Config, load_config, loading, override
 from upsnet.config.loading import EXPERIMENTS, fields
@@ -139,9 +140,12 @@ def test_the_trained_scale_is_used_or_asked_for():
 
 def test_thresholds_go_by_the_names_of_things():
     test = override(Config(), ["test.class_thresholds={car: 0.2, 7: 0.9}"]).test
-    assert (test.thresholds(["7", "bus", "car"]), test.lowest_threshold) == ([0.9, 0.6, 0.2], 0.2)
+    assert (test.thresholds(categories(["sky"], ["7", "bus", "car"])), test.lowest_threshold) == (
+        [1, 0.9, 0.6, 0.2],
+        0.2,
+    )
     with pytest.raises(InputError, match=r"no thing class 'car'\. Did you mean 'cars'"):
-        test.thresholds(["7", "cars"])
+        test.thresholds(categories(["car"], ["7", "cars"]))
 
 
 def test_the_recipe_scales_with_its_batch_and_says_so(caplog):

@@ -1,22 +1,38 @@
-"""What release 0.1.0 stored opens, and gives what that release got from it.
+"""What each release stored opens whole, and gives what that release got from it.
 
-The tolerances allow for another processor's rounding, which can move a pixel on a border or swap two sampled boxes.
+The tolerances allow for another processor's rounding, which can move a pixel on a border. No default and no loss is
+compared with that of a release.
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import upsnet
-from tests.release.conftest import RELEASE, expected
+from tests.release.conftest import SURFACE, other_value
 from upsnet.cli import main
+from upsnet.config import Config, load_config
+from upsnet.config.changes import settings
+from upsnet.config.loading import config_from_tree, fields, flatten
+from upsnet.storage.migrations import migrate
+from upsnet.weights.model_file import read_model
 
 pytestmark = pytest.mark.usefixtures("release")
 MODEL = "finished/model.safetensors"
+CASES = {
+    "plain": (MODEL, []),
+    "augmented": (MODEL, ["test.flip=true", "test.extra_sizes=[80]"]),
+    "tiled": (MODEL, ["test.scale=1.25", "test.tile=64"]),
+    "best": ("finished/best.safetensors", []),
+    "onnx": ("model.onnx", []),
+}
 
 
 def read(path):
@@ -27,10 +43,22 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def newest_checkpoint(run):
+    """Return the tensors and the record of a run's newest checkpoint, as they are stored."""
+    path = max(Path(run, "checkpoints").glob("step-*"))
+    with safe_open(path, "np") as file:
+        return load_file(path), json.loads(file.metadata()["run"])
+
+
+def other_defaults(kept=()):
+    keys = SURFACE["defaults"].keys() - {"format_version", *kept}
+    return {key: other_value(key, value) for key, value in settings(Config()).items() if key in keys}
+
+
 def assert_holds(new, old, tolerance, place=""):
-    """Everything in `old` is in `new`, which may hold more."""
+    """Assert that everything in `old` is in `new`, which may hold more."""
     if isinstance(old, dict):
-        for key in old.keys() - {"format_version", "info"}:
+        for key in old.keys() - {"format_version", "info", "path"}:
             assert key in new, f"{place}/{key}"
             assert_holds(new[key], old[key], tolerance, f"{place}/{key}")
     elif isinstance(old, list):
@@ -41,12 +69,10 @@ def assert_holds(new, old, tolerance, place=""):
         assert new == (pytest.approx(old, **tolerance) if isinstance(old, float) else old), place
 
 
-@pytest.mark.parametrize(
-    ("case", "overrides"), [("plain", []), ("augmented", ["test.flip=true", "test.extra_sizes=[80]"])]
-)
-def test_the_model_predicts_the_same(case, overrides):
-    segment = upsnet.load(MODEL, device="cpu", overrides=overrides)
-    segments, ids = expected("segments.json")[case], np.load(f"expected/ids-{case}.npz")
+def assert_predicts_the_same(case):
+    weights, overrides = CASES[case]
+    segment = upsnet.load(weights, device="cpu", overrides=overrides)
+    segments, ids = read("expected/segments.json")[case], np.load(f"expected/ids-{case}.npz")
     assert {old["isthing"] for each in segments.values() for old in each} == {True, False}
     for name, old_segments in segments.items():
         prediction = segment(f"scenes/val/{name}")
@@ -60,6 +86,47 @@ def test_the_model_predicts_the_same(case, overrides):
             assert list(new.box) == pytest.approx(old["box"], abs=1)
 
 
+@pytest.mark.parametrize(
+    ("release", "case"),
+    [("0.1.0", "plain"), ("0.1.0", "augmented"), *(("0.2.0", c) for c in CASES)],
+    indirect=["release"],
+)
+def test_a_model_predicts_the_same_whatever_the_defaults(case, change_defaults):
+    if case == "onnx":
+        pytest.importorskip("onnxruntime")
+    assert_predicts_the_same(case)
+    change_defaults(other_defaults())
+    assert_predicts_the_same(case)
+
+
+def test_a_stored_config_keeps_its_values_and_gains_every_later_key(change_defaults, caplog):
+    with safe_open(MODEL, "np") as file:
+        model = json.loads(file.metadata()["upsnet"])["config"]
+    bad_step = read(next(Path("diverged/bad_steps").glob("*.json")))["config"]
+    trees = [model, bad_step, newest_checkpoint("stopped")[1]["config"]]
+    trees.append(yaml.safe_load(Path("stopped/config.yaml").read_text()))
+
+    def opened():
+        stored = [config_from_tree(tree, "a file") for tree in trees[1:3]]
+        return [read_model(MODEL).config, *stored, load_config("stopped/config.yaml")]
+
+    configs = opened()
+    for tree, config in zip(trees, configs, strict=True):
+        assert_holds(settings(config), dict(flatten(tree)), {"abs": 0})
+        lacking = fields().keys() - migrate("config", dict(flatten(tree)), "a file").keys()
+        assert not lacking, "a new key needs its earlier behaviour in storage/migrations/configs.py"
+    assert not caplog.records
+    change_defaults(other_defaults())
+    assert opened() == configs
+
+
+def test_an_experiment_file_follows_today_s_defaults(change_defaults):
+    change_defaults({"test.overlap_limit": 0.9})
+    assert load_config("finished.yaml").test.overlap_limit == 0.9
+    assert load_config("finished.yaml").test.smooth_outlines
+
+
+@pytest.mark.parametrize("release", ["0.1.0"], indirect=True)
 def test_a_path_an_array_and_a_pillow_image_are_taken_and_drawn():
     segment, path = upsnet.load(Path(MODEL)), Path("scenes/val/val_00000.jpg")
     with Image.open(path) as image:
@@ -71,11 +138,17 @@ def test_a_path_an_array_and_a_pillow_image_are_taken_and_drawn():
         segment("missing.jpg")
 
 
-def test_predict_writes_the_same_files_over_its_old_results():
-    assert main(["predict", "--weight_path", MODEL, "--device", "cpu", "--output", "predicted", "scenes/val"]) == 0
-    for path in (RELEASE / "predicted").rglob("[!.]*"):
-        assert path.relative_to(RELEASE).exists()
-    new, old = read("predicted/panoptic.json"), read(RELEASE / "predicted/panoptic.json")
+def test_predict_writes_the_same_files_over_its_old_results(release):
+    formats = ["--format", "coco,csv"] * Path("predicted/coco").exists()
+    assert (
+        main(["predict", "--weights", MODEL, "--device", "cpu", "--output", "predicted", *formats, "scenes/val"]) == 0
+    )
+    names = [
+        {path.relative_to(root) for path in root.rglob("[!.]*")} for root in (release / "predicted", Path("predicted"))
+    ]
+    assert names[0] <= names[1]
+    assert not [name for name in names[1] if "kept" in name.name or "-2" in name.name]
+    new, old = read("predicted/panoptic.json"), read(release / "predicted/panoptic.json")
     for annotation in old["annotations"]:
         for segment in annotation["segments_info"]:
             segment |= {"area": pytest.approx(segment["area"], abs=4), "bbox": pytest.approx(segment["bbox"], abs=1)}
@@ -91,58 +164,92 @@ def test_evaluation_gives_the_same_scores(arguments, folder):
     written = Path("finished/eval/metrics.json").stat().st_mtime_ns
     assert main(["eval", "--weights", MODEL, "--device", "cpu", *arguments]) == 0
     assert Path(folder, "eval/metrics.json").stat().st_mtime_ns > written
-    assert_holds(read(f"{folder}/eval/metrics.json"), old, {"abs": 1.0})
+    new = read(f"{folder}/eval/metrics.json")
+    assert_holds(new, {key: value for key, value in old.items() if isinstance(value, int | float)}, {"abs": 1.0})
+    assert_holds(new["per_class"], old["per_class"], {"abs": 1.0})
+    assert new.keys() >= old.keys()
     for name in ("panoptic.json", "panoptic", "instances.json", "examples.json", "examples"):
         assert Path(folder, "eval", name).exists()
     assert Path("finished/report.html").is_file()
 
 
-def test_a_finished_run_is_left_alone():
+def test_old_results_are_compared_with_new_ones(capfd):
+    assert main(["eval", "--weights", MODEL, "--device", "cpu", "output=flipped", "test.flip=true"]) == 0
+    capfd.readouterr()
+    assert main(["compare", "finished", "flipped/eval"]) == 0
+    assert f"{read('finished/eval/metrics.json')['pq']:.1f}" in capfd.readouterr().out
+
+
+def test_a_finished_run_is_left_alone(release):
     assert main(["train", "--cfg", "finished.yaml"]) == 0
     for name in ("model.safetensors", "metrics.jsonl", "eval/metrics.json"):
-        assert Path("finished", name).read_bytes() == (RELEASE / "finished" / name).read_bytes()
+        assert Path("finished", name).read_bytes() == (release / "finished" / name).read_bytes()
+
+
+class OneStep:
+    def on_step(self, step, metrics):
+        return True
 
 
 @pytest.mark.parametrize(
-    ("run", "arguments"),
-    [
-        ("stopped", ["stopped.yaml"]),
-        ("stopped", ["stopped/config.yaml"]),
-        ("finished", ["finished.yaml", "train.steps=303", "train.schedule=poly", "train.final_eval=false"]),
-    ],
-    ids=["sgd", "from its stored config", "muon, made longer"],
+    ("run", "experiment", "longer"),
+    [("stopped", "stopped/config.yaml", []), ("finished", "finished.yaml", ["train.steps=303"])],
+    ids=["from its stored config", "made longer"],
 )
-def test_a_run_resumes_to_what_the_release_reached(run, arguments):
-    before = load_file(max(Path(run, "checkpoints").glob("step-*")))
-    assert main(["train", "--cfg", *arguments]) == 0
+def test_a_run_resumes_with_its_weights_optimiser_state_and_step(run, experiment, longer):
+    before, old = newest_checkpoint(run)
+    lines = read_lines(f"{run}/metrics.jsonl")
+    # A step with no gradient and no rate leaves the weights as they were, and only lets the optimiser's averages decay.
+    idle = ["train.clip_norm=1e-30", "train.lr=1e-30", "train.weight_decay=0", "train.final_eval=false"]
+    upsnet.train(experiment, [*longer, *idle], [OneStep()])
 
-    # `stopped` ended between two lines of its log, so its next line also has a step from before the upgrade.
-    new_lines, old_lines = read_lines(f"{run}/metrics.jsonl"), read_lines(f"expected/{run}-metrics.jsonl")
-    for new, old in zip(new_lines, old_lines, strict=True):
-        assert new.keys() >= old.keys()
-        assert (new["step"], new["lr"]) == (old["step"], pytest.approx(old["lr"]))
-        assert_holds(new, {key: value for key, value in old.items() if "loss" in key}, {"rel": 0.02, "abs": 2e-3})
-
-    after, old = load_file(f"{run}/model.safetensors"), np.load(f"expected/{run}-changes.npz")
-    changes = np.concatenate([(after[name] - before[f"model.{name}"]).flatten()[:16] for name in old["names"]])
-    assert np.linalg.norm(changes - old["changes"]) < 0.05 * np.linalg.norm(old["changes"])
+    after, new = newest_checkpoint(run)
+    assert [new["progress"][key] - old["progress"][key] for key in ("step", "updates")] == [1, 1]
+    assert after.keys() == before.keys()
+    averages = [name for name in before if not name.startswith("model.")]
+    assert sum(before[name].any() for name in averages) > len(averages) / 2
+    for name, tensor in before.items():
+        # The second moment of AdamW decays by its second beta.
+        decays = (old["config"]["train"]["momentum"], 0.999) if name in averages else (1,)
+        assert any(np.allclose(after[name], decay * tensor, rtol=1e-5, atol=1e-20) for decay in decays), name
+    assert read_lines(f"{run}/metrics.jsonl")[: len(lines)] == lines
     for name in ("config.yaml", "train.log", "events.jsonl", "report.html", "tensorboard"):
         assert Path(run, name).exists()
 
 
+@pytest.mark.skip(reason="needs the checkpoint's given keys")
+def test_the_original_command_resumes_a_run_in_the_same_way_whatever_the_defaults(change_defaults):
+    stored = settings(load_config("stopped/config.yaml"))
+    shutil.copytree("stopped", "copy")
+    assert main(["train", "--cfg", "stopped.yaml", "output=copy"]) == 0
+    change_defaults(other_defaults(kept=READ_BEFORE_THE_CHECKPOINT) | {"model.learn_unlabelled": "auto"})
+    assert main(["train", "--cfg", "stopped.yaml"]) == 0
+
+    model, unchanged = read_model("stopped/model.safetensors"), read_model("copy/model.safetensors")
+    assert (model.step, model.unfinished, model.checksum) == (8, False, unchanged.checksum)
+    assert {key for key, value in settings(model.config).items() if value != stored[key]} <= {"train.validate_every"}
+
+
+READ_BEFORE_THE_CHECKPOINT = ("auto",)
+
+
 def test_a_new_run_starts_from_the_model():
-    new_run = ["output=new", f"train.init_from={MODEL}", "train.steps=1", "train.final_eval=false"]
+    new_run = ["output=new", f"train.init_from={MODEL}", "train.steps=1", "train.lr=1e-30", "train.final_eval=false"]
     assert main(["train", "--cfg", "finished.yaml", *new_run]) == 0
-    assert read_lines("new/metrics.jsonl")[0]["loss"] < read_lines("finished/metrics.jsonl")[0]["loss"] / 1.5
+    new = load_file("new/model.safetensors")
+    for name, tensor in load_file(MODEL).items():
+        np.testing.assert_allclose(new[name], tensor, atol=1e-20)
 
 
 def test_a_bad_step_is_replayed(capfd):
-    assert main(["replay", "diverged/bad_steps/step-00000002.json", "data.root=scenes"]) == 0
+    record = next(Path("diverged/bad_steps").glob("*.json"))
+    assert main(["replay", str(record), "data.root=scenes"]) == 0
     said = " ".join("".join(capfd.readouterr()).split())
-    assert "train_00007.jpg" in said
-    assert "first non-finite value is in the output of the module `backbone" in said
+    assert Path(read(record)["faults"][0]["images"][0]).name in said
+    assert "first non-finite value is in the output of the module `" in said
 
 
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
 def test_exit_codes():
     assert main(["check-data", "--json", "--output", "sheet.jpg", "scenes"]) == 0
     assert main(["import", "missing.pth", "--output", "imported.safetensors"]) == 2

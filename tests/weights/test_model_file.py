@@ -97,7 +97,7 @@ def test_a_model_of_the_first_release_keeps_its_identity_in_today_s_format(file)
     assert old.checksum != read_model(file).checksum
     save_model(file, old.state, old.config, old.categories)
     new = read_model(file)
-    assert (new.checksum, new.spec, new.config) == (old.checksum, old.spec, old.config)
+    assert (new.checksum, new.categories, new.config) == (old.checksum, old.categories, old.config)
 
 
 @pytest.mark.parametrize("unfinished", [False, True])

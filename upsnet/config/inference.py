@@ -28,9 +28,9 @@ class TestConfig(Section):
     `test.scale` leads to tiles, whose side then follows `test.size`. Accepts `auto`."""
     tile_overlap: Annotated[Fraction, Field(ge=0.05, le=0.5)] = 0.25
     """Fraction of a tile's side that it shares with the next tile, at least."""
-    smooth_outlines: bool = False
-    """Run the panoptic head at the original image size, in place of resizing its id map. It is `auto` unless set: true
-    for a newly trained model, and false for imported checkpoints and models of release 0.1. Tiles always have it."""
+    smooth_outlines: bool = True
+    """Run the panoptic head at the original image size, in place of resizing its id map. Tiles always have it. The
+    paper's recipes and imported checkpoints turn it off, to follow the paper's protocol."""
     score_threshold: Fraction = 0.6
     """Instances that score above this enter the panoptic head. Setting it alone empties `test.class_thresholds`."""
     class_thresholds: dict[str, Fraction] = Field(default={})

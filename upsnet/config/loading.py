@@ -18,7 +18,6 @@ from pydantic.fields import FieldInfo
 
 from upsnet.config.published import is_published, translate
 from upsnet.config.root import FITTED_KEYS, Config
-from upsnet.config.scaling import dependent_changes
 from upsnet.config.section import Section
 from upsnet.config.yaml_reader import parse_yaml, read_yaml
 from upsnet.errors import InputError
@@ -36,6 +35,12 @@ _HIDDEN_BY: dict[str, dict[str, Any]] = {
     "test.score_threshold": {"test.class_thresholds": {}, "tune.score_threshold": False},
     "test.stuff_area_limit": {"tune.stuff_area_limit": False},
 }
+# A layer that changes one of these keys of a recipe scales the others along, unless it sets them too.
+_SCALED_WITH = {
+    "train.batch_size": ("train.lr", "train.steps", "train.warmup_steps", "train.decay_steps"),
+    "train.steps": ("train.decay_steps",),
+    "test.size": ("test.max_size",),
+}
 
 Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` words, or values by their dotted keys
 
@@ -44,17 +49,28 @@ Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` words, or values by
 class Layer:
     source: str  # for messages
     values: Mapping[str, Any]
+    note: str = ""  # to log when the layer is applied
 
 
 def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:
     """Read an experiment, given as a file or by the name of a shipped one, and apply `key=value` overrides."""
-    path = find_experiment(experiment)
-    layers = [Layer(str(path), {"output": Path("runs") / path.stem}), *_file_layers(path), command_line(overrides)]
     config, given = Config(), set[str]()
-    for layer in layers:
+    for layer in _layers(experiment, overrides):
+        if layer.note:
+            log.info("%s", layer.note)
         config = _apply(config, layer, given)
         given |= layer.values.keys()
     return config
+
+
+def given_keys(experiment: str | Path, overrides: Overrides = ()) -> set[str]:
+    """Return the keys that an experiment, its bases or the overrides set or imply. All others have their defaults."""
+    given, implied = set[str](), set[str]()
+    for layer in _layers(experiment, overrides):
+        implied |= _unset_by(layer).keys()
+        implied.update(*(_SCALED_WITH.get(key, ()) for key in given & layer.values.keys()))
+        given |= layer.values.keys()
+    return given | implied
 
 
 def override(config: Config, overrides: Overrides) -> Config:
@@ -93,9 +109,10 @@ def config_from_tree(tree: Mapping[str, Any], source: str) -> Config:
     A key that is unknown today is left out, and a value that is no longer allowed gives way to the default, so that no
     change to the config makes a stored file unreadable.
     """
-    if tree.get("format_version", 1) in range(1, current_version("config")):
-        tree = migrate("config", tree, source)
-    stored = {key: value for key, value in flatten(tree) if key != "format_version"}
+    stored = dict(flatten(tree))
+    if stored.get("format_version", 1) in range(1, current_version("config")):
+        stored = migrate("config", stored, source)
+    stored.pop("format_version", None)
     values = {key: value for key, value in stored.items() if key in fields()}
     if isinstance(auto := values.get("auto"), list | tuple):
         values["auto"] = [key for key in auto if key in FITTED_KEYS]
@@ -167,7 +184,12 @@ def command_line(overrides: Overrides) -> Layer:
         if key == "data.root" and text not in ("", "null"):  # one folder, or a list of them
             is_text = not text.startswith("[") or os.path.exists(text)
         values[key] = text if is_text else parse_yaml(text, f"the command line, `{key}`")
-    return Layer("the command line", values)
+    return _layer(values, "the command line")
+
+
+def _layers(experiment: str | Path, overrides: Overrides) -> list[Layer]:
+    path = find_experiment(experiment)
+    return [Layer(str(path), {"output": Path("runs") / path.stem}), *_file_layers(path), command_line(overrides)]
 
 
 def _file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
@@ -175,16 +197,17 @@ def _file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
         raise InputError(f"{path}: `base` leads back to this file. Name another base, or rename the file.")
     tree = read_yaml(path)
     if is_published(tree):
-        recipe, values = translate(tree, str(path))
-        return [*_file_layers(EXPERIMENTS / f"{recipe}.yaml"), Layer(str(path), values)]
-    base, tree = tree.pop("base", None), migrate("config", tree, path)
+        recipe, values, note = translate(tree, str(path))
+        return [*_file_layers(EXPERIMENTS / f"{recipe}.yaml"), Layer(str(path), values, note)]
+    values = dict(_layer(tree, str(path)).values)
+    base, layer = values.pop("base", None), Layer(str(path), values)
     if base is None:
-        return [_layer(tree, str(path))]
+        return [layer]
     try:
         base_path = find_experiment(str(base), path.parent)
     except InputError as error:
         raise InputError(f"{path}: `base` names {error}") from error
-    return [*_file_layers(base_path, (*children, path.resolve())), _layer(tree, str(path))]
+    return [*_file_layers(base_path, (*children, path.resolve())), layer]
 
 
 def _layer(tree: Mapping[str, Any], source: str) -> Layer:
@@ -193,24 +216,51 @@ def _layer(tree: Mapping[str, Any], source: str) -> Layer:
         if key in values:
             raise InputError(f"{source}: the key `{key}` is repeated. Keep one.")
         values[key] = value
+    values = migrate("config", values, source)
+    del values["format_version"]
     return Layer(source, values)
 
 
 def _apply(below: Config, layer: Layer, given_below: set[str]) -> Config:
-    unset = {
-        other: value
-        for key, others in _HIDDEN_BY.items()
-        if layer.values.get(key, "auto") != "auto"
-        for other, value in others.items()
-    }
-    config = updated(below, {**unset, **layer.values}, layer.source)
-    for cause, implied in dependent_changes(below, config).items():
+    config = updated(below, {**_unset_by(layer), **layer.values}, layer.source)
+    for cause, implied in _scaled_values(below, config).items():
         changes = {key: value for key, value in implied.items() if key not in layer.values and key not in config.auto}
         if cause in given_below and changes:
             config = updated(config, changes, layer.source)
-            settings = ", ".join(f"{key}={value}" for key, value in changes.items())
-            log.info("%s sets %s, so these scale with it: %s", layer.source, cause, settings)
+            listed = ", ".join(f"{key}={value}" for key, value in changes.items())
+            log.info("%s sets %s, so these scale with it: %s", layer.source, cause, listed)
     return config
+
+
+def _unset_by(layer: Layer) -> dict[str, Any]:
+    hiding = (others for key, others in _HIDDEN_BY.items() if layer.values.get(key, "auto") != "auto")
+    return {other: value for others in hiding for other, value in others.items()}
+
+
+def _scaled_values(old: Config, new: Config) -> dict[str, dict[str, Any]]:
+    """For each key of `_SCALED_WITH` that differs in `new`, return the values that follow from it."""
+    changes: dict[str, dict[str, Any]] = {}
+    growth = new.train.batch_size / old.train.batch_size
+    if growth != 1:
+        # The same images seen, and the same noise in each update.
+        changes["train.batch_size"] = {
+            "train.lr": float(f"{old.train.lr * growth ** (1 if new.train.optimizer == 'sgd' else 0.5):.6g}"),
+            "train.steps": max(1, round(old.train.steps / growth)),
+            "train.warmup_steps": round(old.train.warmup_steps / growth),
+        }
+        if new.train.schedule == "step":
+            changes["train.batch_size"]["train.decay_steps"] = _scaled(old.train.decay_steps, 1 / growth)
+    if new.train.steps != old.train.steps and new.train.schedule == "step":
+        changes["train.steps"] = {
+            "train.decay_steps": _scaled(old.train.decay_steps, new.train.steps / old.train.steps)
+        }
+    if new.test.size != old.test.size:
+        changes["test.size"] = {"test.max_size": max(1, round(old.test.max_size * new.test.size / old.test.size))}
+    return changes
+
+
+def _scaled(steps: tuple[int, ...], factor: float) -> list[int]:
+    return [max(1, round(step * factor)) for step in steps]
 
 
 def _keys_under(section: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +11,6 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Positive, Section, Weight
 from upsnet.errors import InputError
-
-log = logging.getLogger(__name__)
 
 # What the published weights assume.
 CONVENTIONS = {
@@ -96,16 +93,15 @@ def is_published(tree: Mapping[str, Any]) -> bool:
     return "symbol" in tree or ("base" not in tree and isinstance(tree.get("dataset", tree.get("network")), dict))
 
 
-def translate(tree: Mapping[str, Any], source: str) -> tuple[str, dict[str, Any]]:
-    """The recipe of ours that supplies what the file leaves out, and the dotted keys to lay over it."""
+def translate(tree: Mapping[str, Any], source: str) -> tuple[str, dict[str, Any], str]:
+    """Return the recipe that supplies what the file leaves out, the dotted keys to lay over it, and a text to log."""
     given = {key: _checked(key, value, source) for key, value in _entries(tree, source).items()}
     values = _data(given, source) | _model(given) | _run(given, source)
     values |= {ours: given[theirs] for theirs, (_, ours) in _RENAMED.items() if theirs in given}
     recipe = "r50_cityscapes" if given["dataset.dataset"] == "Cityscapes" else "r50_coco"
     lines = [f"base: {recipe}", *(f"{key}: {json.dumps(values[key], ensure_ascii=False)}" for key in sorted(values))]
     lines += [f"# {key} is not needed: {reason}" for key, reason in _NEEDLESS.items() if key in given]
-    log.info("%s has the published layout. The equivalent config is:\n%s", source, "\n".join(lines))
-    return recipe, values
+    return recipe, values, "\n".join([f"{source} has the published layout. The equivalent config is:", *lines])
 
 
 def _entries(tree: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -28,7 +28,6 @@ FITTED_KEYS = (
     "test.scale",
     "test.trained_scale",
     "test.tile",
-    "test.smooth_outlines",
     "test.max_instances",
 )
 
@@ -38,7 +37,7 @@ class Config(Section):
     """The version of this file format."""
     output: Path = Path("runs/upsnet")
     """The run's folder. Unless set, `runs/` and the experiment file's name."""
-    auto: tuple[str, ...] = ("model.pixel_ranges", "test.smooth_outlines", "test.trained_scale")
+    auto: tuple[str, ...] = ("model.pixel_ranges", "test.trained_scale")
     """The keys whose value is `auto`, which training derives from the data. To add one, set that key to `auto`."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()

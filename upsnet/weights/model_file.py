@@ -8,27 +8,29 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from safetensors.torch import save
 from torch import Tensor
 
 from upsnet.config import Config
-from upsnet.config.loading import config_from_tree
+from upsnet.config.changes import is_fixed_by_training, settings
+from upsnet.config.loading import config_from_tree, updated
 from upsnet.errors import InputError
 from upsnet.model import PanopticModel, build_model
 from upsnet.storage.atomic import replacing
-from upsnet.storage.integrity import ChecksumError, parse_record, tensor_checksum, with_checksum
-from upsnet.storage.migrations import check_version, current_version, migrate
-from upsnet.structures.categories import Categories
+from upsnet.storage.integrity import ChecksumError, tensor_checksum, with_checksum
+from upsnet.storage.migrations import current_version, read_record
+from upsnet.structures.categories import Categories, Category
 from upsnet.weights.convert.checkpoints import convert_published, is_published
 from upsnet.weights.convert.mask_rcnn import is_mask_rcnn
 from upsnet.weights.convert.names import State, check_tensors, shapes_of
 from upsnet.weights.convert.resnet import is_resnet
-from upsnet.weights.spec import ModelSpec
 from upsnet.weights.tensor_file import METADATA_KEY, read_tensors
 
 log = logging.getLogger(__name__)
@@ -46,10 +48,6 @@ class StoredModel:
     source: str = "the model"  # for messages
     step: int | None = None  # of training, where known
     unfinished: bool = False  # the run was stopped before the end of its schedule
-
-    @property
-    def spec(self) -> ModelSpec:
-        return ModelSpec.of(self.config, self.categories)
 
     @cached_property
     def checksum(self) -> str:
@@ -79,9 +77,10 @@ def model_bytes(
 ) -> bytes:
     """The content of a model file. The same arguments give the same bytes."""
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    network = {key: value for key, value in settings(config).items() if is_fixed_by_training(key)}
     record = {
         "format_version": current_version("model"),
-        "spec": ModelSpec.of(config, categories).to_record(),
+        "spec": {"network": network, "categories": [asdict(category) for category in categories]},
         "config": config.model_dump(mode="json"),
         "step": step,
         "unfinished": unfinished,
@@ -154,13 +153,12 @@ def _summary(stored: StoredModel) -> str:
 
 def _own_model(state: State, text: str, source: str) -> StoredModel:
     try:
-        check_version("model", json.loads(text)["format_version"], source)
-        record = migrate("model", parse_record(text), source)
-        spec = ModelSpec.from_record(record["spec"])
-        config = spec.applied_to(config_from_tree(dict(record["config"]), source), source)
-        stored = StoredModel(
-            state, config, spec.categories, source, record.get("step"), record.get("unfinished", False)
+        record = read_record("model", text, source)
+        categories = Categories(TypeAdapter(tuple[Category, ...]).validate_python(record["spec"]["categories"]))
+        config = _with_network(
+            config_from_tree(dict(record["config"]), source), dict(record["spec"]["network"]), source
         )
+        stored = StoredModel(state, config, categories, source, record.get("step"), record.get("unfinished", False))
         if record["tensors_crc32"] is not None and record["tensors_crc32"] != stored.checksum:
             raise ChecksumError
     except InputError:
@@ -172,3 +170,10 @@ def _own_model(state: State, text: str, source: str) -> StoredModel:
             "which writes it anew from the run's checkpoint."
         ) from error
     return stored
+
+
+def _with_network(config: Config, network: dict[str, Any], source: str) -> Config:
+    """Return `config` with the keys of a file's `network`. Refuse any key or value that this release does not know."""
+    if unknown := sorted(network.keys() - {key for key in settings(config) if key.startswith("model.")}):
+        raise InputError(f"{source}: its network has `{unknown[0]}`, which this upsnet lacks. Upgrade it.")
+    return updated(config, network | {"auto": config.auto}, source)

@@ -1,11 +1,18 @@
-"""The one table of format changes. Whatever was stored is brought up to today's version as it is read."""
+"""The table of format changes. A stored record is brought up to today's version once, where its file is opened.
 
+No code outside this package knows that there were earlier versions.
+"""
+
+import json
+import re
 from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any, Literal
 
 from upsnet.errors import InputError
+from upsnet.storage.integrity import ChecksumError, parse_record
+from upsnet.storage.migrations.configs import CONFIGS, keys_set_under_0_2
 from upsnet.storage.migrations.predictions import PREDICTIONS
 from upsnet.storage.migrations.results import RESULTS
 
@@ -41,16 +48,25 @@ def _checkpoint_with_named_metrics(run: Record) -> Record:
     return run | {"progress": progress, "data": {"train": run["fingerprint"], "val": None}}
 
 
+def _checkpoint_with_given_keys(run: Record) -> Record:
+    """Version 2 did not say which keys the user had set, and identified its data by hashes that have changed since."""
+    return run | {"given": keys_set_under_0_2(run["config"])}
+
+
 def _onnx_without_a_network(record: Record) -> Record:
-    """The graph of version 1 did not name its network's inputs and outputs, so it can only run whole."""
-    return record | {"has_network": False}
+    """Version 1 did not name its network's inputs and outputs, so it can only run whole.
+
+    Nor did it say which bytes of the file's `content` its checksum covers: those between its producer and its opset.
+    """
+    graph = re.match(rb"(?s)\x08.\x12\x06upsnet\x1a.[^:]*:[\x80-\xff]*.(.*)B\x04\n\x00\x10\x13r", record["content"])
+    return record | {"has_network": False, "checked_bytes": graph.span(1) if graph else (0, 0)}
 
 
 # Entry i of a list turns version i + 1 into version i + 2. A released entry never changes.
 MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
     "model": [_model_gained_a_spec],
-    "checkpoint": [_checkpoint_with_named_metrics],
-    "config": [],
+    "checkpoint": [_checkpoint_with_named_metrics, _checkpoint_with_given_keys],
+    "config": CONFIGS,
     "bad step": [_gained_a_checksum],
     "results": RESULTS,
     "predictions": PREDICTIONS,
@@ -63,7 +79,7 @@ def current_version(kind: Kind) -> int:
 
 
 def check_version(kind: Kind, version: object, source: object) -> int:
-    """Refuse a version that this release cannot know."""
+    """Return the version, or raise `InputError` if this release cannot know it."""
     if type(version) is not int or version < 1:
         raise InputError(f"{source}: `format_version` cannot be {version!r:.40}. It counts from 1, unquoted.")
     if version > current_version(kind):
@@ -74,8 +90,18 @@ def check_version(kind: Kind, version: object, source: object) -> int:
 
 
 def migrate(kind: Kind, record: Mapping[str, Any], source: object) -> Record:
-    """The record as today's version has it. One that states no `format_version` is of version 1."""
+    """Return the record in today's version. One that states no `format_version` is of version 1."""
     migrated = dict(record)
     for migration in MIGRATIONS[kind][check_version(kind, record.get("format_version", 1), source) - 1 :]:
         migrated = migration(migrated)
     return migrated | {"format_version": current_version(kind)}
+
+
+def read_record(kind: Kind, text: str | bytes, source: object) -> Record:
+    """Parse a JSON record, verify its checksum and migrate it. Raise `ValueError` if it is damaged."""
+    try:
+        record = parse_record(text)
+    except ChecksumError:  # a newer release may compute its checksums in another way
+        check_version(kind, json.loads(text).get("format_version", 1), source)
+        raise
+    return migrate(kind, record, source)
