@@ -34,13 +34,11 @@ lint: all
 	$(PYTHON) -m mypy
 
 # WEIGHTS is a trained small_r18; without it, one is trained for a minute. DATA replaces its data in bench-export.
-# BASELINE is a built checkout or a commit, whose predictor the ONNX file is timed against.
 bench: bench-operators bench-export bench-tiles  ## the figures of docs/operators.md, deployment.md and large-images.md
 
 bench-export: all
 	$(PYTHON) -m pip install --quiet --no-build-isolation --editable '.[onnx]'
-	$(PYTHON) tools/bench_deployment.py $(addprefix --weights ,$(WEIGHTS)) $(addprefix --data ,$(DATA)) \
-		$(addprefix --baseline ,$(BASELINE))
+	$(PYTHON) tools/bench_deployment.py $(addprefix --weights ,$(WEIGHTS)) $(addprefix --data ,$(DATA))
 
 bench-tiles: all
 	$(PYTHON) tools/bench_tiles.py $(addprefix --weights ,$(WEIGHTS))
