@@ -9,50 +9,72 @@ from upsnet.config import Config, yaml_reader
 from upsnet.config.loading import fields, flatten
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/config.md"
-INTRODUCTION = f"""\
-# Config reference
+INTRODUCTION = """\
+# Settings
 
 <!-- Written by tools/config_reference.py from the docstrings in upsnet/config/. -->
 
-`--cfg` takes a YAML file or the name of a shipped experiment. `base` names a file or an experiment to start from, and
-`key=value` words on the command line come last. An unknown key or a bad value is refused before any work. Paths are
-relative to the working folder, except `base`, which is relative to its file.
+Give settings as `key=value` on the command line, or keep them in a YAML file and pass it as `--cfg`:
 
 ```yaml
 base: small
-data: {{root: my_export, stuff: [sky, road]}}
-train: {{minutes: 30}}
+data: {root: my_export, stuff: [sky, road]}
+train: {minutes: 30}
 ```
 
-| Experiment | For |
-|---|---|
-| `small`, `large` | [Your own data](recipes.md): on a CPU in minutes, or on a GPU in an hour |
-| `small_r18` | Your own data with a ResNet-18 and the paper's losses, which predicts sooner than `small` |
-| `r50_coco`, `r101_dcn_coco`, `r50_cityscapes`, `r101_cityscapes` | The paper's recipes |
-| `r50_coco_adamw` | `r50_coco` with AdamW in place of SGD |
-| `r101_coco` | The model that `r101_cityscapes` starts from |
-| `demo` | Generated scenes, with nothing to download |
+`base` names a [recipe](recipes.md), or another file relative to this one. Other paths are relative to the working
+folder. The command line has the last word. Put quotes around a value with brackets or spaces.
 
-Some keys follow others, unless the same file or command line sets them too. The log says when they do.
+## The twenty keys that most people need
 
-| When you change | These scale with it |
-|---|---|
-| `train.batch_size` | `train.lr` (linearly for SGD, by square root otherwise); `train.steps`, `train.warmup_steps` and `train.decay_steps` (inversely) |
-| `train.steps` | `train.decay_steps` |
-| `test.size` | `test.max_size` |
+| Example | What it does |
+|---|---|"""
+# Each example starts with its key, which `reference` checks.
+COMMON = {
+    "data.root=my_export": "Names the labelled data",
+    "data.stuff=[sky,road]": "Names the classes that are regions",
+    "data.rename={puppy: dog}": "Renames or merges classes",
+    "data.drop=[sign]": "Leaves classes out",
+    "data.val_split=test": "Chooses the split to score",
+    "data.skip_empty_images=true": "Leaves out images that have no labels",
+    "data.object_size=32": "Enlarges images with small objects",
+    "data.flip=false": "Never mirrors images",
+    "data.workers=4": "Loads images in parallel",
+    "output=runs/first": "Names the run's folder",
+    "train.minutes=30": "Trains for a fixed time",
+    "train.steps=3000": "Trains for a fixed number of steps",
+    "train.init_from=model.safetensors": "Starts from a trained model",
+    "train.batch_size=8": "Sets the images in a step",
+    "train.lr=0.004": "Sets the learning rate",
+    "train.precision=bfloat16": "Trains in 16 bits",
+    "model.backbone.frozen_stages=2": "Fine-tunes most of the backbone",
+    "test.score_threshold=0.3": "Keeps less certain objects",
+    "test.scale=trained": "Predicts large images in tiles",
+    "test.max_instances=500": "Allows more objects in an image",
+}
+ALL_KEYS = f"""
+## All keys
 
-A file may hold 1 MB, {yaml_reader.MAX_DEPTH} levels of nesting, {yaml_reader.MAX_ALIASES} aliases and {yaml_reader.MAX_VALUES:,} values with its aliases expanded.
-The defaults below apply where the experiment is silent.
-"""  # noqa: E501
+These defaults apply where the recipe sets nothing. A run's `config.yaml` shows the values that it used.
+
+Some keys follow others unless you set them too. `train.lr` grows with `train.batch_size` (by its square root, except
+for SGD), and the schedule shortens to match. `train.decay_steps` follows `train.steps`.
+
+A file may hold 1 MB, {yaml_reader.MAX_DEPTH} levels, {yaml_reader.MAX_ALIASES} aliases and \
+{yaml_reader.MAX_VALUES:,} values.
+"""
 
 
 def reference() -> str:
+    """Return the page. A key's meaning is the first paragraph of its docstring."""
+    if unknown := {example.partition("=")[0] for example in COMMON} - fields().keys():
+        raise KeyError(f"COMMON names keys that do not exist: {sorted(unknown)}")
     defaults = dict(flatten(Config().model_dump(mode="json")))
-    lines = [INTRODUCTION]
+    lines = [INTRODUCTION, *(f"| `{example}` | {effect} |" for example, effect in COMMON.items()), ALL_KEYS]
     for section, entries in groupby(fields().items(), key=lambda entry: entry[0].partition(".")[0] * ("." in entry[0])):
-        lines += [f"## {section or 'Top level'}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [f"### {section or 'Top level'}\n", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in entries:
-            meaning = " ".join(str(field.description).split())
+            meaning = " ".join(str(field.description).partition("\n\n")[0].split())
             if get_origin(field.annotation) is Literal:
                 meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(field.annotation))}."
             default = json.dumps(defaults[key]).replace('"', "")
