@@ -24,7 +24,7 @@ from pathlib import Path
 import torch
 
 from upsnet.data.dataset.samples import TrainingSamples
-from upsnet.distributed import connected
+from upsnet.distributed import cluster
 from upsnet.distributed.engine import Transfer
 from upsnet.distributed.failure import RankLost
 from upsnet.distributed.horovod_engine import HorovodEngine
@@ -93,7 +93,7 @@ def install():
         engine.disconnect, engine.abort = (with_faults(each, "shutdown") for each in (engine.disconnect, engine.abort))
     for fault in faults:
         for name, seconds in fault.get("limits", {}).items():
-            setattr(connected, name, seconds)
+            setattr(cluster, name, seconds)
     for fault in striking("worker_start", [Launcher.detect().rank]) if sys.argv[0] == "-c" else ():
         _act(fault)
 

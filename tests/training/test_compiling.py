@@ -18,7 +18,7 @@ from upsnet.model.upsnet.network import UPSNet
 from upsnet.nms.backends import gpu_branch
 from upsnet.operators.deform_conv import CHOICE
 from upsnet.structures.batch import Batch
-from upsnet.training.compiling import CompiledTrunk
+from upsnet.training.step import CompiledModules
 from upsnet.weights.convert.classes import COCO
 
 # Every size to which an image with a shorter side of 800 and a longer one of at most 1333 is padded.
@@ -46,7 +46,7 @@ def test_all_of_cocos_sizes_take_one_graph_each_for_the_backbone_and_the_fpn(mon
     compile_with(monkeypatch, compiler)
     with torch.device("meta"):
         model = UPSNet(load_config(experiment, ["model.backbone.depth=50"]).model, COCO)
-    with CompiledTrunk(model, enabled=True).in_use():
+    with CompiledModules(model, enabled=True).in_use():
         for size in COCO_SIZES[::3]:
             pixels = torch.empty(1, *size, 3, dtype=torch.uint8, device="meta")
             assert model.features(pixels, torch.empty(1, 2, device="meta")).levels[0].shape[3] == size[1] // 4
@@ -58,7 +58,7 @@ def test_compiled_passes_give_the_plain_gradients_at_every_size_with_no_recompil
     backbone = ["model.backbone.width=16", "model.backbone.norm=frozen", "model.backbone.frozen_stages=4"]
     plain = tiny_model(*backbone, "model.head_norm=none")
     model = copy.deepcopy(plain)
-    trunk = CompiledTrunk(model, enabled=True)
+    trunk = CompiledModules(model, enabled=True)
     for size in [(800, 800), (800, 1333), (1067, 800), (450, 1333)]:
         batch, results = Batch.collate([rectangles(3, size)]), []
         for each in (plain, model):
@@ -81,7 +81,7 @@ def test_our_operators_go_into_the_graph_under_autocast_and_tf32(monkeypatch, br
         "model.backbone.deformable_from=5", "model.backbone.frozen_stages=4", "model.backbone.norm=frozen"
     )
     kernels = gpu_branch(emulated_kernels()) if branch == "emulated" else nullcontext()
-    with kernels, with_tf32(True, torch.device("cuda")), CompiledTrunk(model, True).in_use():
+    with kernels, with_tf32(True, torch.device("cuda")), CompiledModules(model, True).in_use():
         for size in [(96, 96), (96, 130)]:
             with torch.autocast("cpu", torch.bfloat16):
                 levels = model.features(*Batch.collate([rectangles(1, size)]).images).levels
@@ -103,5 +103,5 @@ def test_a_compiler_that_fails_gives_one_message_with_the_way_on(monkeypatch):
 
     compile_with(monkeypatch, broken)
     model = tiny_model()
-    with pytest.raises(UpsnetError, match=r"no compiler.*`train.compile=false`"), CompiledTrunk(model, True).in_use():
+    with pytest.raises(UpsnetError, match=r"no compiler.*`train.compile=false`"), CompiledModules(model, True).in_use():
         model.losses(Batch.collate([rectangles(1)]))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.training.jobs import ENGINES, assert_finite, assert_identical, signal_at
 from upsnet.config import TrainConfig
-from upsnet.training.guard import FIRST_SCALE, MAX_SCALE, MIN_SCALE, SCALE_GROWS_AFTER, Guard, Health, Verdict
+from upsnet.training.guard import FIRST_SCALE, MAX_SCALE, MIN_SCALE, SCALE_GROWS_AFTER, Guard, Health, StepVerdict
 
 # Steps 2, 4 and 6 on two ranks, whose odd samples are rank 1's.
 POISON = [
@@ -137,7 +137,7 @@ def test_the_loss_scale_is_bounded_and_overflow_at_its_floor_counts():
     while not guard.diverged:
         verdicts.append(guard.judge(1.0, math.inf, 0))
         guard.remember(verdicts[-1], 0, 1.0)
-    assert verdicts == [Verdict.OVERFLOW] * 16 + [Verdict.NON_FINITE] * 10
+    assert verdicts == [StepVerdict.OVERFLOW] * 16 + [StepVerdict.NON_FINITE] * 10
     assert guard.loss_scale == MIN_SCALE
 
 

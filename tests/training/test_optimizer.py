@@ -12,16 +12,16 @@ def kernel():
     return torch.randn(8, 6, 3, 3).contiguous(memory_format=torch.channels_last)
 
 
-def after_three_steps(optimizer, hidden_matrix, reference):
+def after_three_steps(rule, hidden_matrix, reference):
     """How far we and `reference` move one kernel, which it sees as a matrix."""
     torch.manual_seed(0)
     start = kernel()
     ours, theirs = start.clone(), start.flatten(1).clone().requires_grad_()
     group = ParameterGroup(pretrained=False, lr_scale=1, bias=False, decays=True, hidden_matrix=hidden_matrix)
-    solver = Optimizer({"kernel": ours}, {"kernel": group}, TrainConfig(optimizer=optimizer, weight_decay=0.1))
+    optimizer = Optimizer({"kernel": ours}, {"kernel": group}, TrainConfig(optimizer=rule, weight_decay=0.1))
     reference = reference([theirs], lr=0.01, weight_decay=0.1)
     for gradient in (kernel() for _ in range(3)):
-        solver.update({"kernel": gradient}, 0.01)
+        optimizer.update({"kernel": gradient}, 0.01)
         theirs.grad = gradient.flatten(1)
         reference.step()
     return (ours - start).flatten(1), theirs.detach() - start.flatten(1)
@@ -63,6 +63,6 @@ def test_orthogonalising_through_the_gram_matrix_equals_the_plain_steps(shape, r
 def test_a_pretrained_layers_rate_is_the_product_of_its_factors():
     groups = {"head": ParameterGroup(), "top": ParameterGroup(True), "deep": ParameterGroup(True, layers_above=2)}
     weights = {name: torch.zeros(1) for name in groups}
-    solver = Optimizer(weights, groups, TrainConfig(backbone_lr_factor=0.1, backbone_layer_decay=0.5))
-    solver.update({name: -torch.ones(1) for name in groups}, 1, backbone_warmth=0.4)
+    optimizer = Optimizer(weights, groups, TrainConfig(backbone_lr_factor=0.1, backbone_layer_decay=0.5))
+    optimizer.update({name: -torch.ones(1) for name in groups}, 1, backbone_lr_fraction=0.4)
     assert [weight.item() for weight in weights.values()] == pytest.approx([1, 0.04, 0.01])

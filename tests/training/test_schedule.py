@@ -6,10 +6,10 @@ from torch.optim import lr_scheduler
 
 from tests.training.jobs import TINY
 from upsnet.config import TrainConfig, load_config
-from upsnet.distributed.ranks import Cluster
+from upsnet.distributed.cluster import Cluster
 from upsnet.structures.categories import Categories, Category
 from upsnet.training import gradients
-from upsnet.training.schedule import learning_rate, never_decays
+from upsnet.training.optimizer import learning_rate, never_decays
 from upsnet.training.state import DataIdentity, TrainingState
 
 STEPS = 70
@@ -93,7 +93,7 @@ def test_buckets_are_aligned_to_16_bytes_and_carry_every_gradient_once(monkeypat
     monkeypatch.setattr(gradients, "BUCKET_VALUES", 1001)
     sent, state = [], new_state(cluster=Doubling(None, torch.device("cpu")))
     assert any(parameter.numel() % 4 for parameter in state.model.parameters())
-    state.gradients.add(sum(parameter.sum() for parameter in state.model.parameters()), last_pass=True)
+    state.gradients.add(sum(parameter.sum() for parameter in state.model.parameters()), is_last=True)
     state.gradients.send_the_rest()
     assert state.gradients.finish() == 4 * sum(parameter.numel() for parameter in state.model.parameters())
     assert len(sent) > 10 and all(bucket.data_ptr() % 16 == bucket.nbytes % 16 == 0 for bucket in sent)

@@ -47,7 +47,7 @@ def test_validation_keeps_to_a_tenth_of_the_training_time(train, scripted, monke
     """On a clock of the test's own, a step takes 10 s and an image is scored in 0.1 s."""
     write_scenes(tmp_path / "scenes", train=2, val=60, size=32)
     asked = scripted(*range(9))
-    monkeypatch.setattr("upsnet.training.context.Stopwatch.lap", lambda self: 10.0)
+    monkeypatch.setattr("upsnet.training.hooks.Stopwatch.lap", lambda self: 10.0)
     monkeypatch.setattr(validation, "time", type("Clock", (), {"monotonic": lambda: 0.1 * sum(asked)}))
     train("data.root=scenes", "train.steps=20", callbacks=[stop_at(9)])
     train("data.root=scenes", "train.steps=20")

@@ -24,7 +24,7 @@ def run(args: Namespace) -> int:
     if alone:  # several ranks meet first, so that one speaks for all
         check_settings(args.settings, args.cfg)
     if args.devices > 1:
-        from upsnet.distributed.local_launcher import run_ranks
+        from upsnet.distributed.launcher import run_ranks
 
         command = [sys.executable, "-P", "-m", "upsnet", "train", "--cfg", args.cfg, *args.settings]
         return run_ranks(command, args.devices)

@@ -1,11 +1,13 @@
-"""Choosing a rank's device, and refusing a GPU that would not work or that another rank has too."""
+"""Choosing a rank's device and cores, and refusing a GPU that would not work or that another rank has too."""
 
 import ctypes
 import os
 import resource
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -35,7 +37,7 @@ class Placement(NamedTuple):
 
 
 def choose_device(local_rank: int = 0, local_size: int = 1, asked: str | None = None) -> torch.device:
-    """The device that was asked for; or else this rank's GPU, or the CPU on a host that has none."""
+    """Return the device that was asked for, or else this rank's GPU, or the CPU on a host that has none."""
     if asked is not None and asked.partition(":")[0] == "cpu":
         return torch.device("cpu")
     if problem := _unseen_gpu():
@@ -59,7 +61,7 @@ def choose_device(local_rank: int = 0, local_size: int = 1, asked: str | None = 
 
 
 def unusable_gpu() -> str | None:
-    """Why torch cannot use a GPU that this host has, with the remedy. None if it can use all, or there is none."""
+    """Say why torch cannot use one of this host's GPUs, and what to do. Return None if there is no such GPU."""
     if not torch.cuda.is_available():
         return _unseen_gpu()
     problems = (_failing_gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
@@ -84,14 +86,44 @@ def check_placements(placements: Sequence[Placement]) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held: in tensors on a GPU, or resident on the CPU."""
+    """Return the most bytes that this process has held: in tensors on a GPU, or resident on the CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+@contextmanager
+def unbound() -> Iterator[None]:
+    """Undo mpirun's default of tying a rank to one core or socket, which its threads and workers would all share."""
+    if "OMPI_MCA_orte_bound_at_launch" not in os.environ or "OMPI_MCA_hwloc_base_binding_policy" in os.environ:
+        yield
+        return
+    bound = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, bound)
+
+
+def divide_cores(local_size: int) -> None:
+    """Set this rank's number of threads, unless the user has. With a thread for every core, ranks slow each other."""
+    if "OMP_NUM_THREADS" in os.environ or not hasattr(os, "sched_getaffinity"):
+        return
+    own = os.sched_getaffinity(0)
+    shared = min(len(own | os.sched_getaffinity(os.getppid())), _container_quota())
+    torch.set_num_threads(max(1, min(len(own), int(shared // local_size))))
+
+
+def _container_quota() -> float:
+    """Return how many cores' worth of time the container may use."""
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.is_file() else ("max", "")
+    return float("inf") if quota == "max" else int(quota) / int(period)
+
+
 def _unseen_gpu() -> str | None:
-    """The message for a card that the driver has and torch does not see."""
+    """Return the message for a card that the driver has and torch does not see, if there is one."""
     if torch.cuda.is_available() or (driver := _ask_driver()) is None:
         return None
     if torch.version.cuda is None:
@@ -106,7 +138,7 @@ def _unseen_gpu() -> str | None:
 
 
 def _failing_gpu(device: torch.device) -> str | None:
-    """The message for a card that torch sees and cannot run a kernel on."""
+    """Return the message for a card that torch sees but cannot run a kernel on, or None if it works."""
     try:
         _run_a_kernel(device)
     except RuntimeError as error:
@@ -124,7 +156,7 @@ def _run_a_kernel(device: torch.device) -> None:
 
 
 def _ask_driver() -> Driver | None:
-    """NVIDIA's driver, if it is installed and may have a card for this process."""
+    """Query NVIDIA's driver. Return None if it is not installed or has no card for this process."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     try:

@@ -18,9 +18,9 @@ class Transfer(NamedTuple):
 
 
 class Engine(ABC):
-    """Every rank starts the same collectives in the same order on each channel. Tensors are contiguous.
+    """Moves contiguous tensors. Every rank starts the same collectives in the same order on each channel.
 
-    It is constructed from the `Launcher`, and from whether the process is ours or a user's script that goes on.
+    The constructor takes the `Launcher`, and `owns_process`, which is false in a user's script that goes on afterwards.
     """
 
     name: str
@@ -59,6 +59,6 @@ class Engine(ABC):
         self.disconnect()
 
     def abort(self, exit_code: int, together: bool) -> None:
-        """Do what must come before a failed job's process exits. `together` says that all ranks know. It may block."""
+        """Prepare for a failed job's process to exit. `together` says that all ranks know. This may block."""
         if together:
             self.disconnect()

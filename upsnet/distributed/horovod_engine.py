@@ -3,6 +3,10 @@
 import ctypes
 import logging
 import os
+import select
+import socket
+import stat
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,12 +18,12 @@ from torch import Tensor
 
 from upsnet.distributed.engine import Channel, Engine, Transfer
 from upsnet.distributed.failure import RankLost
-from upsnet.distributed.gloo_links import GlooLinks, open_descriptors
 from upsnet.distributed.launcher import WITHOUT_HOROVOD, Launcher
 from upsnet.distributed.watchdog import SLOW_WORK_SECONDS
 from upsnet.errors import InputError
 
 log = logging.getLogger(__name__)
+CLOSING_SECONDS = 1  # in an orderly shutdown, too, some connections close before others
 
 
 class HorovodEngine(Engine):
@@ -27,7 +31,7 @@ class HorovodEngine(Engine):
 
     def __init__(self, launcher: Launcher, owns_process: bool) -> None:
         self._launcher, self._hvd = launcher, _import_horovod(launcher)
-        self._links: GlooLinks | None = None
+        self._links: _GlooLinks | None = None
         self._lent: dict[object, list[Tensor]] = {}  # for each transfer that has not succeeded
         self._may_restart = launcher.elastic or not owns_process
         # A script may have started Horovod itself, or may train again, and MPI cannot start twice in a process.
@@ -42,7 +46,7 @@ class HorovodEngine(Engine):
         self.hosts_changed = True
 
     def connect(self) -> None:
-        hvd, launcher, before = self._hvd, self._launcher, open_descriptors()
+        hvd, launcher, before = self._hvd, self._launcher, _open_descriptors()
         self.hosts_changed = False
         with _environment(_settings(launcher, self._may_restart)):
             hvd.init()
@@ -54,7 +58,7 @@ class HorovodEngine(Engine):
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         if launcher.kind == "gloo":
-            self._links = GlooLinks(open_descriptors() - before)
+            self._links = _GlooLinks(_open_descriptors() - before)
 
     def use_gpu(self, device: torch.device) -> None:
         if not self._hvd.cuda_built():
@@ -134,9 +138,9 @@ class HorovodEngine(Engine):
 
 
 def _settings(launcher: Launcher, may_restart: bool) -> dict[str, str | None]:
-    """The environment variables that Horovod is started with."""
+    """Return the environment variables to start Horovod with. None stands for one that must be unset."""
     defaults = {
-        "HOROVOD_STALL_CHECK_DISABLE": "1",  # it would cry wolf whenever rank 0 downloads or evaluates
+        "HOROVOD_STALL_CHECK_DISABLE": "1",  # it would report a stall whenever rank 0 downloads or evaluates
         "HOROVOD_GLOO_TIMEOUT_SECONDS": "120" if launcher.elastic else str(2 * SLOW_WORK_SECONDS),
     }
     if not torch.cuda.is_available():
@@ -177,3 +181,57 @@ def _import_horovod(launcher: Launcher) -> Any:
     if not has_controller:
         raise launcher.refusal(f"Horovod was built without {launcher.kind}. Install it and run `make horovod`.")
     return hvd
+
+
+def _open_descriptors() -> set[int]:
+    """Return this process's sockets that C code opened. Unlike Python's own, they are inheritable."""
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # closed since it was listed
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and os.get_inheritable(descriptor):
+                found.add(descriptor)
+    return found
+
+
+class _GlooLinks:
+    """Watches the connected sockets among `descriptors`, so that every survivor notices when a rank dies.
+
+    Under Gloo, a rank that meets the broken connection enters Horovod's shutdown, which is itself a collective, while
+    the others still wait for it in the last one. All would stand until Gloo's timeout. So once any of a rank's
+    connections is broken, a thread cuts the rest, which fails whatever the rank is waiting in.
+    """
+
+    def __init__(self, descriptors: set[int]) -> None:
+        self._links = [link for link in map(_copy_if_connected, descriptors) if link]
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="gloo-links", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        for link in self._links:
+            link.close()
+
+    def _watch(self) -> None:
+        broken = select.poll()
+        for link in self._links:
+            broken.register(link, getattr(select, "POLLRDHUP", select.POLLHUP))
+        while not broken.poll(0):
+            if self._closed.wait(0.25):
+                return
+        if not self._closed.wait(CLOSING_SECONDS):
+            for link in self._links:
+                with suppress(OSError):  # it is the broken one
+                    link.shutdown(socket.SHUT_RDWR)
+
+
+def _copy_if_connected(descriptor: int) -> socket.socket | None:
+    """Duplicate a connected socket, because Gloo may close its descriptor and the number be used again."""
+    link = socket.socket(fileno=os.dup(descriptor))
+    try:
+        link.getpeername()
+    except OSError:  # it is one that listens
+        link.close()
+        return None
+    return link

@@ -1,4 +1,4 @@
-"""Joining the job that the launcher started, and leaving it in good order whatever happens."""
+"""Joining the job that the launcher started, and leaving it cleanly whatever happens."""
 
 import importlib
 import logging
@@ -8,13 +8,11 @@ from contextlib import ExitStack, closing, contextmanager
 import torch
 
 from upsnet.console import console
-from upsnet.distributed.connected import ConnectedCluster
-from upsnet.distributed.devices import choose_device
+from upsnet.distributed.cluster import Cluster, ConnectedCluster
+from upsnet.distributed.devices import choose_device, unbound
 from upsnet.distributed.engine import Engine
 from upsnet.distributed.failure import Failure, RankLost
-from upsnet.distributed.host import unbound
 from upsnet.distributed.launcher import Launcher
-from upsnet.distributed.ranks import Cluster
 from upsnet.distributed.watchdog import Watchdog
 from upsnet.errors import DivergedError, InputError, remedies
 
@@ -31,7 +29,7 @@ ENGINES = {  # by the kind of launcher
 def join(
     device: str | None = None, *, memory_advice: str = "Lower `test.size`.", owns_process: bool = True
 ) -> Iterator[Cluster]:
-    """This process's place in its job, on `device` or else its own GPU or the CPU.
+    """Join the job for a block, on `device`, or else on this rank's GPU or the CPU.
 
     With `owns_process`, an exception on one of several ranks is reported once, and all exit. Without it, every rank
     raises. `memory_advice` says what to do if memory runs out.
@@ -57,6 +55,7 @@ def join(
 def _connect(
     launcher: Launcher, watchdog: Watchdog, device: str | None, memory_advice: str, owns_process: bool
 ) -> Iterator[Cluster]:
+    """Connect to the other ranks for a block, and end the job together with them if the block raises."""
     module, name = ENGINES[launcher.kind]
     engine: Engine = getattr(importlib.import_module(module), name)(launcher, owns_process)
     cluster = ConnectedCluster(engine, watchdog, elastic=launcher.elastic, owns_process=owns_process)
@@ -79,7 +78,7 @@ def _connect(
 
 @contextmanager
 def _restoring_settings() -> Iterator[None]:
-    """Put back what a rank sets for its place among the others."""
+    """Restore the threads, log level and GPU that a rank sets during a block."""
     logger = logging.getLogger("upsnet")
     threads, level, quiet = torch.get_num_threads(), logger.level, console.quiet
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None

@@ -1,12 +1,20 @@
-"""Which launcher started this process, as far as its environment tells. It needs no torch."""
+"""Which launcher started this process, and our own launcher for `upsnet train --devices N`. Neither needs torch."""
 
+import ctypes
 import importlib.util
 import os
+import signal
+import subprocess
+import sys
+import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from upsnet.errors import InputError
+from upsnet.plugins import child_environment
 
 Kind = Literal["gloo", "mpi", "torch", "none"]  # the first two are Horovod's
 # A variable that marks the launcher, and those for size and rank. An inner launcher comes before any it may run under.
@@ -21,10 +29,14 @@ _VARIABLES: list[tuple[Kind, str, str, str]] = [
 ]
 _TURN_SECONDS = 10
 WITHOUT_HOROVOD = "start the ranks with `torchrun` or `upsnet train --devices N`, which need nothing compiled"
+GRACE_SECONDS = 15  # for the other ranks to end by themselves once one has failed
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """How this process was started, as far as its environment tells."""
+
     kind: Kind = "none"
     size: int = 1
     rank: int = 0
@@ -59,7 +71,57 @@ class Launcher:
             )
 
     def refusal(self, message: str) -> InputError:
-        """The error to raise before the ranks have met. All but rank 0 wait first, so that it is shown once."""
+        """Return an error to raise before the ranks have met. All but rank 0 wait first, so that it is shown once."""
         if self.rank > 0:
             time.sleep(_TURN_SECONDS)
         return InputError(message)
+
+
+def run_ranks(command: Sequence[str], size: int) -> int:
+    """Run `command` as each of `size` ranks on this host, and return the job's exit code.
+
+    Unlike torchrun, this adds no traceback to a rank's message, passes its exit code on, and waits while the ranks
+    save.
+    """
+    ranks: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    with tempfile.TemporaryDirectory(prefix="upsnet-") as folder:
+        try:
+            ranks.extend(_start(command, rank, size, Path(folder)) for rank in range(size))
+            return _wait(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _start(command: Sequence[str], rank: int, size: int, folder: Path) -> subprocess.Popen[bytes]:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    environment = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", **child_environment()}
+    environment |= {name: str(value) for name, value in place.items()} | {"UPSNET_RENDEZVOUS": str(folder / "store")}
+    # In a session of its own, a rank gets each Ctrl-C once, from us.
+    return subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=_stop_with_parent)
+
+
+def _stop_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """Wait for the ranks. Return the exit code of the first to fail, as a shell would give it, or else 0."""
+    failed, deadline = 0, float("inf")
+    while True:
+        codes = [rank.poll() for rank in ranks]
+        if not failed and (failed := next(filter(None, codes), 0)):
+            deadline = time.monotonic() + GRACE_SECONDS
+        if None not in codes or time.monotonic() > deadline:
+            return failed if failed >= 0 else 128 - failed
+        time.sleep(0.1)

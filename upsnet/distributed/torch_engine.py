@@ -38,7 +38,7 @@ class TorchEngine(Engine):
     def connect(self) -> None:
         try:
             if self._owns_world:
-                store, hook = _fresh_corner(_open_store(self.rank, self.size), self.rank, self.size), sys.excepthook
+                store, hook = _unused_prefix(_open_store(self.rank, self.size), self.rank, self.size), sys.excepthook
                 dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=NO_TIMEOUT)
                 sys.excepthook = hook
             self._groups = {name: dist.new_group(backend="gloo", timeout=NO_TIMEOUT) for name in ("main", "heartbeat")}
@@ -95,6 +95,7 @@ def _transfer(work: Any, tensor: Tensor) -> Transfer:
 
 @contextmanager
 def _connected() -> Iterator[None]:
+    """Raise the errors of a collective as `RankLost`."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -104,7 +105,7 @@ def _connected() -> Iterator[None]:
 
 
 def _open_store(rank: int, size: int) -> dist.Store:
-    """The key-value store at which the ranks meet."""
+    """Open the key-value store at which the ranks meet."""
     patience = timedelta(seconds=SLOW_WORK_SECONDS)
     if file := os.environ.get("UPSNET_RENDEZVOUS"):
         store: dist.Store = dist.FileStore(file)
@@ -114,8 +115,8 @@ def _open_store(rank: int, size: int) -> dist.Store:
     return store
 
 
-def _fresh_corner(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """A view of the store that holds no keys yet, and is the same on all ranks.
+def _unused_prefix(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """Return a view of the store under a prefix that has no keys yet, and is the same on all ranks.
 
     Torchrun keeps its store over restarts, so the addresses of dead ranks are still in it, and its hosts may count the
     restarts differently. So each rank asks under a new random name, and rank 0 answers with one of its own.
@@ -125,8 +126,8 @@ def _fresh_corner(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.set(f"upsnet/asking/{rank}", name)
         name = store.get(f"upsnet/answer/{name}").decode()
         store.set(f"upsnet/{name}/heard/{rank}", "")
-    while rank == 0 and (deaf := [r for r in range(1, size) if not store.check([f"upsnet/{name}/heard/{r}"])]):
-        for other in deaf:
+    while rank == 0 and (waiting := [r for r in range(1, size) if not store.check([f"upsnet/{name}/heard/{r}"])]):
+        for other in waiting:
             store.set(f"upsnet/answer/{store.get(f'upsnet/asking/{other}').decode()}", name)
         time.sleep(0.05)
     return dist.PrefixStore(f"upsnet/{name}", store)

@@ -20,7 +20,7 @@ SLOW_WORK_SECONDS = 1800  # the least that start-up, saving and evaluation get: 
 
 
 class Watchdog:
-    """Without `may_kill` it only reports a crash, and installs no signal handler."""
+    """The rank's side of the watchdog. Without `may_kill` it only reports a crash, and installs no signal handler."""
 
     def __init__(self, rank: int, *, may_kill: bool) -> None:
         self.rank, self._may_kill = rank, may_kill
@@ -37,7 +37,10 @@ class Watchdog:
         self._watcher = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
 
     def note(self, activity: str, *, slow: bool = False) -> None:
-        """Restart the clock. `activity` completes the sentence "Rank 3 died while ..."."""
+        """Restart the clock for a new activity, which completes the sentence "Rank 3 died while ...".
+
+        A `slow` activity gets at least `SLOW_WORK_SECONDS`.
+        """
         self._activity, self._has_deadline = activity, False
         self.patience = self.timeout and max(self.timeout, SLOW_WORK_SECONDS if slow else 0)
         self.renew()
@@ -56,12 +59,12 @@ class Watchdog:
         self._send(seconds, if_late=f"gives up. {message}", if_dead=f"crashed. {message}")
 
     def expect_end(self, seconds: float) -> None:
-        """The rank has said all it has to. End it silently unless it exits or dismisses the watcher in time."""
+        """End the rank without a message, unless it exits or dismisses the watcher within `seconds`."""
         self._has_deadline = True
         self._send(seconds)
 
     def dismiss(self) -> None:
-        """Let the watcher go: the rank ends in good order, or has said why not."""
+        """Stop the watcher, because the rank is ending normally or has already reported its error."""
         self._send(None)
         assert self._watcher.stdin
         self._watcher.stdin.close()

@@ -1,5 +1,11 @@
-"""Training. `api` starts a run, `run` assembles it, and `loop` takes the steps.
+"""Training.
 
-Hooks act between steps on every rank: `reporting`, `stopping`, `saving` and `validation`. The `callbacks` only watch,
-on the leader.
+A run goes through these modules in order:
+
+- `api` loads the config and joins the job.
+- `run` opens the data, has `resume` find the `state` to start from, and at the end writes the model and the report.
+- `loop` takes the steps. `step` computes the `gradients`, the `guard` judges them, and the `optimizer` applies them.
+- `hooks` and `validation` act between the steps on every rank. `callbacks` only watch, on rank 0.
+
+`folder`, `checkpoint`, `logs` and `bad_steps` hold the run's files.
 """

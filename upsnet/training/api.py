@@ -1,4 +1,4 @@
-"""`upsnet.train`. Torch is imported only once the settings have been checked."""
+"""`upsnet.train`, the start of every run. Torch is imported only once the settings have been checked."""
 
 import os
 import signal
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from upsnet.allocator import keep_freed_memory
 from upsnet.config import Overrides, load_config
+from upsnet.config.loading import given_keys
 from upsnet.console import reporting
 from upsnet.distributed.launcher import Launcher
-from upsnet.training.callbacks.events import UserCallback
+from upsnet.training.callbacks import TrainingResult, UserCallback
 from upsnet.training.logs import TrainLog
-from upsnet.training.requests import Interrupted, StopRequests
-from upsnet.training.result import TrainingResult
+from upsnet.training.signals import Interrupted, StopRequests
 
 MEMORY_ADVICE = (
     "Lower `train.images_per_pass` (the batch stays the same), `data.sizes` or `test.size`, "
@@ -40,8 +40,12 @@ def train(cfg: str | os.PathLike[str], overrides: Overrides = (), callbacks: Ite
 def run_experiment(
     cfg: str | os.PathLike[str], overrides: Overrides, callbacks: Iterable[object], *, owns_process: bool
 ) -> TrainingResult:
-    """As `train`. With `owns_process`, the allocator is tuned, and a hung rank or a failed job is ended."""
-    watchers, requests = [UserCallback(callback) for callback in callbacks], StopRequests()
+    """Do the work of `train`, for a script or for the command.
+
+    The command sets `owns_process`, which allows tuning the allocator, and ending the process if a rank hangs or the
+    job fails.
+    """
+    user_callbacks, requests = [UserCallback(callback) for callback in callbacks], StopRequests()
     config = cache(lambda: load_config(Path(cfg), overrides))
     with requests.listening(signal.SIGUSR1), TrainLog(MEMORY_ADVICE).attached() as train_log:
         if Launcher.detect().alone:  # several ranks meet first, so that one speaks for all
@@ -52,4 +56,4 @@ def run_experiment(
         with join(memory_advice=MEMORY_ADVICE, owns_process=owns_process) as cluster:
             if owns_process and cluster.device.type == "cpu":
                 keep_freed_memory()
-            return run(config(), cluster, watchers, requests, train_log)
+            return run(config(), given_keys(Path(cfg), overrides), cluster, user_callbacks, requests, train_log)

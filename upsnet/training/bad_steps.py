@@ -1,72 +1,122 @@
-"""Saying where a skipped step went wrong, and which images could not be read."""
+"""The records of skipped steps, which `upsnet replay` reruns."""
 
-import logging
-import math
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from upsnet.config import Config
+from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
-from upsnet.training.context import Context
-from upsnet.training.guard import Verdict
-from upsnet.training.records import Fault
+from upsnet.storage.atomic import remove_partial_files, write_text
+from upsnet.storage.integrity import parse_record, tensor_checksum, with_checksum
+from upsnet.storage.migrations import current_version, migrate
 from upsnet.training.state import TrainingState
-from upsnet.training.step import Pass
+from upsnet.weights.model_file import save_model
 
-log = logging.getLogger(__name__)
-
-
-def report_skipped(run: Context, passes: list[Pass], verdict: Verdict) -> None:
-    """Log a skipped step and leave its record. Every rank calls this with its passes, before the step is counted."""
-    state, step = run.state, run.state.progress.step + 1
-    faults = [fault for fault in run.cluster.allgather(_own_fault(state, passes, run.cluster.rank)) if fault]
-    if not run.cluster.is_leader:
-        return
-    where = "; ".join(f"{fault.what} on rank {fault.rank}, with {', '.join(fault.images)}" for fault in faults)
-    message = f"Step {step} is skipped: {where or 'the sum of the gradients over the ranks overflowed'}."
-    if verdict is Verdict.OVERFLOW:
-        message += f" The loss scale falls to {state.guard.loss_scale / 2:g}."
-    run.folder.record(step, "skipped_step", message)
-    if verdict is Verdict.NON_FINITE and faults:
-        run.cluster.watchdog.note(f"writing the record of step {step}", slow=True)
-        try:
-            message += f" To find the module: upsnet replay {run.folder.bad_steps.write(state, faults)}"
-        except OSError as error:
-            message += f" Its record could not be written ({error})."
-    log.warning("%s", message)
+KEPT_RECORDS, KEPT_WEIGHTS = 100, 2
+_RECORD = re.compile(r"step-\d{8}\.json")
+_WEIGHTS = re.compile(r"weights-(\d+-)?[0-9a-f]{8}\.safetensors")
 
 
-def count_unreadable(run: Context, passes: list[Pass]) -> None:
-    """Log the images that were replaced in this step, and end the run if too many have been. Every rank calls this."""
-    progress, allowed = run.state.progress, run.state.config.data.max_unreadable
-    own = [problem for each in passes for problem in each.problems]
-    met = dict.fromkeys(problem for problems in run.cluster.allgather(own) for problem in problems)
-    new = [problem for problem in met if problem not in progress.unreadable]
-    count = len(progress.unreadable) + len(new)
-    if count > math.ceil(allowed * len(run.train)):
-        progress.unreadable = []  # they may be mended by the time the run resumes
-        run.save_checkpoint()
-        run.cluster.barrier()
-        raise InputError(
-            f"{count} of the {len(run.train)} training images are unreadable, over `data.max_unreadable`={allowed}. "
-            f"`upsnet check-data` lists them all; mend them and run again to resume. The latest: {[*met][-1]}"
+@dataclass(frozen=True)
+class Fault:
+    """What was not finite on one rank, and with which images."""
+
+    rank: int
+    what: str
+    images: list[str]
+    micro_batches: list[list[int]]  # the sample numbers of each one under suspicion
+
+    def to_json(self) -> dict[str, Any]:
+        return {"rank": self.rank, "what": self.what, "images": self.images, "passes": self.micro_batches}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Fault":
+        return cls(stored["rank"], stored["what"], stored["images"], stored["passes"])
+
+
+@dataclass(frozen=True)
+class BadStep:
+    """The record of a skipped step."""
+
+    step: int
+    faults: list[Fault]
+    weights: str  # a file beside the record
+    loss_scale: float
+    config: Config
+
+
+class BadStepRecords:
+    """A run's `bad_steps` folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def write(self, state: TrainingState, faults: list[Fault]) -> Path:
+        """Record the current step and its weights, and return the record's path. Equal weights are stored once."""
+        step, tensors = state.progress.step + 1, state.model.state_dict()
+        weights = self.folder / f"weights-{tensor_checksum(tensors)}.safetensors"
+        if weights.exists():
+            weights.touch()
+        else:
+            save_model(weights, tensors, state.config, state.categories, step=step - 1)
+        config = state.config.model_dump()
+        config["data"] = {key: _absolute(value) for key, value in config["data"].items()}
+        record = {
+            "format_version": current_version("bad step"),
+            "step": step,
+            "faults": [fault.to_json() for fault in faults],
+            "weights": weights.name,
+            "loss_scale": state.guard.loss_scale,
+            "config": Config.model_validate(config).model_dump(mode="json"),
+        }
+        path = self.folder / f"step-{step:08d}.json"
+        write_text(path, json.dumps(with_checksum(record), indent=1))
+        for old in (*self._oldest_first(_RECORD)[:-KEPT_RECORDS], *self.weights()[:-KEPT_WEIGHTS]):
+            old.unlink()
+        return path
+
+    def weights(self) -> list[Path]:
+        """List the weight files, oldest first."""
+        return self._oldest_first(_WEIGHTS)
+
+    def files(self) -> list[Path]:
+        return [*self._oldest_first(_RECORD), *self.weights()]
+
+    def remove_records(self) -> None:
+        for path in self._oldest_first(_RECORD):
+            path.unlink()
+
+    def remove_partial_files(self) -> None:
+        remove_partial_files(self.folder, lambda name: _RECORD.fullmatch(name) or _WEIGHTS.fullmatch(name))
+
+    def _oldest_first(self, pattern: re.Pattern[str]) -> list[Path]:
+        found = (path for path in self.folder.glob("*") if pattern.fullmatch(path.name))
+        return sorted(found, key=lambda path: (path.stat().st_mtime_ns, path.name))
+
+
+def read_bad_step(path: Path) -> BadStep:
+    try:
+        text = path.read_bytes()
+        migrate("bad step", json.loads(text), path)  # refuses a newer version, whose checksum may work differently
+        record = migrate("bad step", parse_record(text), path)
+        faults, config = (
+            [Fault.from_json(fault) for fault in record["faults"]],
+            config_from_tree(record["config"], str(path)),
         )
-    progress.unreadable += new
-    if run.cluster.is_leader:
-        for problem in new:
-            log.warning("Skipping an unreadable image (%d so far): %s", count, problem)
-            run.folder.record(progress.step + 1, "unreadable_image", problem)
+        return BadStep(record["step"], faults, record["weights"], record["loss_scale"], config)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path}: not the record of a bad step, or damaged ({error}). Give a run's bad_steps/step-*.json."
+        ) from error
 
 
-def _own_fault(state: TrainingState, passes: list[Pass], rank: int) -> Fault | None:
-    for each in passes:
-        metrics = dict(zip(state.metric_names, each.metrics.tolist(), strict=True))
-        losses = [
-            f"{name} is {value}"
-            for name, value in metrics.items()
-            if name.endswith("_loss") and not math.isfinite(value)
-        ]
-        proposals = [f"{count:.0f} proposals are not finite"] if (count := metrics["non_finite_proposals"]) else []
-        if found := losses + proposals:
-            return Fault(rank, found[0], each.images, [list(each.numbers)])
-    if state.gradients.own_part_was_finite():
-        return None
-    images = [image for each in passes for image in each.images]
-    return Fault(rank, "the gradient is not finite", images, [list(each.numbers) for each in passes])
+def _absolute(value: object) -> object:
+    """Resolve the paths in a setting, so that the record replays from any working folder."""
+    if isinstance(value, tuple):
+        return tuple(map(_absolute, value))
+    return value.resolve() if isinstance(value, Path) else value

@@ -31,7 +31,8 @@ class Checkpoint:
     progress: Progress
     config: Config
     classes: list[str]
-    data: DataIdentity
+    data: DataIdentity | None  # None if it was not recorded
+    given_keys: list[str]
 
 
 def class_names(categories: Categories) -> list[str]:
@@ -45,7 +46,7 @@ class Checkpoints:
         self.folder = folder
 
     def save(self, state: TrainingState) -> bool:
-        """Write a checkpoint, and only then drop the oldest. Returns whether it worked."""
+        """Write a checkpoint, and only then delete the oldest. Return whether it was written."""
         path = self._path(state.progress.step)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state.tensors().items()}
         if not all_finite(tensors):
@@ -59,6 +60,7 @@ class Checkpoints:
                 "config": state.config.model_dump(mode="json"),
                 "classes": class_names(state.categories),
                 "data": state.data._asdict(),
+                "given": state.given_keys,
             }
         )
         metadata = {"format_version": str(version), "run": description, "crc32": tensor_checksum(tensors, description)}
@@ -72,7 +74,7 @@ class Checkpoints:
         return True
 
     def newest(self, up_to_step: int | None = None) -> Checkpoint | None:
-        """The newest sound checkpoint. Damaged ones are set aside, so that they never count as kept."""
+        """Read the newest sound checkpoint. Damaged ones are renamed, so that they never count as kept."""
         for step in self.steps():
             if up_to_step is None or step <= up_to_step:
                 try:
@@ -83,16 +85,16 @@ class Checkpoints:
         return None
 
     def steps(self) -> list[int]:
-        """Newest first."""
+        """List the steps that have a checkpoint, newest first."""
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def foreign_files(self) -> list[Path]:
-        """The sound files that have a checkpoint's name and were written by something else."""
+        """List the sound files that are named like a checkpoint but were written by another program."""
         return [path for path in map(self._path, self.steps()) if _is_foreign(path)]
 
     def discard_after(self, step: int) -> None:
-        """Remove the later checkpoints. Going back to step 0, keep the oldest: nothing has shown it to be bad."""
+        """Delete the checkpoints after `step`. For step 0 the oldest is renamed instead, as it may be good."""
         later = [self._path(each) for each in self.steps() if each > step]
         if later and step == 0:
             log.warning("The oldest checkpoint is kept as %s", _renamed(later.pop(), ".abandoned"))
@@ -103,6 +105,7 @@ class Checkpoints:
         remove_partial_files(self.folder, _NAME.fullmatch)
 
     def _prune(self, state: TrainingState) -> None:
+        """Delete all but the newest `train.keep_checkpoints`, and the one that a rollback would need."""
         steps = [step for step in self.steps() if step <= state.progress.step]
         to_roll_back_to = next((step for step in steps if step <= state.progress.health.healthy_step), None)
         for step in steps[state.config.train.keep_checkpoints :]:
@@ -139,4 +142,5 @@ def _read(path: Path) -> Checkpoint:
     run = migrate("checkpoint", json.loads(metadata["run"]), path)
     progress = Progress(**run["progress"] | {"health": Health(**run["progress"]["health"])})
     config = config_from_tree(run["config"], str(path))
-    return Checkpoint(path, tensors, progress, config, run["classes"], DataIdentity(**run["data"]))
+    data = run["data"] and DataIdentity(**run["data"])
+    return Checkpoint(path, tensors, progress, config, run["classes"], data, run["given"])

@@ -1,4 +1,4 @@
-"""The run's folder, which only the leader touches, and only one run at a time."""
+"""The run's folder. Only the leader touches it, and a lock keeps a second run out."""
 
 import logging
 from itertools import takewhile
@@ -12,9 +12,9 @@ from upsnet.errors import InputError
 from upsnet.storage.atomic import remove_partial_files
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.storage.ownership import RUN_FILES, OutputFolder, is_run_folder, set_aside
+from upsnet.training.bad_steps import BadStepRecords
 from upsnet.training.checkpoint import Checkpoints
 from upsnet.training.logs import JsonLines
-from upsnet.training.records import BadStepRecords
 from upsnet.training.state import TrainingState
 from upsnet.weights.model_file import StoredModel, model_bytes, read_model
 
@@ -51,11 +51,11 @@ class RunFolder:
 
     @property
     def files(self) -> OutputFolder:
-        """The record of what is ours, read afresh because `upsnet eval` may write here too."""
+        """The list of the files that we wrote. It is read each time, because `upsnet eval` may write here too."""
         return OutputFolder(self.path)
 
     def begin(self, config: Config, step: int) -> None:
-        """Get ready to train on from `step`, clearing what an earlier attempt left beyond it."""
+        """Prepare to train on from `step`, and clear what an earlier attempt left beyond it."""
         remove_partial_files(self.path, RUN_FILES.__contains__)
         self.checkpoints.remove_partial_files()
         self.bad_steps.remove_partial_files()
@@ -70,6 +70,7 @@ class RunFolder:
         self.events.replace(self.events.records)
 
     def rewind(self, step: int) -> None:
+        """Drop the lines of `metrics.jsonl` after `step`."""
         self.metrics.replace([line for line in self.metrics.records if line.get("step", 0) <= step])
 
     def record(self, step: int, kind: str, message: str, **values: Any) -> None:
@@ -79,17 +80,17 @@ class RunFolder:
             self.events.append(event)
 
     def events_of(self, kind: str, **values: Any) -> list[dict[str, Any]]:
-        """The events of a kind that have these values, oldest first."""
+        """List the events of a kind that have these values, oldest first."""
         wanted = {"kind": kind, **values}
         return [event for event in self.events.records if all(event.get(k) == v for k, v in wanted.items())]
 
     def validations(self, identity: str | None) -> list[dict[str, Any]]:
-        """The validation events since the run last had other data than this, oldest first."""
-        newest_first = reversed(self.events_of("validation"))  # those of version 1 do not name their data
-        return [*takewhile(lambda event: event.get("data", identity) == identity, newest_first)][::-1]
+        """List the validation events since the run last had other data than `identity`, oldest first."""
+        newest_first = reversed(self.events_of("validation"))
+        return [*takewhile(lambda event: event.get("data") == identity, newest_first)][::-1]
 
     def save_checkpoint(self, state: TrainingState) -> bool:
-        """Return whether it worked. If not, the earlier checkpoints stand and the run may go on."""
+        """Save a checkpoint and return whether that worked. If not, the earlier ones stand and the run may go on."""
         self.metrics.file.flush(to_disk=True)  # so that no checkpoint is ahead of its metrics
         return self.checkpoints.save(state)
 
@@ -110,7 +111,7 @@ class RunFolder:
 
     @staticmethod
     def read(path: Path) -> StoredModel | None:
-        """One of the run's model files, if it is there and sound. A damaged one is set aside."""
+        """Read one of the run's model files. Return None if it is missing or damaged; a damaged one is set aside."""
         try:
             return read_model(path) if path.exists() else None
         except InputError as error:
@@ -118,7 +119,7 @@ class RunFolder:
             return None
 
     def _remove_report(self) -> None:
-        """Take the report away, so that not even a crash leaves it beside a model that it does not describe."""
+        """Remove the report, so that not even a crash leaves it beside a model that it does not describe."""
         files = self.files
         if files.has_changed("report.html"):
             log.warning("The report was edited or damaged, and is kept as %s", set_aside(self.path / "report.html"))

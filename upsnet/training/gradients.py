@@ -1,7 +1,7 @@
-"""One step's gradient in one flat buffer, summed over passes, and over ranks while the last backward pass still runs.
+"""A step's gradient in one flat buffer, which is accumulated over micro-batches and summed over the ranks.
 
-The buffer is cut into fixed buckets that go out in a fixed order. So every rank issues the same collectives whatever
-its images held, and a sum is rounded the same way in every run.
+The buffer is cut into fixed buckets that go out in a fixed order, while the last backward pass still runs. So every
+rank issues the same collectives whatever its images held, and a sum is rounded the same way in every run.
 """
 
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from upsnet.distributed.ranks import Cluster
+from upsnet.distributed.cluster import Cluster
 
 BUCKET_VALUES = 2 << 20  # 8 MB
-ALIGNMENT = 4  # values: NCCL and the fused optimisers are fastest on 16-byte boundaries
+ALIGNMENT = 4  # values: NCCL and the fused optimizers are fastest on 16-byte boundaries
 
 
 def _aligned(count: int) -> int:
@@ -30,7 +30,7 @@ class Gradients:
     def __init__(self, parameters: dict[str, nn.Parameter], cluster: Cluster, compress: bool) -> None:
         self._cluster, self._compress = cluster, compress
         self.flat = torch.zeros(sum(_aligned(p.numel()) for p in parameters.values()), device=cluster.device)
-        self.views: dict[str, Tensor] = {}  # laid out like their parameters, as fused optimisers need
+        self.views: dict[str, Tensor] = {}  # laid out like their parameters, as fused optimizers need
         self._buckets: list[_Bucket] = []
         start = end = 0
         names: list[str] = []
@@ -48,15 +48,15 @@ class Gradients:
         self._final: set[str] = set()
         self._sent: list[Tensor] = []
         self._own_sums: list[Tensor] = []
-        self._last_pass = False
+        self._is_last = False
 
-    def add(self, loss: Tensor, *, last_pass: bool) -> None:
-        """Add the loss's gradient. In the last pass, each bucket's sum starts as soon as it is complete."""
-        self._last_pass = last_pass
+    def add(self, loss: Tensor, *, is_last: bool) -> None:
+        """Add the gradient of a micro-batch's loss. For the last, each bucket is sent as soon as it is complete."""
+        self._is_last = is_last
         loss.backward()
 
     def send_the_rest(self) -> None:
-        """Start the sums that the backward pass has not, with zeros for the parameters that it did not reach."""
+        """Send the buckets that the backward pass left, with zeros for the parameters that it did not reach."""
         for name in self.views.keys() - self._filled:
             self.views[name].zero_()
         self._final.update(self.views)
@@ -71,7 +71,7 @@ class Gradients:
         return self.flat.dot(self.flat)
 
     def own_part_was_finite(self) -> bool:
-        """Whether this rank is blameless for a bad sum. Waits for the device."""
+        """Return whether this rank's gradient was finite before the sum over the ranks. Waits for the device."""
         return bool(torch.stack(self._own_sums or [self.flat.dot(self.flat)]).isfinite().all())
 
     def _collect(self, name: str, parameter: Tensor) -> None:
@@ -82,7 +82,7 @@ class Gradients:
             self.views[name].copy_(parameter.grad)
             self._filled.add(name)
         parameter.grad = None
-        if self._last_pass:
+        if self._is_last:
             self._final.add(name)
             self._send_what_is_final()
 

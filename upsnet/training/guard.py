@@ -1,4 +1,4 @@
-"""Judging steps: which are skipped, how the loss scale moves, and when the run has diverged.
+"""The guard decides which steps are skipped, how the loss scale moves, and when the run has diverged.
 
 It sees only numbers that all ranks share, so they all decide alike.
 """
@@ -14,22 +14,22 @@ SCALE_GROWS_AFTER = 1000  # steps without overflow
 MEAN_STEPS = 50  # the span of the loss's running mean
 
 
-class Verdict(Enum):
+class StepVerdict(Enum):
     GOOD = auto()
-    BLOWUP = auto()  # finite, but far above the usual loss: applied, and held against the run
-    OVERFLOW = auto()  # the loss scale was too high: skipped, and not held against the run
-    NON_FINITE = auto()  # skipped, and held against the run
+    BLOWUP = auto()  # finite, but far above the usual loss: applied, and counted as bad
+    OVERFLOW = auto()  # the loss scale was too high: skipped, and not counted as bad
+    NON_FINITE = auto()  # skipped, and counted as bad
 
     @property
     def skips(self) -> bool:
-        return self in (Verdict.OVERFLOW, Verdict.NON_FINITE)
+        return self in (StepVerdict.OVERFLOW, StepVerdict.NON_FINITE)
 
 
 @dataclass
 class Health:
-    """The guard's memory, which checkpoints hold."""
+    """The guard's state, which checkpoints store."""
 
-    bad_steps: int = 0  # less the good ones, since `healthy_step`
+    bad_steps: int = 0  # minus the good ones, since `healthy_step`
     healthy_step: int = -1  # the weights after this many steps are the latest that proved sound
     last_good_step: int = -1
     good_steps: int = 0  # in the running mean
@@ -57,21 +57,21 @@ class Guard:
     def diverged(self) -> bool:
         return self._health.bad_steps >= self._config.max_bad_steps
 
-    def judge(self, loss: float, gradient_norm: float, non_finite_proposals: float) -> Verdict:
+    def judge(self, loss: float, gradient_norm: float, non_finite_proposals: float) -> StepVerdict:
         # The proposal operator drops non-finite boxes, which would leave a dying RPN with finite losses.
         if not math.isfinite(loss) or non_finite_proposals:
-            return Verdict.NON_FINITE
+            return StepVerdict.NON_FINITE
         if not math.isfinite(gradient_norm):
-            return Verdict.OVERFLOW if self.loss_scale > MIN_SCALE else Verdict.NON_FINITE
+            return StepVerdict.OVERFLOW if self.loss_scale > MIN_SCALE else StepVerdict.NON_FINITE
         usual = self._health.lowest_mean_loss
-        return Verdict.BLOWUP if usual and loss > self._config.blowup_factor * usual else Verdict.GOOD
+        return StepVerdict.BLOWUP if usual and loss > self._config.blowup_factor * usual else StepVerdict.GOOD
 
-    def remember(self, verdict: Verdict, step: int, loss: float) -> None:
-        """Take in the verdict on the weights after `step` steps."""
+    def remember(self, verdict: StepVerdict, step: int, loss: float) -> None:
+        """Update the health with the verdict on the weights after `step` steps."""
         health = self._health
-        if verdict is Verdict.OVERFLOW:
+        if verdict is StepVerdict.OVERFLOW:
             health.scale, health.steps_at_scale = health.scale / 2, 0
-        elif verdict is Verdict.GOOD:
+        elif verdict is StepVerdict.GOOD:
             health.bad_steps, health.last_good_step = max(0, health.bad_steps - 1), step
             if health.bad_steps == 0:
                 health.healthy_step = step
@@ -89,6 +89,7 @@ class Guard:
         health.lowest_mean_loss = min(health.mean_loss, health.lowest_mean_loss or math.inf)
 
     def likely_cause(self) -> str:
+        """Explain to the user why the run may have diverged, and what to change."""
         config, causes = self._config, []
         if self._health.last_good_step < 0:
             causes.append(

@@ -1,4 +1,4 @@
-"""The files that grow during a run. None can end it: what a full disk refuses is held, and written when it has room."""
+"""A run's log files. They never end the run: lines that a full disk refuses are held until it has room."""
 
 import json
 import logging
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class LogFile:
+    """A file to append to, which keeps in memory whatever it could not write."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._held = bytearray()
@@ -31,7 +33,7 @@ class LogFile:
         self.flush()
 
     def flush(self, *, to_disk: bool = False) -> None:
-        """Write what is held. With `to_disk`, not even a power cut loses it."""
+        """Write what is held. With `to_disk`, also sync the file, so that a power cut cannot lose it."""
         try:
             if self._replaces:
                 with replacing(self.path) as partial:
@@ -50,7 +52,7 @@ class LogFile:
 
 
 class JsonLines:
-    """A .jsonl file, each line with a checksum. `records` holds those that are sound."""
+    """A .jsonl file with a checksum on each line. `records` holds the undamaged ones."""
 
     def __init__(self, path: Path) -> None:
         self.file, self.records = LogFile(path), read_json_lines(path)
@@ -69,7 +71,7 @@ def _line(record: Mapping[str, Any]) -> bytes:
 
 
 class TrainLog(logging.Handler):
-    """`train.log`. It holds records back until the run knows that the folder is its to write in."""
+    """The handler of `train.log`. It holds records back until the run has locked its folder and calls `open`."""
 
     def __init__(self, memory_advice: str) -> None:
         super().__init__()
@@ -89,7 +91,7 @@ class TrainLog(logging.Handler):
 
     @contextmanager
     def attached(self) -> Iterator["TrainLog"]:
-        """Take the package's log during a block, and the error that ends it."""
+        """Receive the package's log during a block, and the error that ends the block."""
         logger = logging.getLogger("upsnet")
         logger.addHandler(self)
         try:

@@ -1,8 +1,9 @@
-"""SGD, AdamW and Muon.
+"""SGD, AdamW and Muon, and the learning rate's schedule over steps or minutes.
 
-All state exists from the start as named tensors, so that saving, restoring and broadcasting it are plain copies.
+All optimizer state exists from the start as named tensors, so saving, restoring and broadcasting it are plain copies.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,13 +17,16 @@ from upsnet.config import TrainConfig
 from upsnet.model import ParameterGroup
 from upsnet.operators.layout import in_memory_order
 
+LONGEST_WARMUP = 0.1  # as a fraction of `train.minutes`
+POLY_POWER = 0.9
+
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-class _Treatment(NamedTuple):
-    """What the parameters that are updated in one call have in common."""
+class _UpdateGroup(NamedTuple):
+    """The settings shared by the parameters that are updated in one call."""
 
     rule: str
     lr_factor: float
@@ -35,7 +39,7 @@ class Optimizer:
         self, parameters: Mapping[str, Tensor], groups: Mapping[str, ParameterGroup], config: TrainConfig
     ) -> None:
         self._parameters, self._config = parameters, config
-        self._groups: dict[_Treatment, list[str]] = defaultdict(list)
+        self._groups: dict[_UpdateGroup, list[str]] = defaultdict(list)
         self.tensors: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             group = groups[name]
@@ -44,20 +48,20 @@ class Optimizer:
             factor *= config.bias_lr_factor if group.bias else 1
             factor *= config.backbone_layer_decay**group.layers_above
             weight_decay = config.weight_decay if group.decays else 0
-            self._groups[_Treatment(rule, factor, weight_decay, group.pretrained)].append(name)
+            self._groups[_UpdateGroup(rule, factor, weight_decay, group.pretrained)].append(name)
             self.tensors[f"momentum.{name}"] = torch.zeros_like(parameter)
             if rule == "adamw":
                 self.tensors[f"variance.{name}"] = torch.zeros_like(parameter)
                 self.tensors[f"updates.{name}"] = parameter.new_zeros(())
 
     @torch.no_grad()
-    def update(self, gradients: Mapping[str, Tensor], lr: float, backbone_warmth: float = 1) -> None:
-        """Take one step at this rate, of which pretrained weights get the fraction `backbone_warmth`.
+    def update(self, gradients: Mapping[str, Tensor], lr: float, backbone_lr_fraction: float = 1) -> None:
+        """Take one step at the rate `lr`, of which pretrained weights get `backbone_lr_fraction`.
 
-        `gradients` are laid out like their parameters.
+        `gradients` have the memory layout of their parameters.
         """
         for (rule, factor, weight_decay, pretrained), names in self._groups.items():
-            factor *= backbone_warmth if pretrained else 1
+            factor *= backbone_lr_fraction if pretrained else 1
             step = {"sgd": self._sgd, "adamw": self._adamw, "muon": self._muon}[rule]
             weights = [in_memory_order(self._parameters[name]) for name in names]
             flat_gradients = [in_memory_order(gradients[name]) for name in names]
@@ -75,7 +79,7 @@ class Optimizer:
         adamw(weights, gradients, momenta, variances, [], updates, fused=True, maximize=False, **options, **rates)
 
     def _muon(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
-        """Muon in float32, on kernels as matrices. Torch's takes no kernels, and its bfloat16 is slow on a CPU."""
+        """Take a Muon step in float32, on kernels as matrices. Torch's takes no kernels, and is slow on a CPU."""
         beta = self._config.momentum
         momenta = self._state("momentum", names)
         for name, weight, gradient, momentum in zip(names, weights, gradients, momenta, strict=True):
@@ -89,7 +93,7 @@ class Optimizer:
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values moved to about 1, by Newton-Schulz steps on its small Gram matrix."""
+    """Move a matrix's singular values to about 1, by Newton-Schulz steps on its smaller Gram matrix."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     matrix = matrix / matrix.norm().clamp(min=1e-12)
@@ -100,3 +104,30 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         step = torch.addmm(3.4445 * identity - 4.775 * gram, gram, gram, alpha=2.0315)
         product, gram = step @ product, step @ gram @ step
     return product.float() @ matrix
+
+
+def fraction_done(config: TrainConfig, step: int, seconds: float) -> float:
+    return min(1.0, step / config.steps if config.minutes is None else seconds / (60 * config.minutes))
+
+
+def never_decays(config: TrainConfig) -> bool:
+    return config.schedule == "step" and all(step >= config.steps for step in config.decay_steps)
+
+
+def learning_rate(config: TrainConfig, step: int, seconds: float) -> float:
+    """Return the rate of the step that follows `step` steps and `seconds` of training."""
+    done = fraction_done(config, step, seconds)
+    warm = step / config.warmup_steps if config.warmup_steps else 1
+    if config.minutes is not None:
+        warm = max(warm, done / LONGEST_WARMUP)
+    decay = {
+        "step": 0.1 ** sum(done >= decay_step / config.steps for decay_step in config.decay_steps),
+        "poly": (1 - done) ** POLY_POWER,
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+    }[config.schedule]
+    return config.lr * min(1, 0.1 + 0.9 * warm) * decay
+
+
+def backbone_lr_fraction(config: TrainConfig, done: float) -> float:
+    """Return the fraction of their rate that pretrained weights get once the fraction `done` of the run is over."""
+    return min(1, max(0, done / config.backbone_delay - 1)) if config.backbone_delay else 1

@@ -19,7 +19,7 @@ from upsnet.errors import InputError, UpsnetError
 from upsnet.model import PanopticModel
 from upsnet.model.precision import in_precision, with_tf32
 from upsnet.structures.batch import Batch
-from upsnet.training.records import BadStepRecords, read_bad_step
+from upsnet.training.bad_steps import BadStepRecords, read_bad_step
 from upsnet.training.tuning import split_for_tuning
 from upsnet.weights.model_file import read_model
 
@@ -34,7 +34,7 @@ def replay(path: Path, overrides: Sequence[str] = ()) -> str:
     samples = ReusedSamples(train, config)
     weights, device = read_model(_find_weights(path.parent / record.weights)), choose_device()
     for fault in record.faults:
-        for numbers in fault.passes:
+        for numbers in fault.micro_batches:
             batch = load(samples, numbers).batch
             if not set(batch.names) <= set(fault.images):
                 log.warning("The data has moved or changed: the step had %s.", ", ".join(fault.images))
@@ -53,7 +53,7 @@ def replay(path: Path, overrides: Sequence[str] = ()) -> str:
 
 
 def first_non_finite(model: PanopticModel, batch: Batch, config: Config, loss_scale: float) -> str | None:
-    """Where one pass first goes wrong. It leaves hooks on the model."""
+    """Run one micro-batch and name the place of its first non-finite value, if any. Hooks stay on the model."""
     found: list[str] = []
 
     def check(place: str, value: Any) -> None:
@@ -75,13 +75,14 @@ def first_non_finite(model: PanopticModel, batch: Batch, config: Config, loss_sc
         losses = model.losses(batch)
     for name, loss in losses.terms.items():
         check(f"the loss `{name}`, though every module's output is finite", loss)
-    if not found and losses.stats["non_finite_proposals"]:
-        found.append("the proposals of the module `rpn`")
+    if not found and losses.stats.get("non_finite_proposals"):
+        found.append("the proposals")
     (sum(losses.terms.values(), torch.zeros(())) * (loss_scale / config.train.batch_size)).backward()
     return found[0] if found else None
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
+    """Yield the tensors in a nest of dataclasses, mappings and sequences."""
     if isinstance(value, Tensor):
         yield value
     elif dataclasses.is_dataclass(value):

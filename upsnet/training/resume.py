@@ -1,4 +1,4 @@
-"""Whether a checkpoint, or another rank, belongs to the same run as this one, and what differs."""
+"""The state that a run starts from, and the checks that a checkpoint or another rank belongs to the same run."""
 
 import logging
 from collections.abc import Mapping
@@ -9,15 +9,21 @@ from upsnet.config import Config
 from upsnet.config.changes import check_changes, settings
 from upsnet.config.loading import updated
 from upsnet.config.published import CONVENTIONS
-from upsnet.distributed.ranks import Cluster
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.split import Split
+from upsnet.distributed.cluster import Cluster
 from upsnet.errors import InputError
+from upsnet.evaluation.results import stored_metrics
+from upsnet.storage.integrity import tensor_checksum
+from upsnet.training.callbacks import TrainingResult
 from upsnet.training.checkpoint import Checkpoint, class_names
-from upsnet.training.schedule import fraction_done
+from upsnet.training.folder import RunFolder
+from upsnet.training.optimizer import fraction_done
 from upsnet.training.state import DataIdentity, TrainingState
+from upsnet.weights.initial import adopt_conventions
 
 log = logging.getLogger(__name__)
-ANEW = "Choose another `output` to start anew; `train.init_from` can carry a model's weights over."
-# Where things lie and how the work is spread. The data's identity stands in for its paths.
+_ANEW = "Choose another `output` to start anew; `train.init_from` can carry a model's weights over."
 _LOCAL_KEYS = {
     *("output", "data.root", "data.train_labels", "data.train_images", "data.val_labels", "data.val_images"),
     *("data.workers", "data.cache_megabytes"),
@@ -32,7 +38,51 @@ _LENGTH_KEYS = {"train.steps", "train.minutes", "train.patience"}
 _TRAINING_DATA, _VALIDATION_DATA = "training data", "validation data"
 
 
+def first_state(
+    config: Config, given_keys: set[str], train: Split, data: DataIdentity, folder: RunFolder, cluster: Cluster
+) -> TrainingState:
+    """Return the state of the folder's newest checkpoint, or that of step 0 if it has none."""
+    _check_source_is_elsewhere(config, folder)
+    if checkpoint := folder.checkpoints.newest():
+        config = _with_stored_values(config, given_keys, checkpoint)
+        state = TrainingState(fit_to_data(config, train) if config.auto else config, train.categories, data, cluster)
+        _resume(state, checkpoint, was_evaluated=bool(folder.events_of("evaluation", step=checkpoint.progress.step)))
+        return state
+    if weights := next((path for path in (folder.model, folder.best) if path.exists()), None):
+        raise InputError(
+            f"{folder.path} holds the weights of a run, but no checkpoint to go on from. Choose another `output`; "
+            f"`train.init_from={weights}` starts from them."
+        )
+    state = TrainingState(fit_to_data(adopt_conventions(config), train), train.categories, data, cluster)
+    state.start_afresh()
+    return state
+
+
+def earlier_result(state: TrainingState, folder: RunFolder) -> TrainingResult | None:
+    """Return the result of a finished run, or None if steps are left or its model, scores or report need writing."""
+    step = state.progress.step
+    if not state.is_finished or not folder.events_of("finished", step=step):
+        return None
+    model = folder.read(folder.model)
+    if model is None or model.unfinished or model.checksum != tensor_checksum(state.model.state_dict()):
+        log.info("Writing %s again from the checkpoint.", folder.model)
+        return None
+    metrics = stored_metrics(folder.path, model.checksum)
+    if metrics is None and state.config.train.final_eval and state.data.val is not None:
+        return None
+    if not (folder.path / "report.html").exists() or not folder.files.is_free("report.html"):
+        return None
+    key = "steps" if state.config.train.minutes is None else "minutes"
+    log.info(
+        "The run in %s has already finished, after %d steps; nothing was changed. To train on, raise `train.%s`; "
+        "to start anew, choose another `output`.",
+        *(folder.path, step, "patience" if state.progress.ended_early and state.config.train.patience else key),
+    )
+    return TrainingResult(folder.path, folder.model, metrics or {})
+
+
 def check_ranks_agree(cluster: Cluster, config: Config, data: DataIdentity) -> None:
+    """Refuse ranks whose config or data differ, and more ranks than a batch has images."""
     local = _LOCAL_KEYS | {"train.init_from", "model.backbone.weights"}  # only the leader reads weights
     mine = {key: value for key, value in _described(config, data).items() if key not in local}
     first, *others = cluster.allgather(mine)
@@ -48,21 +98,35 @@ def check_ranks_agree(cluster: Cluster, config: Config, data: DataIdentity) -> N
         )
 
 
-def with_derived_values(config: Config, checkpoint: Checkpoint) -> Config:
-    """The config with the checkpoint's values for what was derived at the start, from the labels or `init_from`.
+def _check_source_is_elsewhere(config: Config, folder: RunFolder) -> None:
+    source = config.train.init_from and config.train.init_from.expanduser().resolve()
+    if source in [path.resolve() for path in (folder.model, folder.best, *folder.bad_steps.weights())]:
+        raise InputError(f"`train.init_from`: {config.train.init_from} is a file that this run would replace. {_ANEW}")
 
-    If training goes on at another scale, the scale of prediction stays `auto`, to be fitted again.
+
+# Keys that may differ from host to host. The data is compared by its identity, and not by its paths.
+
+
+def _with_stored_values(config: Config, given_keys: set[str], checkpoint: Checkpoint) -> Config:
+    """Return the config with the checkpoint's values for the keys that the command leaves open.
+
+    Those are the keys that were derived from the labels or from `train.init_from`, and the defaults, which may have
+    changed since the run began. If training goes on at another scale, the scale of prediction is fitted again.
     """
-    derived = [*config.auto, *(CONVENTIONS if config.train.init_from else ())]
-    stored, given = settings(checkpoint.config), settings(config)
-    if any(key not in config.auto and given[key] != stored[key] for key in ("data.scale", "data.sizes")):
-        derived = [key for key in derived if key not in _TEST_SCALE_KEYS]
-    return updated(config, {key: stored[key] for key in derived})
+    stored, wanted = settings(checkpoint.config), settings(config)
+    derived = {*config.auto, *(CONVENTIONS if config.train.init_from else ())}
+    defaults = wanted.keys() - {*given_keys, *checkpoint.given_keys, *derived, "auto", "format_version"}
+    kept = derived | defaults
+    if any(key not in kept and wanted[key] != stored[key] for key in ("data.scale", "data.sizes")):
+        kept -= derived & _TEST_SCALE_KEYS
+    return updated(config, {key: value for key, value in stored.items() if key in kept})
 
 
-def resume(state: TrainingState, checkpoint: Checkpoint, *, was_evaluated: bool) -> None:
-    """Fill `state` from the checkpoint, or refuse. `was_evaluated` says that the run has scored these weights."""
-    changed = _differences(_described(checkpoint.config, checkpoint.data), _described(state.config, state.data))
+def _resume(state: TrainingState, checkpoint: Checkpoint, *, was_evaluated: bool) -> None:
+    """Fill `state` from the checkpoint, or refuse it. `was_evaluated` says that the run has scored these weights."""
+    changed = _differences(
+        _described(checkpoint.config, checkpoint.data or state.data), _described(state.config, state.data)
+    )
     _check_fits(state, checkpoint, changed)
     state.restore(checkpoint.tensors, replace(checkpoint.progress))
     if changed.keys() & _LENGTH_KEYS:
@@ -76,26 +140,31 @@ def resume(state: TrainingState, checkpoint: Checkpoint, *, was_evaluated: bool)
     if _TRAINING_DATA in changed:
         log.warning("The training data has changed since the checkpoint. The classes are the same, so the run goes on.")
     health = state.progress.health
-    if "train.lr" in changed:  # a new rate means what it says, and gets new chances
+    if "train.lr" in changed:  # a new rate is used in full, and gets a new set of rollbacks
         health.rollbacks = health.bad_steps = 0
     if _TRAINING_DATA in changed or state.config.model != checkpoint.config.model:
-        # The losses so far are no measure of those to come.
+        # Earlier losses cannot be compared with those to come.
         health = replace(health, good_steps=0, mean_loss=0.0, lowest_mean_loss=None)
         state.progress = replace(state.progress, unlogged_sums={}, unlogged_steps=0, unreadable=[], health=health)
 
 
 def _check_fits(state: TrainingState, checkpoint: Checkpoint, changed: Mapping[str, str]) -> None:
+    """Refuse a checkpoint with other classes, another network, another optimizer or another batch size."""
     ours, theirs = class_names(state.categories), checkpoint.classes
     if ours != theirs:
         different = ", ".join(sorted(set(ours) ^ set(theirs))[:8]) or "their order"
-        raise InputError(f"{checkpoint.path} was trained on other classes than the data has: {different}. {ANEW}")
-    check_changes(checkpoint.config, state.config, checkpoint.path)
+        raise InputError(f"{checkpoint.path} was trained on other classes than the data has: {different}. {_ANEW}")
+    own_settings = f"`--cfg {checkpoint.path.parents[1] / 'config.yaml'}` resumes the run with its own settings."
+    try:
+        check_changes(checkpoint.config, state.config, checkpoint.path)
+    except InputError as error:
+        raise InputError(f"{error} {own_settings}") from error
     shapes = [{name: t.shape for name, t in tensors.items()} for tensors in (state.tensors(), checkpoint.tensors)]
     # A step's samples and its place in the schedule are both counted in batches.
     if shapes[0] != shapes[1] or changed.keys() & {"train.batch_size", "train.optimizer"}:
         raise InputError(
-            f"{checkpoint.path} cannot be resumed with other frozen stages, another optimiser or another batch size "
-            f"({_listed(changed)}). {ANEW}"
+            f"{checkpoint.path} cannot be resumed with other frozen stages, another optimizer or another batch size "
+            f"({_listed(changed)}). {own_settings} {_ANEW}"
         )
 
 
@@ -105,12 +174,12 @@ def _had_finished(checkpoint: Checkpoint) -> bool:
 
 
 def _check_nothing_is_ignored(checkpoint: Checkpoint, changed: Mapping[str, str], was_evaluated: bool) -> None:
-    """Refuse changes that could have no effect, as no step is left to take."""
+    """Refuse changes to a finished run that could have no effect, because no step is left to take."""
     ignored = {key: change for key, change in changed.items() if key not in _LOCAL_KEYS | _BOOKKEEPING_KEYS}
     for_scoring = {key for key in ignored if key.startswith("test.") or key in (_VALIDATION_DATA, "data.val_split")}
     for_training = [key for key in ignored.keys() - for_scoring if not key.startswith("tune.")]
     if for_training or (ignored and was_evaluated):
-        remedy = "`upsnet eval` scores it with other settings or data." if for_scoring and not for_training else ANEW
+        remedy = "`upsnet eval` scores it with other settings or data." if for_scoring and not for_training else _ANEW
         raise InputError(
             f"The run in {checkpoint.path.parents[1]} finished after {checkpoint.progress.step} steps, and this one "
             f"differs in {_listed(ignored)}. To train it further, raise `train.steps` or `train.minutes`. {remedy}"

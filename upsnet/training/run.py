@@ -1,9 +1,11 @@
-"""A training run from start to finish: open the data, start or resume, train, conclude."""
+"""A run from start to finish: open the data, start or resume, train, and write the model, scores and report."""
 
 import logging
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,68 +14,78 @@ from upsnet.config import Config
 from upsnet.data.dataset.loader import Loader
 from upsnet.data.dataset.reuse import ReusedSamples
 from upsnet.data.opening import open_training
+from upsnet.data.split import Split
+from upsnet.distributed.cluster import Cluster
+from upsnet.distributed.devices import peak_memory
 from upsnet.distributed.failure import RankLost
-from upsnet.distributed.ranks import Cluster
-from upsnet.training.callbacks.events import Callback, Callbacks
-from upsnet.training.callbacks.standard import standard_callbacks
-from upsnet.training.callbacks.trackers import check_trackers
-from upsnet.training.colors import inherited_colors, recolored
-from upsnet.training.conclusion import conclude
-from upsnet.training.context import Context
-from upsnet.training.folder import FORMAT_VERSION, FolderInUse, RunFolder
+from upsnet.errors import InputError
+from upsnet.evaluation.evaluate import evaluate_run
+from upsnet.report import write_report
+from upsnet.storage.integrity import tensor_checksum
+from upsnet.structures.categories import Categories
+from upsnet.training.callbacks import Callback, Callbacks, TrainingResult
+from upsnet.training.folder import FORMAT_VERSION, MODEL, FolderInUse, RunFolder
+from upsnet.training.hooks import Context, Reporting, Resizing, Saving, Stopped, Stopping
 from upsnet.training.logs import TrainLog
 from upsnet.training.loop import Loop
-from upsnet.training.reporting import Reporting
-from upsnet.training.requests import StopRequests
-from upsnet.training.result import TrainingResult
-from upsnet.training.resume import check_ranks_agree
-from upsnet.training.saving import Saving
-from upsnet.training.schedule import never_decays
-from upsnet.training.start import earlier_result, first_state
+from upsnet.training.optimizer import never_decays
+from upsnet.training.resume import check_ranks_agree, earlier_result, first_state
+from upsnet.training.signals import StopRequests
+from upsnet.training.standard_callbacks import standard_callbacks
 from upsnet.training.state import DataIdentity, TrainingState
-from upsnet.training.stopping import Resizing, Stopped, Stopping
-from upsnet.training.tuning import split_for_tuning
-from upsnet.training.validation import Validation
-from upsnet.visualization.colors import Color
+from upsnet.training.trackers import check_trackers
+from upsnet.training.tuning import split_for_tuning, tune_best_model, tuned_config
+from upsnet.training.validation import Validation, predictor_for
+from upsnet.visualization.colors import Color, class_colors
 from upsnet.weights.initial import check_start
+from upsnet.weights.model_file import read_model
 
 log = logging.getLogger(__name__)
 
 
 def run(
-    config: Config, cluster: Cluster, callbacks: Sequence[Callback], requests: StopRequests, train_log: TrainLog
+    config: Config,
+    given_keys: set[str],
+    cluster: Cluster,
+    callbacks: Sequence[Callback],
+    requests: StopRequests,
+    train_log: TrainLog,
 ) -> TrainingResult:
-    """Train as one of the cluster's ranks. In an elastic job, go on whenever others have come or gone."""
+    """Train as one of the cluster's ranks. In an elastic job, go on whenever other ranks have joined or left.
+
+    `given_keys` are the keys of `config` that the command set. A resumed run keeps its own values for the others.
+    """
     with ExitStack() as cleanup:
         if cluster.device.type == "cpu":
             cleanup.enter_context(_deterministic())
-        rank = _Rank(config, cluster, callbacks, requests, train_log, cleanup)
+        trainer = Trainer(config, given_keys, cluster, callbacks, requests, train_log, cleanup)
         connected = True
         while True:
             try:
                 if not connected:
                     cluster.rejoin()
-                return rank.work()
+                return trainer.run()
             except RankLost:
                 if not cluster.elastic:
                     raise
                 connected = False
-            rank.save_what_it_has()
+            trainer.save_after_rank_change()
 
 
-class _Rank:
-    """What a rank keeps when other ranks come and go. Any rank may find itself the leader after that."""
+class Trainer:
+    """One rank's part in a run. It outlasts the changes of an elastic job, after which any rank may be the leader."""
 
     def __init__(
         self,
         config: Config,
+        given_keys: set[str],
         cluster: Cluster,
         user_callbacks: Sequence[Callback],
         requests: StopRequests,
         train_log: TrainLog,
         cleanup: ExitStack,
     ) -> None:
-        self.config, self.cluster, self.user_callbacks = config, cluster, user_callbacks
+        self.config, self.given_keys, self.cluster, self.user_callbacks = config, given_keys, cluster, user_callbacks
         self.requests, self.train_log, self.cleanup = requests, train_log, cleanup
         check_start(config)
         if cluster.is_leader:
@@ -88,18 +100,20 @@ class _Rank:
         self.callbacks = Callbacks([])
         self.colors: dict[str, Color] = {}  # of the classes, where they are inherited
 
-    def work(self) -> TrainingResult:
+    def run(self) -> TrainingResult:
+        """Take the leader's state, train to the end and finish. Raises `RankLost` if the ranks change meanwhile."""
         cluster = self.cluster
         cluster.watchdog.note("starting or resuming", slow=True)
         check_ranks_agree(cluster, self.config, self.data)
-        config: Config | TrainingResult = cluster.broadcast(self._lead() if cluster.is_leader else None)
+        config: Config | TrainingResult = cluster.broadcast(self._start_as_leader() if cluster.is_leader else None)
         if isinstance(config, TrainingResult):
             return config
         self.state = self.state or TrainingState(config, self.train.categories, self.data, cluster)
+        self.state.given_keys = sorted(self.given_keys)
         self.state.broadcast(cluster)
         self.colors = cluster.broadcast(self.colors)
-        self.state.categories = recolored(self.train, self.colors).categories
-        val = None if self.val is None else recolored(self.val, self.colors)
+        self.state.categories = _recolored(self.train, self.colors).categories
+        val = None if self.val is None else _recolored(self.val, self.colors)
         context = Context(self.state, cluster, self.train, val, self.tuning, self.requests, self.callbacks, self.folder)
         validation = Validation(context, val) if val is not None and val.labelled else None
         hooks = [Reporting(context), Saving(context), Stopping(context), validation, Resizing(context)]
@@ -110,11 +124,11 @@ class _Rank:
             log.info("%s", stopped)
         finally:
             self.callbacks.on_pause()
-        return conclude(context, validation)
+        return _finish(context, validation)
 
-    def save_what_it_has(self) -> None:
-        """Save a checkpoint after the ranks have changed, as the launcher may never bring them together again."""
-        if self.state is None or not self.state.is_whole or not self.state.goes_on:
+    def save_after_rank_change(self) -> None:
+        """Save a checkpoint at once, because the launcher may never bring the ranks together again."""
+        if self.state is None or not self.state.is_complete or not self.state.should_continue:
             return
         self.cluster.watchdog.note("saving a checkpoint", slow=True)
         written = self.config.output / "config.yaml"
@@ -128,21 +142,21 @@ class _Rank:
     def _loader(self, state: TrainingState) -> Loader:
         self.cluster.watchdog.note("starting its loader", slow=True)
         samples = ReusedSamples(self.train, state.config)
-        workers = self.config.data.workers if state.goes_on else 0
+        workers = self.config.data.workers if state.should_continue else 0
         return Loader(samples, workers, pin_memory=self.cluster.device.type == "cuda")
 
-    def _lead(self) -> Config | TrainingResult:
-        """Take the folder and find the state to go on from. Returns its config, or the result if nothing is left."""
+    def _start_as_leader(self) -> Config | TrainingResult:
+        """Lock the folder and find the state to start from. Return its config, or a finished run's result."""
         self.folder = folder = self.folder or self.cleanup.enter_context(closing(RunFolder(self.config.output)))
-        resized = self.state is not None and self.state.is_whole
-        if self.state is None or not self.state.is_whole:
-            self.state = first_state(self.config, self.train, self.data, folder, self.cluster)
+        resized = self.state is not None and self.state.is_complete
+        if self.state is None or not self.state.is_complete:
+            self.state = first_state(self.config, self.given_keys, self.train, self.data, folder, self.cluster)
         if result := earlier_result(self.state, folder):
             return result
         folder.begin(self.state.config, self.state.progress.step)
         self.cluster.watchdog.log_file = (folder.path / "train.log").resolve()
         self.train_log.open(self.cluster.watchdog.log_file)
-        self.colors = inherited_colors(self.config.train.init_from, self.train.categories, folder)
+        self.colors = _inherited_colors(self.config.train.init_from, self.train.categories, folder)
         self._announce(self.state, folder, resized)
         if not self.callbacks.members:
             self.callbacks.members = [*standard_callbacks(self.state, folder), *self.user_callbacks]
@@ -150,6 +164,7 @@ class _Rank:
         return self.state.config
 
     def _announce(self, state: TrainingState, folder: RunFolder, resized: bool) -> None:
+        """Log and record the start, and warn of settings that can have no effect."""
         cluster, config, step = self.cluster, state.config.train, state.progress.step
         length = f"step {config.steps}" if config.minutes is None else f"minute {config.minutes:g}"
         device = f"{torch.get_num_threads()} CPU thread(s)" if cluster.device.type == "cpu" else "a GPU"
@@ -175,9 +190,89 @@ class _Rank:
             log.warning("`train.patience` has no effect without `train.validate_every` and labelled validation images.")
 
 
+def _finish(run: Context, validation: Validation | None) -> TrainingResult:
+    """Write the model and the report. A finished model is tuned and evaluated; any other is marked unfinished."""
+    state, cluster, step, folder = run.state, run.cluster, run.state.progress.step, run.state.config.output
+    config = tuned_config(run)
+    cluster.watchdog.note("saving the model", slow=True)
+    _compare_weights(run)
+    if cluster.is_leader:
+        run.folder.save_model(state, config)
+        if state.is_finished:
+            line = "Trained for %d steps in %.1f minutes, with peak memory %.1f GB. The model is %s"
+            log.info(line, step, state.progress.seconds / 60, peak_memory(cluster.device) / 1e9, folder / MODEL)
+        else:
+            log.info("The unfinished model is %s", folder / MODEL)
+    metrics = {}
+    if state.is_finished:
+        metrics = _evaluate(run, config)
+        if validation:  # the curve and the best model are judged under the same settings throughout
+            validation.score_the_end(metrics if config.test == state.config.test else {})
+        tune_best_model(run, config)
+    result = TrainingResult(folder, folder / MODEL, metrics, state.is_finished)
+    if cluster.is_leader:
+        log.info("The report is %s", write_report(folder))
+        if state.is_finished:
+            run.folder.record(step, "finished", "The run has finished.")
+            run.folder.stop.unlink(missing_ok=True)  # it came too late, and must not stop a longer run
+        run.callbacks.on_end(result)
+    cluster.barrier()  # so that the files are there when any rank returns
+    return result
+
+
+def _evaluate(run: Context, config: Config) -> dict[str, Any]:
+    metrics: dict[str, Any] = {}
+    if config.train.final_eval and run.val is not None:
+        with predictor_for(run, f"evaluating on {run.val.name}", config.test) as predictor:
+            metrics = evaluate_run(
+                predictor, tensor_checksum(run.state.model.state_dict()), run.val, config, run.cluster
+            )
+        if run.cluster.is_leader:
+            run.folder.record(run.state.progress.step, "evaluation", f"Evaluated on {run.val.name}.")
+    return metrics
+
+
+def _compare_weights(run: Context) -> None:
+    """Log whether all ranks have ended with the same weights."""
+    first, *others = run.cluster.allgather(tensor_checksum(run.state.model.state_dict()))
+    if drifted := [rank for rank, theirs in enumerate(others, start=1) if theirs != first]:
+        log.warning(
+            "The weights of ranks %s differ from those of rank 0, which are saved. Are the hosts alike?", drifted
+        )
+    elif others:
+        log.info("The weights are identical on all %d ranks (CRC-32 %s).", run.cluster.size, first)
+
+
+def _inherited_colors(init_from: Path | None, categories: Categories, folder: RunFolder) -> dict[str, Color]:
+    """Return the colours that these classes had in `train.init_from`, by name, so that fine-tuning keeps them.
+
+    The result is empty if the classes would get those colours anyway. A resumed run reads them from its event
+    `started`.
+    """
+    if started := folder.events_of("started"):
+        return {name: tuple(color) for name, color in started[-1].get("colors", {}).items()}
+    if init_from is None:
+        return {}
+    try:
+        source = read_model(init_from).categories
+    except InputError as error:  # such as a Mask R-CNN, whose classes have no colours
+        log.debug("No colours are taken over: %s", error)
+        return {}
+    earlier = {category.name: color for category, color in zip(source, class_colors(source), strict=True)}
+    anyway = {category.name: color for category, color in zip(categories, class_colors(categories), strict=True)}
+    shared = {name: color for name, color in earlier.items() if name in anyway}
+    return {} if shared.items() <= anyway.items() else shared
+
+
+def _recolored(split: Split, colors: dict[str, Color]) -> Split:
+    """Return the split with these colours for the classes whose labels state none."""
+    members = (replace(category, color=category.color or colors.get(category.name)) for category in split.categories)
+    return replace(split, categories=Categories(tuple(members)))
+
+
 @contextmanager
 def _deterministic() -> Iterator[None]:
-    """Use torch's repeatable CPU kernels, so that a resume is exact. Others add up gradients in any order."""
+    """Use torch's deterministic CPU kernels, so that resuming is exact. The others sum gradients in any order."""
     memory: Any = torch.utils.deterministic
     mode, fills = torch.get_deterministic_debug_mode(), memory.fill_uninitialized_memory
     torch.set_deterministic_debug_mode("warn")

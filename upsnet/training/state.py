@@ -1,4 +1,4 @@
-"""Everything that a run carries from one step to the next. The samples need no state: they follow from the step."""
+"""The state that a run carries from step to step. The sampler has none: the samples follow from the step."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 
 from upsnet.config import Config
-from upsnet.distributed.ranks import Cluster
+from upsnet.distributed.cluster import Cluster
 from upsnet.model import build_model
 from upsnet.model.precision import check_precision
 from upsnet.structures.categories import Categories
-from upsnet.training.compiling import CompiledTrunk
-from upsnet.training.frozen_maps import FrozenMaps
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
-from upsnet.training.optimizer import Optimizer, trainable
-from upsnet.training.schedule import backbone_warmth, fraction_done, learning_rate
+from upsnet.training.optimizer import Optimizer, backbone_lr_fraction, fraction_done, learning_rate, trainable
 from upsnet.weights.initial import initialise
 
 
 class DataIdentity(NamedTuple):
-    """The identities of a run's splits, which change with their labels but not with their place."""
+    """Hashes of a run's splits, which change with their labels but not with their paths."""
 
     train: str
     val: str | None
@@ -31,6 +28,8 @@ class DataIdentity(NamedTuple):
 
 @dataclass
 class Progress:
+    """The counters that a checkpoint stores beside its tensors."""
+
     step: int = 0  # steps taken, skipped ones included
     updates: int = 0  # steps that changed the weights
     seconds: float = 0.0  # of training, by the leader's clock
@@ -45,24 +44,26 @@ class Progress:
         self.unlogged_steps += 1
 
     def take_means(self) -> dict[str, float]:
+        """Return the means of the metrics that were added since the last call."""
         means = {name: total / self.unlogged_steps for name, total in self.unlogged_sums.items()}
         self.unlogged_sums, self.unlogged_steps = {}, 0
         return means
 
 
 class TrainingState:
+    """The model, the optimizer and the progress, which are the same on every rank."""
+
     def __init__(self, config: Config, categories: Categories, data: DataIdentity, cluster: Cluster) -> None:
         self.config, self.categories, self.data = config, categories, data
         check_precision("test.precision", config.test.precision, cluster.device)  # now, and not after the training
         with self._seeded():
             self.model = build_model(config.model, categories).to(cluster.device).train()
         self.metric_names = ("loss", *self.model.metric_names)
-        self.solver = Optimizer(trainable(self.model), self.model.parameter_groups(), config.train)
+        self.optimizer = Optimizer(trainable(self.model), self.model.parameter_groups(), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)
-        self.frozen_maps = FrozenMaps(self.model, config.train)
-        self.trunk = CompiledTrunk(self.model, config.train.compile)
         self.progress = Progress()
-        self.is_whole = False  # not before it is filled, nor while that is under way
+        self.given_keys: list[str] = []  # the config keys that the command set; the others are defaults
+        self.is_complete = False  # false until it has been filled, and while a broadcast overwrites it
 
     @property
     def guard(self) -> Guard:
@@ -77,8 +78,8 @@ class TrainingState:
         return self.fraction_done == 1 or self.progress.ended_early
 
     @property
-    def goes_on(self) -> bool:
-        """Whether another step follows from this state."""
+    def should_continue(self) -> bool:
+        """Whether the run has neither finished nor diverged."""
         return not self.is_finished and not self.guard.diverged
 
     @property
@@ -87,41 +88,43 @@ class TrainingState:
         return learning_rate(self.config.train, progress.step, progress.seconds) * progress.health.lr_factor
 
     def update(self, gradient_norm: float) -> None:
-        """Apply the step's gradient, whose norm without the loss scale is given."""
+        """Unscale and clip the step's gradient, and apply it. `gradient_norm` is without the loss scale."""
         limit = self.config.train.clip_norm
         factor = (limit / gradient_norm if limit and gradient_norm > limit else 1) / self.guard.loss_scale
         if factor != 1:
             self.gradients.flat.mul_(factor)
-        self.solver.update(self.gradients.views, self.lr, backbone_warmth(self.config.train, self.fraction_done))
+        self.optimizer.update(
+            self.gradients.views, self.lr, backbone_lr_fraction(self.config.train, self.fraction_done)
+        )
         self.progress.updates += 1
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live tensors, by name."""
-        return {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()} | self.solver.tensors
+        """Return the model's and the optimizer's tensors, not copied, under their names in a checkpoint."""
+        return {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()} | self.optimizer.tensors
 
     def start_afresh(self) -> None:
-        """Go to step 0. This may download weights, so only the leader calls it."""
+        """Go to step 0 with the initial weights. This may download them, so only the leader calls it."""
         with self._seeded():
             model = build_model(self.config.model, self.categories)
             initialise(model, self.config)
-        zeros = dict.fromkeys(self.solver.tensors, torch.zeros(()))
+        zeros = dict.fromkeys(self.optimizer.tensors, torch.zeros(()))
         self.restore({f"model.{name}": tensor for name, tensor in model.state_dict().items()} | zeros, Progress())
 
     def restore(self, saved: Mapping[str, Tensor], progress: Progress) -> None:
         for name, tensor in self.tensors().items():
             tensor.copy_(saved[name])
-        self.progress, self.is_whole = progress, True
+        self.progress, self.is_complete = progress, True
 
     def broadcast(self, cluster: Cluster) -> None:
         """Give every rank the leader's state."""
-        self.is_whole = cluster.is_leader
+        self.is_complete = cluster.is_leader
         self.progress = cluster.broadcast(self.progress)
         cluster.broadcast_tensors(self.tensors().values())
-        self.is_whole = True
+        self.is_complete = True
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
-        """Draw from the run's seed during a block, and leave torch's generator as it was."""
+        """Seed torch's generator with the run's seed during a block, and restore it afterwards."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.config.train.seed)
             yield

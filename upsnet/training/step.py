@@ -1,22 +1,29 @@
-"""One step's passes, up to the point where all ranks hold the same gradient and the same numbers about it."""
+"""One step: each rank's micro-batches, and the allreduce that gives all ranks the same gradient and metrics."""
 
 import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from upsnet.config import TrainConfig
 from upsnet.data.dataset.loader import Loader, plan_passes
-from upsnet.distributed.ranks import Cluster
+from upsnet.data.dataset.reuse import Reuse
+from upsnet.distributed.cluster import Cluster
+from upsnet.errors import UpsnetError, is_out_of_memory
+from upsnet.model import PanopticModel
 from upsnet.model.precision import in_precision, with_tf32
+from upsnet.structures.batch import Batch
 from upsnet.training.state import TrainingState
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One of this rank's forward and backward passes."""
+class MicroBatch:
+    """What a rank keeps of one forward and backward pass."""
 
     images: list[str]
     numbers: range  # of its samples
@@ -25,8 +32,8 @@ class Pass:
     data_seconds: float  # spent waiting for the loader
 
 
-class Status(NamedTuple):
-    """What a rank tells the others with each step. They get the sums over all ranks."""
+class RankStatus(NamedTuple):
+    """What a rank tells the others with each step. They all get the sums over the ranks."""
 
     seconds: float  # since the last step, by the leader's clock
     data_seconds: float
@@ -41,55 +48,139 @@ class Status(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What all ranks know of a step."""
+class StepResult:
+    """The numbers of a step, which are the same on all ranks."""
 
     metrics: dict[str, float]  # means over the batch, and `lr`
-    gradient_norm: float
-    status: Status
+    gradient_norm: float  # without the loss scale
+    status: RankStatus
 
 
-def run_passes(state: TrainingState, step: int, loader: Loader, cluster: Cluster, *, warming_up: bool) -> list[Pass]:
-    """Accumulate the gradient of this rank's part of the batch that follows `step` steps, and start its allreduce.
+class Stepper:
+    """Computes the gradient of a step into `state.gradients`, and leaves the weights as they are."""
 
-    A process's first step is `warming_up`: it imports, compiles and tunes, which must not count as a hang.
-    """
-    config, passes = state.config.train, []
-    count = len(plan_passes(config, step, cluster.rank, cluster.size))
-    ahead = range(step, step + 1 + math.ceil(loader.depth / max(1, count)))
-    plan = [numbers for each in ahead for numbers in plan_passes(config, each, cluster.rank, cluster.size)]
-    state.gradients.clear()
-    for index, numbers in enumerate(plan[:count]):
-        activity = f"waiting for its loader to read {loader.names(numbers)} for step {step + 1}"
-        cluster.watchdog.note(activity, slow=warming_up)
-        started = time.monotonic()
-        batch, problems = loader.get(numbers, upcoming=plan[index + 1 :])
-        data_seconds = time.monotonic() - started
+    def __init__(self, state: TrainingState, loader: Loader, cluster: Cluster) -> None:
+        self._state, self._loader, self._cluster = state, loader, cluster
+        self._frozen_features = FrozenFeatures(state.model, state.config.train)
+        self._compiled = CompiledModules(state.model, state.config.train.compile)
+        self._is_first = True  # the first step imports, compiles and tunes, which must not count as a hang
 
-        cluster.watchdog.note(f"training on {', '.join(batch.names)} in step {step + 1}", slow=warming_up)
-        batch = batch.to(cluster.device)
-        with with_tf32(config.tf32, cluster.device), state.trunk.in_use():
-            with in_precision(config.precision, cluster.device):
-                losses = state.model.losses(batch, state.frozen_maps.of(batch, numbers))
+    def accumulate(self, step: int) -> list[MicroBatch]:
+        """Run this rank's micro-batches of the batch that follows `step` steps, and start the gradient's allreduce."""
+        state, loader, cluster, config = self._state, self._loader, self._cluster, self._state.config.train
+        count = len(plan_passes(config, step, cluster.rank, cluster.size))
+        ahead = range(step, step + 1 + math.ceil(loader.depth / max(1, count)))
+        plan = [numbers for each in ahead for numbers in plan_passes(config, each, cluster.rank, cluster.size)]
+        micro_batches = []
+        state.gradients.clear()
+        for index, numbers in enumerate(plan[:count]):
+            activity = f"waiting for its loader to read {loader.names(numbers)} for step {step + 1}"
+            cluster.watchdog.note(activity, slow=self._is_first)
+            started = time.monotonic()
+            batch, problems = loader.get(numbers, upcoming=plan[index + 1 :])
+            data_seconds = time.monotonic() - started
+
+            cluster.watchdog.note(f"training on {', '.join(batch.names)} in step {step + 1}", slow=self._is_first)
+            metrics = self._forward_backward(batch.to(cluster.device), numbers, is_last=index == count - 1)
+            micro_batches.append(MicroBatch(batch.names, numbers, metrics, problems, data_seconds))
+        self._is_first = False
+        return micro_batches
+
+    def allreduce(self, micro_batches: list[MicroBatch], status: RankStatus) -> StepResult:
+        """Sum the gradient, the metrics and the status over the ranks, with one wait for the device."""
+        state, cluster = self._state, self._cluster
+        names, batch_size = state.metric_names, state.config.train.batch_size
+        numbers = torch.tensor([*status, *[0.0] * len(names)], pin_memory=cluster.device.type == "cuda")
+        numbers = numbers.to(cluster.device, non_blocking=True)
+        for each in micro_batches:
+            numbers[len(status) :] += each.metrics
+        # Engines may match collectives by their order, so this one follows the last bucket on every rank.
+        state.gradients.send_the_rest()
+        cluster.start_sum(numbers, "metrics")
+        squared_norm, *sums = torch.cat([state.gradients.finish()[None], numbers]).tolist()
+        means = {name: total / batch_size for name, total in zip(names, sums[len(status) :], strict=True)}
+        gradient_norm = math.sqrt(squared_norm) / state.guard.loss_scale
+        return StepResult({"lr": state.lr, **means}, gradient_norm, RankStatus(*sums[: len(status)]))
+
+    def _forward_backward(self, batch: Batch, numbers: range, *, is_last: bool) -> Tensor:
+        """Add one micro-batch's gradient, and return its metrics [M]."""
+        state, config, device = self._state, self._state.config.train, self._cluster.device
+        with with_tf32(config.tf32, device), self._compiled.in_use():
+            with in_precision(config.precision, device):
+                losses = state.model.losses(batch, self._frozen_features.of(batch, numbers))
             loss = torch.stack(list(losses.terms.values())).sum()
-            state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), last_pass=index == count - 1)
+            state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), is_last=is_last)
         named = {"loss": loss, **losses.terms, **losses.stats}
-        metrics = torch.stack([named[name].detach() for name in state.metric_names])
-        passes.append(Pass(batch.names, numbers, metrics, problems, data_seconds))
-    return passes
+        return torch.stack([named[name].detach() for name in state.metric_names])
 
 
-def exchange(state: TrainingState, passes: list[Pass], status: Status, cluster: Cluster) -> Outcome:
-    """Sum the gradient, the metrics and the status over the ranks, with one wait for the device."""
-    names, batch_size = state.metric_names, state.config.train.batch_size
-    numbers = torch.tensor([*status, *[0.0] * len(names)], pin_memory=cluster.device.type == "cuda")
-    numbers = numbers.to(cluster.device, non_blocking=True)
-    for each in passes:
-        numbers[len(status) :] += each.metrics
-    # Engines may match collectives by their order, so this one follows the last bucket on every rank.
-    state.gradients.send_the_rest()
-    cluster.start_sum(numbers, "metrics")
-    squared_norm, *sums = torch.cat([state.gradients.finish()[None], numbers]).tolist()
-    means = {name: total / batch_size for name, total in zip(names, sums[len(status) :], strict=True)}
-    gradient_norm = math.sqrt(squared_norm) / state.guard.loss_scale
-    return Outcome({"lr": state.lr, **means}, gradient_norm, Status(*sums[: len(status)]))
+class FrozenFeatures:
+    """A cache of a frozen backbone's features, for the samples that `train.sample_reuse` brings back.
+
+    It only saves time. What it lacks, as after a resume, is computed again and comes out the same.
+    """
+
+    def __init__(self, model: PanopticModel, config: TrainConfig) -> None:
+        self._model, self._reuse = model, Reuse(config)
+        self._is_useful = config.sample_reuse > 1
+        self._kept: dict[tuple[tuple[int, ...], tuple[str, ...]], list[Tensor] | None] = {}
+
+    def of(self, batch: Batch, numbers: range) -> list[Tensor] | None:
+        """Return the features of the micro-batch with these sample numbers, or None if they cannot be reused."""
+        if not self._is_useful:
+            return None
+        oldest = self._reuse.oldest_source(numbers[0])
+        self._kept = {key: maps for key, maps in self._kept.items() if key[0][0] >= oldest}
+        key = tuple(map(self._reuse.source, numbers)), tuple(batch.names)  # an unreadable image changes the names
+        if key not in self._kept:
+            self._kept[key] = self._model.frozen_features(batch)
+        return self._kept[key]
+
+
+class CompiledModules:
+    """`train.compile`: the model's compilable modules, as graphs that serve every image size.
+
+    Only training steps use the graphs, so validation and replays cause no compilation, and hooks see every module.
+    """
+
+    def __init__(self, model: PanopticModel, enabled: bool) -> None:
+        modules = model.compilable_modules() if enabled else []
+        self._forwards = {module: _for_any_size(module) for module in modules}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Use the graphs for a forward and backward pass. Each is compiled when it first runs."""
+        if not self._forwards:
+            yield
+            return
+        from torch._dynamo.exc import TorchDynamoException  # slow to import
+
+        for module, forward in self._forwards.items():
+            module.forward = forward
+        try:
+            yield
+        except TorchDynamoException as error:
+            if is_out_of_memory(error):
+                raise
+            reason = " ".join(str(error).split())[:300]
+            raise UpsnetError(
+                f"`train.compile`: torch could not compile the backbone and the FPN ({reason}). It needs a C++ "
+                "compiler, and Triton for a GPU. Set `train.compile=false` to go on without it."
+            ) from error
+        finally:
+            for module in self._forwards:
+                del module.forward
+
+
+def _for_any_size(module: nn.Module) -> Callable[[Any], Any]:
+    # Without this option, the backward pass of a convolution is compiled anew for each size.
+    """Compile a module's `forward` with the height and width of its input maps left open."""
+    compiled = torch.compile(module.forward, options={"force_layout_optimization": True})
+
+    def forward(maps: Tensor | list[Tensor]) -> Any:
+        # Otherwise the first size gets a graph of its own, and sides that happen to be equal are taken to stay so.
+        for each in [maps] if isinstance(maps, Tensor) else maps:
+            torch._dynamo.maybe_mark_dynamic(each, (2, 3))
+        return compiled(maps)
+
+    return forward

@@ -12,8 +12,8 @@ from upsnet.evaluation.tuning import Settings, sampling_order, tune
 from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
 from upsnet.storage.integrity import tensor_checksum
-from upsnet.training.context import Context
 from upsnet.training.folder import BEST, MODEL
+from upsnet.training.hooks import Context
 from upsnet.training.validation import predictor_for
 from upsnet.weights.model_file import StoredModel
 
@@ -23,7 +23,7 @@ MOST_HELD_OUT = 0.1  # of the training images
 
 
 def split_for_tuning(train: Split, val: Split | None, config: Config) -> tuple[Split, Split]:
-    """The images to train on, and those to tune on. No validation image is among the second, nor a copy of one."""
+    """Return the images to train on and those to tune on. The latter hold no validation image, nor a copy of one."""
     files = _files(train)
     unscored = np.ones(len(train), bool) if val is None else ~np.isin(files, _files(val))
     order, count = sampling_order(train), min(config.tune.images, int(MOST_HELD_OUT * len(train)))
@@ -40,7 +40,7 @@ def split_for_tuning(train: Split, val: Split | None, config: Config) -> tuple[S
 
 
 def tuned_config(run: Context) -> Config:
-    """The run's config with the values that suit its present weights. Every rank must call it."""
+    """Return the run's config with thresholds tuned for its present weights. Every rank must call this."""
     if not (run.state.is_finished and run.state.config.tune.is_on):
         return run.state.config
     with predictor_for(run, f"tuning {MODEL}") as predictor:
@@ -48,7 +48,10 @@ def tuned_config(run: Context) -> Config:
 
 
 def tune_best_model(run: Context, final: Config) -> None:
-    """Store tuned values in `best.safetensors` too. `final` has those of the last weights. Every rank must call it."""
+    """Store tuned values in `best.safetensors` too. Every rank must call this.
+
+    `final` has the values of the last weights, which serve if those are the best.
+    """
     state, cluster = run.state, run.cluster
     if not state.config.tune.is_on:
         return
@@ -56,7 +59,7 @@ def tune_best_model(run: Context, final: Config) -> None:
     is_earlier = best is not None and best.checksum != tensor_checksum(state.model.state_dict())
     if cluster.broadcast(is_earlier):
         cluster.watchdog.note(f"tuning {BEST}", slow=True)
-        weights = best.state if best else state.model.state_dict()  # the other ranks' are only a mould
+        weights = best.state if best else state.model.state_dict()  # the other ranks need only the shapes
         model = StoredModel(weights, state.config, state.categories, BEST).build().to(cluster.device)
         cluster.broadcast_tensors(model.state_dict().values())
         final = _tuned(run, Predictor(TorchBackend(model), state.config.test, warns=False), BEST)
@@ -87,7 +90,7 @@ def _listed(settings: Settings) -> str:
 
 
 def _files(split: Split) -> np.ndarray:
-    """int64 [N]: each image's file size and, in the low 32 bits, the hash of its name."""
+    """Return a key for each image, int64 [N]: its file size and, in the low 32 bits, the hash of its name."""
     images = np.concatenate([part.index.images[part.rows] for part in split.parts])
     return images["file_size"] << 32 | images["name_hash"]
 

@@ -11,11 +11,10 @@ from upsnet.data.split import Split
 from upsnet.evaluation.evaluate import validation_pq
 from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
-from upsnet.training.context import Context
-from upsnet.training.guard import Verdict
-from upsnet.training.loop import Hook
-from upsnet.training.schedule import fraction_done
-from upsnet.training.step import Outcome
+from upsnet.training.guard import StepVerdict
+from upsnet.training.hooks import Context, Hook
+from upsnet.training.optimizer import fraction_done
+from upsnet.training.step import StepResult
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,10 @@ TRIAL_IMAGES = 2  # on each rank, to time
 
 @contextmanager
 def predictor_for(run: Context, activity: str, test: TestConfig | None = None) -> Iterator[Predictor]:
-    """The live model as a predictor for a block: under the final settings `test`, or else quietly under the run's."""
+    """Lend the model that is being trained as a predictor, for a block.
+
+    With the final settings `test` it gives warnings. Without, it uses the run's settings and gives none.
+    """
     run.cluster.watchdog.note(activity, slow=True)
     try:
         yield Predictor(TorchBackend(run.state.model.eval()), test or run.state.config.test, warns=test is not None)
@@ -38,22 +40,24 @@ def predictor_for(run: Context, activity: str, test: TestConfig | None = None) -
 
 
 class Validation(Hook):
-    """Scores one set of images again and again. Its history is the run's events, so it outlasts a restart."""
+    """Scores the same images at intervals. Earlier scores come from the run's events, so they outlast a restart."""
 
     def __init__(self, run: Context, split: Split) -> None:
         super().__init__(run)
         self._split, self._every = split, run.state.config.train.validate_every
 
     def before_steps(self) -> None:
-        """Make up for a validation that a stop or a crash came in the way of."""
+        """Make up for a validation that a stop or a crash prevented."""
         progress = self.run.state.progress
-        due = self.run.state.goes_on and self._is_due(progress.seconds)
+        due = self.run.state.should_continue and self._is_due(progress.seconds)
         if due and all(event["step"] != progress.step for event in self._history()):
             self._validate()
 
-    def after_step(self, outcome: Outcome, verdict: Verdict) -> None:
+    def after_step(self, result: StepResult, verdict: StepVerdict) -> None:
         run = self.run
-        if run.state.goes_on and self._is_due(seconds_before=run.state.progress.seconds - outcome.status.seconds):
+        if run.state.should_continue and self._is_due(
+            seconds_before=run.state.progress.seconds - result.status.seconds
+        ):
             # A crash in a long validation should cost no steps, and a best model needs some checkpoint to resume with.
             if run.saved_step != run.state.progress.step and (self._every != "auto" or run.saved_step is None):
                 run.save_checkpoint()
@@ -61,9 +65,9 @@ class Validation(Hook):
                 self._validate()
 
     def score_the_end(self, metrics: Mapping[str, Any]) -> None:
-        """Add the finished model to the curve, if there is one. `metrics` are its scores, if it has such."""
+        """Add the finished model to the PQ curve, if there is one. `metrics` are its final scores, or empty."""
         if (history := self._history()) and history[-1]["step"] != self.run.state.progress.step:
-            if metrics and history[-1].get("images", len(self._split)) == len(self._split):
+            if metrics and history[-1]["images"] == len(self._split):
                 self._report(metrics["pq"], metrics["pq_things"], metrics["pq_stuff"], len(self._split))
             else:
                 self._validate()
@@ -89,13 +93,13 @@ class Validation(Hook):
             self._report(*validation_pq(predictor, self._split, self.run.cluster, images), images)
 
     def _choose_images(self, predictor: Predictor) -> int:
-        """How many images to score: all, or under `auto` as many as last time, or else as the budget allows."""
+        """Return how many images to score: all, or under `auto` as many as last time or as the budget allows."""
         state, cluster, total = self.run.state, self.run.cluster, len(self._split)
         trial = TRIAL_IMAGES * cluster.size
         if self._every != "auto" or total <= trial:
             return total
         if history := self._history():
-            return min(total, history[-1].get("images", total))
+            return min(total, history[-1]["images"])
         started = time.monotonic()
         validation_pq(predictor, self._split, cluster, trial)
         seconds_an_image = cluster.broadcast(time.monotonic() - started) / trial

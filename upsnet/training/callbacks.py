@@ -1,42 +1,58 @@
-"""The events of a run, and their delivery."""
+"""The events that a run reports to its callbacks on the leader, and the result that it ends with."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from upsnet.errors import InputError
-from upsnet.training.result import TrainingResult
 
 Metrics = dict[str, float]
 PUBLIC_EVENTS = ("on_step", "on_validation", "on_end")
 
 
+@dataclass(frozen=True)
+class TrainingResult:
+    """What `upsnet.train` returns."""
+
+    folder: Path
+    """The run's folder."""
+    weights: Path
+    """Its `model.safetensors`."""
+    metrics: dict[str, Any] = field(repr=False)
+    """What `eval/metrics.json` holds. It is empty if the model was not evaluated."""
+    finished: bool = True
+    """False if the run was stopped on request. Training again resumes it."""
+
+
 class Callback:
-    """The base of our own callbacks. A true result from an event ends the run well."""
+    """The base of our own callbacks. If an event returns true, the run finishes at that step."""
 
     def on_start(self, step: int) -> bool | None:
-        """Steps begin after `step`: at the start, on resuming, after a rollback or with other ranks."""
+        """Called when steps begin after `step`: at the start, on resuming, after a rollback or with other ranks."""
 
     def on_step(self, step: int, metrics: Metrics) -> bool | None:
-        """One step's means over its batch, its `lr`, its `seconds` and the `data_seconds` among them."""
+        """Called with a step's means over its batch, its `lr`, its `seconds` and the `data_seconds` among them."""
 
     def on_means(self, step: int, metrics: Metrics) -> None:
-        """The means over the last `train.log_every` steps, and the last `lr`."""
+        """Called with the means over the last `train.log_every` steps, and the last `lr`."""
 
     def on_validation(self, step: int, metrics: Metrics) -> bool | None:
-        """`pq`, and where there are such classes `pq_things` and `pq_stuff`, in percent, over so many `images`."""
+        """Called with `pq`, `pq_things` and `pq_stuff` in percent, where defined, and the number of `images`."""
 
     def on_pause(self) -> None:
-        """Steps have ceased, for whatever reason."""
+        """Called when the loop is left, for whatever reason."""
 
     def on_end(self, result: TrainingResult) -> None:
-        """The model and the report are written."""
+        """Called once the model and the report are written."""
 
     def close(self) -> None:
-        """No more events will come. Called after a failure too."""
+        """Called after the last event, also when the run has failed."""
 
 
 class UserCallback(Callback):
-    """Any object with some of the public events. Each call gets its own copy of the metrics."""
+    """Wraps a user's object that has some of the public events. Each call gets its own copy of the metrics."""
 
     def __init__(self, target: object) -> None:
         if isinstance(target, type) or not any(hasattr(target, event) for event in PUBLIC_EVENTS):

@@ -1,28 +1,72 @@
-"""Logging to MLflow and Weights & Biases. Each client's own environment variables say where to."""
+"""A run's curves in TensorBoard, MLflow and Weights & Biases."""
 
 import importlib.util
+import io
 import logging
 import os
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, Literal
 
 from upsnet.config import Config
 from upsnet.config.changes import settings
 from upsnet.errors import InputError
-from upsnet.training.callbacks.charts import Chart
-from upsnet.training.callbacks.events import Metrics
+from upsnet.training.callbacks import Callback, Metrics, TrainingResult
 from upsnet.training.folder import RunFolder
-from upsnet.training.result import TrainingResult
+from upsnet.training.logs import LogFile
 
 log = logging.getLogger(__name__)
 Ending = Literal["finished", "stopped", "failed"]
 _SCORES = ("pq", "sq", "rq", "pq_things", "pq_stuff", "miou", "box_ap", "mask_ap")
 
 
+class Chart(Callback, ABC):
+    """Draws the means of the metrics, and each validation's PQ as `val_pq`, over the steps."""
+
+    @abstractmethod
+    def plot(self, step: int, values: Metrics) -> None:
+        """Add one point to each named curve."""
+
+    def on_means(self, step: int, metrics: Metrics) -> None:
+        self.plot(step, metrics)
+
+    def on_validation(self, step: int, metrics: Metrics) -> None:
+        self.plot(step, {f"val_{name}": value for name, value in metrics.items() if name.startswith("pq")})
+
+
+class TensorBoard(Chart):
+    """Writes event files with TensorBoard's encoders.
+
+    TensorBoard's own writer has a thread that fails for good on a full disk, and would end the run.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def on_start(self, step: int) -> None:
+        """Begin a file, whose first events tell TensorBoard to forget the points after `step`."""
+        self._file = LogFile(self._folder / f"events.out.tfevents.{time.time():.6f}.upsnet")
+        self._write(file_version="brain.Event:2")
+        self._write(step=step + 1, session_log={"status": "START"})
+
+    def plot(self, step: int, values: Metrics) -> None:
+        self._write(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in values.items()]})
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event  # slow to import, and only the leader needs it
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        RecordWriter(record := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._file.append(record.getvalue())
+
+
 class Tracker(Chart):
-    """One of our runs is one of the tracker's, also when it is resumed. A failing tracker is reported and dropped."""
+    """An experiment tracker, whose own environment variables say where it logs to.
+
+    A resumed run continues the same tracker run. A tracker that fails is reported and dropped.
+    """
 
     name: str
 
@@ -34,7 +78,7 @@ class Tracker(Chart):
 
     @abstractmethod
     def _open(self, run_id: str | None) -> str:
-        """Go on with the tracker's run, or create it with our settings. Returns its id."""
+        """Continue the tracker's run `run_id`, or create one with our settings. Return its id."""
 
     @abstractmethod
     def _log(self, step: int, values: Metrics) -> None: ...
@@ -69,14 +113,14 @@ class Tracker(Chart):
             return None
         try:
             return action(*arguments)
-        except Exception as error:  # each client has its own, and none may cost a night's training
+        except Exception as error:  # each client raises its own kinds, and none may end the run
             self._has_failed = True
             log.warning("Logging to %s has failed, and training goes on without it: %s", self.name, error)
             return None
 
 
 class MLflow(Tracker):
-    """It uses a client of its own, so a script's active MLflow run is left alone."""
+    """Logs through a client of its own, so that a script's active MLflow run is left alone."""
 
     name = "mlflow"
 

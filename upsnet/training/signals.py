@@ -1,4 +1,4 @@
-"""Signals as requests to stop, which are honoured between steps."""
+"""Signals as requests to stop, which the loop honours between steps."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ from upsnet.errors import UpsnetError
 
 
 class Interrupted(UpsnetError):
-    """A signal ended the run early, and the exit code says so as a shell would."""
+    """A signal ended the run early. The exit code is 128 plus its number, as in a shell."""
 
     def __init__(self, message: str, number: signal.Signals) -> None:
         super().__init__(message)
@@ -18,12 +18,14 @@ class Interrupted(UpsnetError):
 
 
 class StopRequests:
+    """Remembers the last signal that was received."""
+
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
 
     @contextmanager
     def listening(self, *numbers: signal.Signals) -> Iterator[None]:
-        """Take these signals during a block. Only the main thread can."""
+        """Handle these signals during a block. Outside the main thread this does nothing."""
         on_main_thread = threading.current_thread() is threading.main_thread()
         ours = [number for number in numbers if on_main_thread and signal.getsignal(number) is not None]
         before = {number: signal.signal(number, self._receive) for number in ours}

@@ -1,4 +1,4 @@
-"""A rank among others: collectives over any engine, under supervision."""
+"""A rank's view of its job: its place in it, and the collectives, which are supervised alike on every engine."""
 
 import logging
 import os
@@ -8,26 +8,22 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from upsnet.console import console
-from upsnet.distributed.devices import Placement, check_placements, choose_device
+from upsnet.distributed.devices import Placement, check_placements, choose_device, divide_cores
 from upsnet.distributed.engine import Channel, Engine, Transfer
-from upsnet.distributed.failure import Failure, RankLost
-from upsnet.distributed.heartbeat import Heartbeat
-from upsnet.distributed.host import divide_cores
-from upsnet.distributed.ranks import Cluster
+from upsnet.distributed.failure import Failure, Heartbeat, RankLost
 from upsnet.distributed.watchdog import SLOW_WORK_SECONDS, Watchdog
 from upsnet.errors import UpsnetError
 from upsnet.operators.layout import in_memory_order
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
-
+log = logging.getLogger(__name__)
 FIRST_SUM_SECONDS = 110
 DELIVERY_SECONDS = 10  # for the news of a failure to reach the others
 EXIT_SECONDS = 10  # for the engine to disconnect
@@ -41,8 +37,56 @@ _NCCL_ADVICE = (
 )
 
 
+class Cluster:
+    """A job of one process, and the base of `ConnectedCluster`."""
+
+    rank, size = 0, 1
+    engine_name: str | None = None
+    elastic = False
+
+    def __init__(self, watchdog: Watchdog, device: torch.device) -> None:
+        self.watchdog, self.device = watchdog, device
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is rank 0, which alone reads weights, writes the run's folder and calls the callbacks."""
+        return self.rank == 0
+
+    @property
+    def hosts_changed(self) -> bool:
+        """Whether the launcher of an elastic job has other hosts to offer. Only the leader is told."""
+        return False
+
+    def allgather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
+        self.watchdog.renew()
+        return [value]
+
+    def broadcast(self, value: T | None) -> T:
+        """Return the leader's value."""
+        return cast(T, self.allgather(value if self.is_leader else None)[0])
+
+    def barrier(self) -> None:
+        self.allgather(None)
+
+    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite the tensors with the leader's."""
+
+    def start_sum(self, tensor: Tensor, name: str) -> None:
+        """Start to sum a contiguous tensor over the ranks, in place."""
+
+    def finish_sums(self) -> None:
+        """Wait for all sums that were started."""
+
+    def rejoin(self) -> None:
+        """In an elastic job, meet the ranks that there are now. This rank may get another number."""
+
+
 class ConnectedCluster(Cluster):
-    """With `owns_process`, a failure on any rank is reported once and the process exits. Otherwise it is raised."""
+    """One of several ranks, which must all make the same calls in the same order.
+
+    With `owns_process`, a failure on any rank is reported once and the process exits. Otherwise it is raised.
+    """
 
     def __init__(self, engine: Engine, watchdog: Watchdog, *, elastic: bool, owns_process: bool) -> None:
         super().__init__(watchdog, torch.device("cpu"))
@@ -59,6 +103,7 @@ class ConnectedCluster(Cluster):
         return self._heartbeat.failure is not None
 
     def connect(self) -> None:
+        """Meet the other ranks and start the heartbeat."""
         self.watchdog.set_deadline(SLOW_WORK_SECONDS, f"It has not met the other ranks. {_NETWORK_ADVICE}")
         self._engine.connect()
         self.rank = self.watchdog.rank = self._engine.rank
@@ -73,7 +118,7 @@ class ConnectedCluster(Cluster):
         logging.getLogger("upsnet").setLevel(self._log_level if self.is_leader else level)
 
     def take_device(self, asked: str | None) -> None:
-        """Take this rank's device and cores, and prove that the ranks can sum on those devices."""
+        """Choose this rank's device and cores, and check that the ranks can sum a tensor on those devices."""
         engine, self._asked = self._engine, asked
         self.device = choose_device(engine.local_rank, engine.local_size, asked)
         divide_cores(engine.local_size)
@@ -86,7 +131,7 @@ class ConnectedCluster(Cluster):
         self._sum_one_value()
 
     def rejoin(self) -> None:
-        self.watchdog.note("leaving the ranks that were", slow=True)
+        self.watchdog.note("leaving the previous ranks", slow=True)
         self._leaving.set()
         self._heartbeat.has_stopped(within=None)
         self._engine.disconnect()
@@ -102,7 +147,8 @@ class ConnectedCluster(Cluster):
         views = list(map(in_memory_order, tensors))
         for transfer in [self._engine.start_broadcast(view, f"state.{number}") for number, view in enumerate(views)]:
             self._wait(transfer)
-        torch.autograd.graph.increment_version(views)  # an engine's writes are not counted, and folded norms watch
+        # Torch does not count an engine's writes, and the cache of folded norms goes by that count.
+        torch.autograd.graph.increment_version(views)
 
     def start_sum(self, tensor: Tensor, name: str) -> None:
         self._sums.append(self._engine.start_sum(tensor, name))
@@ -127,7 +173,7 @@ class ConnectedCluster(Cluster):
                 self._exit(0)  # the interpreter's own way out would wait for it again
 
     def fail(self, failure: Failure, *, rank_lost: bool) -> Failure:
-        """End the job after an error on this rank. Returns the job's first failure, unless the process is ours."""
+        """End the job after an error here. Exit if we own the process, or else return the job's first failure."""
         self.watchdog.note("reporting an error", slow=True)  # or a short timeout could cut the report off
         self._heartbeat.announce(failure)
         if not self._heartbeat.has_stopped(within=DELIVERY_SECONDS) and self._heartbeat.failure:
@@ -142,7 +188,7 @@ class ConnectedCluster(Cluster):
         return first
 
     def abort(self, exit_code: int, *, together: bool = False) -> NoReturn:
-        """Exit at once, as the usual way out could wait for ever. `together` says that all ranks are doing so."""
+        """Exit at once, as a normal exit could wait for ever. `together` says that all ranks are doing so."""
         sys.stdout.flush()
         self._in_bounded_time(lambda: self._engine.abort(exit_code, together))
         self._exit(exit_code)
@@ -169,7 +215,7 @@ class ConnectedCluster(Cluster):
             self.abort(failure.exit_code, together=True)
 
     def _sum_one_value(self) -> None:
-        """NCCL connects at the first sum, so this is where it fails or hangs."""
+        """Try a first allreduce under a deadline. NCCL connects only now, so this is where it fails or hangs."""
         advice = _NCCL_ADVICE if self.device.type == "cuda" else _NETWORK_ADVICE
         problem = f"The ranks have met, but cannot sum one value on their devices through {self.engine_name}"
         self.barrier()
@@ -185,6 +231,7 @@ class ConnectedCluster(Cluster):
         self.watchdog.note("starting", slow=True)
 
     def _gather(self, value: Any, channel: Channel, wait: Callable[[Transfer], Tensor]) -> list[Any]:
+        """Gather a picklable value from every rank, in two collectives: the lengths, and then the padded bytes."""
         mine = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         longest = int(wait(self._engine.start_gather(torch.tensor([len(mine)]), channel)).max())
         rows = wait(self._engine.start_gather(F.pad(mine, (0, longest - len(mine))), channel)).view(self.size, -1)
@@ -211,7 +258,7 @@ class ConnectedCluster(Cluster):
         return transfer.result()
 
     def _keep_waiting(self, since: float) -> None:
-        """Raise if waiting is hopeless. A rank that is at work is left to its own watchdog, which can name it."""
+        """Note that this rank is waiting, and raise if no answer can come. A slow rank is left to its own watchdog."""
         self._heartbeat.waiting = True
         self.watchdog.note_waiting()
         if self._heartbeat.failure and not self._owns_process:
