@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -84,6 +85,13 @@ class Checkpoints:
                     log.warning("%s is damaged (%s), so it is now %s and not used.", path, error, aside.name)
         return None
 
+    def peek(self) -> Checkpoint | None:
+        """Read the newest sound checkpoint without changing the folder, which another run may be using."""
+        for step in self.steps():
+            with suppress(ChecksumError, SafetensorError, FileNotFoundError):  # `newest` reports damage
+                return _read(self._path(step))
+        return None
+
     def steps(self) -> list[int]:
         """List the steps that have a checkpoint, newest first."""
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
@@ -143,4 +151,4 @@ def _read(path: Path) -> Checkpoint:
     progress = Progress(**run["progress"] | {"health": Health(**run["progress"]["health"])})
     config = config_from_tree(run["config"], str(path))
     data = run["data"] and DataIdentity(**run["data"])
-    return Checkpoint(path, tensors, progress, config, run["classes"], data, run["given"])
+    return Checkpoint(path, tensors, progress, config, run["classes"], data, run.get("given", []))

@@ -16,7 +16,7 @@ from upsnet.errors import InputError
 from upsnet.evaluation.results import stored_metrics
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.training.callbacks import TrainingResult
-from upsnet.training.checkpoint import Checkpoint, class_names
+from upsnet.training.checkpoint import Checkpoint, Checkpoints, class_names
 from upsnet.training.folder import RunFolder
 from upsnet.training.optimizer import fraction_done
 from upsnet.training.state import DataIdentity, TrainingState
@@ -38,13 +38,24 @@ _LENGTH_KEYS = {"train.steps", "train.minutes", "train.patience"}
 _TRAINING_DATA, _VALIDATION_DATA = "training data", "validation data"
 
 
-def first_state(
-    config: Config, given_keys: set[str], train: Split, data: DataIdentity, folder: RunFolder, cluster: Cluster
-) -> TrainingState:
+def stored_defaults(config: Config, given_keys: set[str]) -> dict[str, Any]:
+    """Return the run's own values of the defaults that have changed since its checkpoint, by key.
+
+    A key counts as a default if neither this command nor the checkpoint's set it. This only reads the folder, so it can
+    come before the data is opened, which such a key may affect.
+    """
+    if (checkpoint := Checkpoints(config.output / "checkpoints").peek()) is None:
+        return {}
+    stored, wanted = settings(checkpoint.config), settings(config)
+    chosen = {*given_keys, *checkpoint.given_keys, *config.auto, "auto", "format_version", "output"}
+    return {key: value for key, value in stored.items() if key not in chosen and value != wanted[key]}
+
+
+def first_state(config: Config, train: Split, data: DataIdentity, folder: RunFolder, cluster: Cluster) -> TrainingState:
     """Return the state of the folder's newest checkpoint, or that of step 0 if it has none."""
     _check_source_is_elsewhere(config, folder)
     if checkpoint := folder.checkpoints.newest():
-        config = _with_stored_values(config, given_keys, checkpoint)
+        config = _with_derived_values(config, checkpoint)
         state = TrainingState(fit_to_data(config, train) if config.auto else config, train.categories, data, cluster)
         _resume(state, checkpoint, was_evaluated=bool(folder.events_of("evaluation", step=checkpoint.progress.step)))
         return state
@@ -107,19 +118,16 @@ def _check_source_is_elsewhere(config: Config, folder: RunFolder) -> None:
 # Keys that may differ from host to host. The data is compared by its identity, and not by its paths.
 
 
-def _with_stored_values(config: Config, given_keys: set[str], checkpoint: Checkpoint) -> Config:
-    """Return the config with the checkpoint's values for the keys that the command leaves open.
+def _with_derived_values(config: Config, checkpoint: Checkpoint) -> Config:
+    """Return the config with the checkpoint's values for what was derived from the labels or from `train.init_from`.
 
-    Those are the keys that were derived from the labels or from `train.init_from`, and the defaults, which may have
-    changed since the run began. If training goes on at another scale, the scale of prediction is fitted again.
+    If training goes on at another scale, the scale of prediction stays `auto`, to be fitted again.
     """
+    derived = [*config.auto, *(CONVENTIONS if config.train.init_from else ())]
     stored, wanted = settings(checkpoint.config), settings(config)
-    derived = {*config.auto, *(CONVENTIONS if config.train.init_from else ())}
-    defaults = wanted.keys() - {*given_keys, *checkpoint.given_keys, *derived, "auto", "format_version"}
-    kept = derived | defaults
-    if any(key not in kept and wanted[key] != stored[key] for key in ("data.scale", "data.sizes")):
-        kept -= derived & _TEST_SCALE_KEYS
-    return updated(config, {key: value for key, value in stored.items() if key in kept})
+    if any(key not in config.auto and wanted[key] != stored[key] for key in ("data.scale", "data.sizes")):
+        derived = [key for key in derived if key not in _TEST_SCALE_KEYS]
+    return updated(config, {key: stored[key] for key in derived})
 
 
 def _resume(state: TrainingState, checkpoint: Checkpoint, *, was_evaluated: bool) -> None:

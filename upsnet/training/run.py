@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from upsnet.config import Config
+from upsnet.config.loading import updated
 from upsnet.data.dataset.loader import Loader
 from upsnet.data.dataset.reuse import ReusedSamples
 from upsnet.data.opening import open_training
@@ -29,7 +30,7 @@ from upsnet.training.hooks import Context, Reporting, Resizing, Saving, Stopped,
 from upsnet.training.logs import TrainLog
 from upsnet.training.loop import Loop
 from upsnet.training.optimizer import never_decays
-from upsnet.training.resume import check_ranks_agree, earlier_result, first_state
+from upsnet.training.resume import check_ranks_agree, earlier_result, first_state, stored_defaults
 from upsnet.training.signals import StopRequests
 from upsnet.training.standard_callbacks import standard_callbacks
 from upsnet.training.state import DataIdentity, TrainingState
@@ -85,16 +86,10 @@ class Trainer:
         train_log: TrainLog,
         cleanup: ExitStack,
     ) -> None:
-        self.config, self.given_keys, self.cluster, self.user_callbacks = config, given_keys, cluster, user_callbacks
+        self.given_keys, self.cluster, self.user_callbacks = given_keys, cluster, user_callbacks
         self.requests, self.train_log, self.cleanup = requests, train_log, cleanup
-        check_start(config)
-        if cluster.is_leader:
-            check_trackers(config.train.trackers)
-        cluster.watchdog.timeout = config.train.timeout
-        cluster.watchdog.note("opening the data", slow=True)
-        train, self.val = open_training(config.data)
-        self.train, self.tuning = split_for_tuning(train, self.val, config)
-        self.data = DataIdentity(self.train.identity, None if self.val is None else self.val.identity)
+        self.config, self._has_data = config, False
+        self._defaults: dict[str, Any] = {}
         self.state: TrainingState | None = None
         self.folder: RunFolder | None = None
         self.callbacks = Callbacks([])
@@ -103,6 +98,7 @@ class Trainer:
     def run(self) -> TrainingResult:
         """Take the leader's state, train to the end and finish. Raises `RankLost` if the ranks change meanwhile."""
         cluster = self.cluster
+        self._open_data()
         cluster.watchdog.note("starting or resuming", slow=True)
         check_ranks_agree(cluster, self.config, self.data)
         config: Config | TrainingResult = cluster.broadcast(self._start_as_leader() if cluster.is_leader else None)
@@ -139,6 +135,27 @@ class Trainer:
             with suppress(FolderInUse), closing(RunFolder(self.config.output, lock_seconds=0)) as folder:
                 folder.save_checkpoint(self.state)
 
+    def _open_data(self) -> None:
+        """Open the data, unless it is open already, under the defaults that the run began with."""
+        cluster = self.cluster
+        cluster.watchdog.timeout = self.config.train.timeout
+        cluster.watchdog.note("opening the data", slow=True)
+        if cluster.is_leader and not self._has_data:
+            self._defaults = stored_defaults(self.config, self.given_keys)
+        self._defaults = cluster.broadcast(self._defaults)  # each time, for the ranks that have joined
+        if self._has_data:
+            return
+        if self._defaults:
+            log.info("Keeping the run's own %s.", ", ".join(f"{key}={value}" for key, value in self._defaults.items()))
+            self.config = updated(self.config, self._defaults)
+        check_start(self.config)
+        if cluster.is_leader:
+            check_trackers(self.config.train.trackers)
+        train, self.val = open_training(self.config.data)
+        self.train, self.tuning = split_for_tuning(train, self.val, self.config)
+        self.data = DataIdentity(self.train.identity, None if self.val is None else self.val.identity)
+        self._has_data = True
+
     def _loader(self, state: TrainingState) -> Loader:
         self.cluster.watchdog.note("starting its loader", slow=True)
         samples = ReusedSamples(self.train, state.config)
@@ -150,7 +167,7 @@ class Trainer:
         self.folder = folder = self.folder or self.cleanup.enter_context(closing(RunFolder(self.config.output)))
         resized = self.state is not None and self.state.is_complete
         if self.state is None or not self.state.is_complete:
-            self.state = first_state(self.config, self.given_keys, self.train, self.data, folder, self.cluster)
+            self.state = first_state(self.config, self.train, self.data, folder, self.cluster)
         if result := earlier_result(self.state, folder):
             return result
         folder.begin(self.state.config, self.state.progress.step)
