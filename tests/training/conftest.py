@@ -51,6 +51,17 @@ def ranks_place(new_workplace, request):
 
 
 @pytest.fixture
+def engine_place(new_workplace, engine):
+    """A workplace with the test's parameter `engine`. Behaviour that both engines share takes turns between them."""
+    return new_workplace(engine)
+
+
+@pytest.fixture
+def torch_place(new_workplace):
+    return new_workplace("torch")
+
+
+@pytest.fixture
 def train(scenes, tmp_path, monkeypatch):
     """`upsnet.train` of the tiny model into `run`, in this process and a folder of its own."""
     monkeypatch.chdir(tmp_path)

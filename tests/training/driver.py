@@ -32,6 +32,8 @@ def serve():
 
     with contextlib.suppress(ImportError):
         import horovod.torch  # noqa: F401
+    with contextlib.suppress(ImportError):
+        import timm  # noqa: F401
 
     for name in templates._environment().list_templates(["html", "css"]):
         templates._environment().get_template(name)

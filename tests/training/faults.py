@@ -2,10 +2,10 @@
 
     [{"do": "nan_output", "samples": [5]}, {"do": "hang", "at": "loader", "samples": [9], "once": true}]
 
-A fault strikes whichever process meets one of its sample numbers: `at` the pass (the default), in the `loader`, or
-while the next `checkpoint` or `model` is written. With no samples, it strikes the `ranks` that it lists: `at` the
-`worker_start`, the engine's `first_sum` or its `shutdown`.
- `once` holds over all processes and restarts in the working directory.
+A fault strikes whichever process meets one of its sample numbers: `at` the forward `pass` (the default), in the
+`loader`, or while the next `checkpoint` or `model` is written. With no samples, it strikes the `ranks` that it lists:
+`at` the `worker_start`, the engine's `first_sum` or its `shutdown`. `limits` shortens the waits of `cluster.py`.
+`once` holds over all processes and restarts in the working directory.
 """
 
 import ctypes

@@ -173,7 +173,7 @@ class Workplace:
         return [int(path.stem.removeprefix("step-")) for path in self.checkpoints()]
 
     def state(self):
-        """Weights and optimiser state, from the newest checkpoint."""
+        """Weights and optimizer state, from the newest checkpoint."""
         return {name: tensor.clone() for name, tensor in load_file(self.checkpoints()[-1]).items()}
 
     def files(self):

@@ -1,4 +1,4 @@
-"""Every kind of backbone resumes exactly, and learns the same however a batch is spread over ranks and passes."""
+"""Every kind of backbone resumes exactly, and learns the same however a batch is divided."""
 
 import shutil
 from pathlib import Path
@@ -30,7 +30,7 @@ def weights_at(run, step):
 
 
 @pytest.mark.parametrize("name", BACKBONES)
-def test_resuming_is_exact_and_two_ranks_train_as_one_pass_does(train, new_workplace, name):
+def test_resuming_is_exact_and_two_ranks_train_as_one_micro_batch_does(train, new_workplace, name):
     if name.startswith("timm/"):
         pytest.importorskip("timm")
     settings = [*RECIPE, f"model.backbone.name={name}", f"model.backbone.options={BACKBONES[name]}"]

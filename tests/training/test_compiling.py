@@ -40,7 +40,7 @@ def compile_with(monkeypatch, backend):
     monkeypatch.setattr(torch, "compile", lambda function, options: real(function, backend=backend))
 
 
-@pytest.mark.parametrize("experiment", ["r50_coco", "r101_dcn_coco"])
+@pytest.mark.parametrize("experiment", [pytest.param("r50_coco", marks=pytest.mark.slow), "r101_dcn_coco"])
 def test_all_of_cocos_sizes_take_one_graph_each_for_the_backbone_and_the_fpn(monkeypatch, experiment):
     compiler = CompileCounter()
     compile_with(monkeypatch, compiler)
@@ -53,17 +53,18 @@ def test_all_of_cocos_sizes_take_one_graph_each_for_the_backbone_and_the_fpn(mon
     assert compiler.frame_count == 2 and not counters["graph_break"]
 
 
+@pytest.mark.slow
 def test_compiled_passes_give_the_plain_gradients_at_every_size_with_no_recompilation():
     # Any narrower, and some maps would straddle the size at which torch's CPU convolution changes its method.
     backbone = ["model.backbone.width=16", "model.backbone.norm=frozen", "model.backbone.frozen_stages=4"]
     plain = tiny_model(*backbone, "model.head_norm=none")
     model = copy.deepcopy(plain)
-    trunk = CompiledModules(model, enabled=True)
+    compiled = CompiledModules(model, enabled=True)
     for size in [(800, 800), (800, 1333), (1067, 800), (450, 1333)]:
         batch, results = Batch.collate([rectangles(3, size)]), []
         for each in (plain, model):
             each.zero_grad()
-            with trunk.in_use():
+            with compiled.in_use():
                 levels = each.features(*batch.images).levels  # the heads would sample other regions after rounding
                 loss = sum(level.square().mean() for level in levels)
                 loss.backward()
@@ -74,7 +75,7 @@ def test_compiled_passes_give_the_plain_gradients_at_every_size_with_no_recompil
     assert "forward" not in vars(model.backbone) and model.state_dict().keys() == plain.state_dict().keys()
 
 
-@pytest.mark.parametrize("branch", ["cpu", "emulated"])
+@pytest.mark.parametrize("branch", ["cpu", pytest.param("emulated", marks=pytest.mark.slow)])
 def test_our_operators_go_into_the_graph_under_autocast_and_tf32(monkeypatch, branch):
     compile_with(monkeypatch, "aot_eager")
     model = tiny_model(
@@ -97,11 +98,10 @@ def test_a_cards_choice_is_made_while_tracing_and_breaks_no_graph(card):  # noqa
     assert torch.compile(twice_if_ours, backend="eager", fullgraph=True)(torch.ones(())) == 2
 
 
-def test_a_compiler_that_fails_gives_one_message_with_the_way_on(monkeypatch):
+def test_a_compiler_that_fails_gives_one_message_with_the_way_on(train, monkeypatch):
     def broken(graph, inputs):
         raise OSError("no compiler")
 
     compile_with(monkeypatch, broken)
-    model = tiny_model()
-    with pytest.raises(UpsnetError, match=r"no compiler.*`train.compile=false`"), CompiledModules(model, True).in_use():
-        model.losses(Batch.collate([rectangles(1)]))
+    with pytest.raises(UpsnetError, match=r"no compiler.*`train.compile=false`"):
+        train("train.compile=true")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file
 
-from tests.training.jobs import ENGINES, assert_finite, assert_identical, signal_at
+from tests.training.jobs import assert_finite, assert_identical, signal_at
 from upsnet.config import TrainConfig
 from upsnet.training.guard import FIRST_SCALE, MAX_SCALE, MIN_SCALE, SCALE_GROWS_AFTER, Guard, Health, StepVerdict
 
@@ -21,15 +21,15 @@ POISON = [
 KILL_WEIGHTS = {"do": "scale_weights", "name": "rpn.conv.weight", "factor": math.inf}
 
 
-@pytest.fixture(scope="module", params=ENGINES)
-def poisoned(new_workplace, request):
-    place = new_workplace(request.param)
+@pytest.fixture(scope="module")
+def poisoned(new_workplace):
+    place = new_workplace()
     settings = ["train.optimizer=muon", "train.checkpoint_every=1", "train.keep_checkpoints=9", "train.clip_norm=1"]
     place.result = place.train(*settings, ranks=2, faults=POISON).expect()
     return place
 
 
-def test_a_fault_on_one_rank_reaches_no_weights_or_optimiser_state(poisoned):
+def test_a_fault_on_one_rank_reaches_no_weights_or_optimizer_state(poisoned):
     states = dict(enumerate(map(load_file, poisoned.checkpoints()), start=1))
     assert {name.partition(".")[0] for name in states[8]} == {"model", "momentum", "variance", "updates"}
     for step in (2, 4, 6):
@@ -73,16 +73,16 @@ def test_replay_says_when_it_finds_nothing_and_refuses_other_files(poisoned):
     poisoned.train(arguments=["replay", "newer.json"]).expect(2).says("Upgrade")
 
 
-def test_a_dead_model_goes_back_past_the_checkpoint_that_holds_it(ranks_place):
+def test_a_dead_model_goes_back_past_the_checkpoint_that_holds_it(torch_place):
     # Finite weights, so that checkpoints 4 and 6 are written; but every pass overflows.
     fault = {"do": "scale_weights", "name": "fpn.laterals.0.weight", "factor": 3e37, "samples": [6], "once": True}
     settings = ["train.max_bad_steps=4", "train.checkpoint_every=2", "train.keep_checkpoints=1", "train.schedule=step"]
-    result = ranks_place.train(*settings, ranks=2, faults=[fault]).expect()
+    result = torch_place.train(*settings, ranks=2, faults=[fault]).expect()
     result.says("Going back to step 2, at a peak rate of 0.001", "identical on all 2 ranks")
-    assert ranks_place.steps() == list(range(1, 9))
-    assert ranks_place.lines()[-1]["lr"] == pytest.approx(1e-3)
-    assert len(ranks_place.events("rollback")) == 1
-    assert_finite(ranks_place.state())
+    assert torch_place.steps() == list(range(1, 9))
+    assert torch_place.lines()[-1]["lr"] == pytest.approx(1e-3)
+    assert len(torch_place.events("rollback")) == 1
+    assert_finite(torch_place.state())
 
 
 def test_a_sustained_blow_up_goes_back_too(place):
@@ -93,14 +93,14 @@ def test_a_sustained_blow_up_goes_back_too(place):
     assert max(line["loss"] for line in place.lines()) < 10
 
 
-def test_too_high_a_rate_ends_with_code_3_and_a_lower_one_then_works(ranks_place):
+def test_too_high_a_rate_ends_with_code_3_and_a_lower_one_then_works(place):
     settings = ["train.optimizer=sgd", "train.max_bad_steps=2", "train.max_rollbacks=2", "train.checkpoint_every=1"]
-    result = ranks_place.train(*settings, "train.lr=1e9", "train.precision=float16", ranks=2).expect(3)
+    result = place.train(*settings, "train.lr=1e9", "train.precision=float16", ranks=2).expect(3)
     result.says("Training has diverged", "lower `train.lr`", "bfloat16").says("Going back", times=2)
     assert "Traceback" not in result.output
-    assert not (ranks_place.run / "model.safetensors").exists()
-    ranks_place.train(*settings, "train.lr=0.01", "train.steps=3").expect()
-    assert_finite(ranks_place.state())
+    assert not (place.run / "model.safetensors").exists()
+    place.train(*settings, "train.lr=0.01", "train.steps=3").expect()
+    assert_finite(place.state())
 
 
 def test_a_model_that_dies_in_the_last_steps_is_not_passed_off_as_trained(place):
@@ -121,9 +121,9 @@ def test_bad_starting_weights_are_not_blamed_on_the_rate(place):
     assert place.checkpoints() == []
 
 
-def test_all_ranks_halve_the_loss_scale_together(ranks_place):
+def test_all_ranks_halve_the_loss_scale_together(torch_place):
     fault = {"do": "nan_gradient", "samples": [3]}
-    result = ranks_place.train("train.steps=4", "train.compress_gradients=true", ranks=2, faults=[fault]).expect()
+    result = torch_place.train("train.steps=4", "train.compress_gradients=true", ranks=2, faults=[fault]).expect()
     result.says(f"The loss scale falls to {FIRST_SCALE / 2:g}", "identical on all 2 ranks")
 
 

@@ -1,5 +1,6 @@
 """Jobs under the real launchers: horovodrun, mpirun, torchrun and our own, on one host and on two."""
 
+import os
 import re
 import shlex
 import shutil
@@ -9,8 +10,11 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from tests.training.jobs import PATIENCE, ROOT, TINY, assert_identical, signal_at, wait_until
+from tests.training.jobs import PATIENCE, ROOT, TINY, signal_at, wait_until
+from upsnet.distributed.launcher import run_ranks
+from upsnet.errors import InputError
 
 # SGD, because AdamW turns the rounding of a gradient near zero into a full step.
 RECIPE = ["train.optimizer=sgd", "train.lr=0.003", "train.steps=6"]
@@ -52,7 +56,7 @@ def needs(launcher):
 @pytest.fixture(scope="module")
 def alone(new_workplace):
     place = new_workplace()
-    place.train(*RECIPE).expect()
+    place.train(*RECIPE, "train.checkpoint_every=5").expect()
     return place
 
 
@@ -61,19 +65,15 @@ def assert_same_training(place, alone):
     torch.testing.assert_close(place.state(), alone.state(), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    [GLOO, MPI, MPIRUN, TWO_HOSTS, TORCHRUN, TWO_TORCH_HOSTS],
-    ids=["gloo", "mpi", "mpirun", "two hosts", "torchrun", "two torchrun hosts"],
-)
-def test_each_launcher_trains_the_same_model(place, alone, launcher):
+@pytest.mark.parametrize("launcher", [GLOO, MPI], ids=["gloo", "mpi"])
+def test_horovodrun_trains_the_same_model(place, alone, launcher):
     settings = [*RECIPE, "train.final_eval=true", f"data.workers={int(launcher is MPI)}"]
     result = place.launch(needs(launcher), *settings, script=SCRIPT).wait().expect()
     result.says("identical on all 2 ranks", "The results are in")
     assert_same_training(place, alone)
 
 
-@pytest.mark.parametrize("launcher", [GLOO, MPIRUN, TORCHRUN], ids=["gloo", "mpirun", "torchrun"])
+@pytest.mark.parametrize("launcher", [GLOO, MPIRUN], ids=["gloo", "mpirun"])
 def test_an_error_is_shown_once_under_a_launcher(place, launcher):
     faults = [{"do": "sleep", "seconds": 1000, "samples": [2]}, {"do": "raise", "samples": [3]}]
     result = place.launch(needs(launcher), faults=faults).wait().says("ZeroDivisionError: the injected error")
@@ -89,34 +89,38 @@ def test_sigterm_to_the_launcher_saves_a_checkpoint(place):
     assert place.saved_steps() == place.steps()[-1:]
 
 
-def test_torchrun_restarts_and_resumes(place, alone):
-    launcher = [*TORCHRUN, "--max-restarts", "1"]
-    result = place.launch(launcher, *RECIPE, "train.checkpoint_every=2", faults=[signal_at(7, "SIGKILL")]).wait()
-    result.expect().says("Resuming after step 2")
+def test_torchrun_shows_an_error_once_and_restarts_to_the_same_model(place, alone):
+    faults = [
+        {"do": "sleep", "seconds": 1000, "samples": [6], "once": True},
+        {"do": "raise", "samples": [7], "once": True},
+    ]
+    settings = [*RECIPE, "train.checkpoint_every=2", "train.final_eval=true"]
+    result = place.launch([*TORCHRUN, "--max-restarts", "1"], *settings, faults=faults).wait().expect()
+    result.says("ZeroDivisionError: the injected error", "Resuming after step 2")
+    result.says("identical on all 2 ranks", "The results are in")
     assert_same_training(place, alone)
 
 
-def test_a_script_trains_twice_under_mpi(place):
-    calls = [
-        f"upsnet.train({str(TINY)!r}, {[*place.arguments('train.steps=1')[3:], f'output={name}']})" for name in "ab"
-    ]
+def test_a_script_trains_twice_under_mpirun(place, alone):
+    runs = [place.arguments("train.steps=1", "output=first"), place.arguments(*RECIPE)]
+    calls = [f"upsnet.train({str(TINY)!r}, {arguments[3:]})" for arguments in runs]
     (place.folder / "twice.py").write_text("\n".join(["import upsnet", *calls]))
     place.run_command([*needs(MPIRUN), sys.executable, "twice.py"]).wait().expect().says("on all 2 ranks", times=2)
-
-
-def test_devices_starts_ranks_and_passes_on_signals_and_exit_codes(place, alone):
-    def start(*settings):
-        return place.run_command(
-            [sys.executable, "-m", "upsnet", *place.arguments(*RECIPE, *settings), "--devices", "2"]
-        )
-
-    job = start("train.steps=100000", "train.schedule=poly", "output=long")
-    wait_until((place.folder / "long/tensorboard").exists, "the first step")
-    job.launcher.send_signal(signal.SIGINT)
-    job.wait().expect(130).says("which is saved")
-    assert "Traceback" not in start("data.root=nowhere").wait().expect(2).says("error: ").output
-    start().wait().expect().says("identical on all 2 ranks", "through torch.distributed")
     assert_same_training(place, alone)
+
+
+def test_devices_starts_ranks_and_passes_on_a_signal(place):
+    job = place.start(arguments=[*place.arguments("train.steps=100000"), "--devices", "2"])
+    wait_until(place.steps, "the first step", lambda: job.output)
+    os.kill(job.pids[0], signal.SIGINT)
+    result = job.wait().expect(130).says("on 2 rank(s)", "through torch.distributed", "which is saved")
+    assert "Traceback" not in result.output and place.saved_steps() == place.steps()[-1:]
+
+
+@pytest.mark.parametrize(("ending", "code"), [("exit 0", 0), ("exit 2", 2), ("kill -9 $$", 137)])
+def test_devices_passes_on_the_exit_code_of_any_rank_and_adds_nothing(ending, code, capfd):
+    assert run_ranks(["sh", "-c", f'[ "$RANK" = 0 ] || {ending}'], 2) == code
+    assert capfd.readouterr() == ("", "")
 
 
 def test_the_manuals_launch_lines_fit_hosts_of_eight():
@@ -140,11 +144,14 @@ def test_the_manuals_launch_lines_fit_hosts_of_eight():
 
 
 @pytest.mark.parametrize("launcher", [TWO_HOSTS, TWO_TORCH_HOSTS], ids=["horovodrun", "torchrun"])
-def test_a_cut_cable_ends_the_job(place, launcher):
-    faults = [{"do": "run", "command": ["ip", "link", "set", "wire", "down"], "samples": [5]}]
-    result = place.launch(needs(launcher), "train.timeout=4", faults=faults).wait()
+def test_two_hosts_train_the_same_model_until_a_cut_cable_ends_the_job(place, alone, launcher):
+    cut = {"do": "run", "command": ["ip", "link", "set", "wire", "down"], "samples": [11]}
+    settings = [*RECIPE, "train.checkpoint_every=5", "train.timeout=4"]
+    result = place.launch(needs(launcher), *settings, faults=[cut | {"limits": {"SILENCE_SECONDS": 2}}]).wait()
     assert result.codes != [0] and "Check their hosts and network" in result.output
     assert place.seconds_from_fault_to(result) < 120
+    assert place.lines() == [pytest.approx(line, rel=1e-4) for line in alone.lines()[:5]]
+    torch.testing.assert_close(place.state(), load_file(alone.checkpoints()[0]), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -162,12 +169,13 @@ def test_processes_that_cannot_meet_are_refused(place, environment, message):
     assert not place.run.exists()
 
 
-def test_several_processes_without_horovod_are_refused(place):
-    hidden = "import sys; sys.modules['horovod'] = None; from upsnet.cli import main; sys.exit(main())"
-    command = ["env", "OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK=0", sys.executable, "-c", hidden]
-    done = subprocess.run([*command, *place.arguments()], cwd=place.folder, capture_output=True, text=True)
-    assert done.returncode == 2 and "Horovod is not installed" in done.stderr
-    assert not place.run.exists()
+def test_several_processes_without_horovod_are_refused(train, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "horovod", None)
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    with pytest.raises(InputError, match="Horovod is not installed"):
+        train()
+    assert not (tmp_path / "run").exists()
 
 
 def elastic(place, *hosts, slots=1):
@@ -180,20 +188,13 @@ def elastic(place, *hosts, slots=1):
     return ["horovodrun", *options, "--host-discovery-script", script, "--network-interface", "lo"]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_an_elastic_run_outlives_a_rank(place, alone, victim):
-    launcher = elastic(place, "localhost", "127.0.0.1")
-    place.launch(launcher, *RECIPE, faults=[signal_at(6 + victim, "SIGKILL")]).wait().expect()
-    assert [event["step"] for event in place.events("resized")] == [3]
-    assert_same_training(place, alone)
-
-
-def test_survivors_of_the_leader_save_and_go_on_without_waiting_for_gloos_timeout(place, alone):
+def test_an_elastic_run_outlives_its_leader_and_another_rank_without_waiting_for_gloos_timeout(place, alone):
     launcher = elastic(place, "localhost", "127.0.0.1", "127.1")  # three names of this host
     never = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(2 * PATIENCE)}
-    place.launch(launcher, *RECIPE, faults=[signal_at(6, "SIGKILL")], environment=never).wait().expect()
-    assert [event["step"] for event in place.events("resized")] == [3]
-    assert place.saved_steps() == [3, 6]
+    faults = [signal_at(4, "SIGKILL"), signal_at(9, "SIGKILL")]  # rank 0 of three, and then rank 1 of two
+    place.launch(launcher, *RECIPE, faults=faults, environment=never).wait().expect()
+    assert [event["step"] for event in place.events("resized")] == [2, 4]
+    assert place.saved_steps() == [2, 4, 6]
     assert_same_training(place, alone)
 
 
@@ -214,8 +215,3 @@ def test_a_rank_joins_an_elastic_run(place, alone):
     first, joined = place.samples_by_process().values()
     assert joined and sorted(first + joined) == list(range(12))
     assert_same_training(place, alone)
-
-
-def test_loader_workers_change_nothing(place, alone):
-    place.train(*RECIPE, "data.workers=2").expect()
-    assert_identical(place.state(), alone.state())

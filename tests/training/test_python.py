@@ -132,16 +132,14 @@ def test_several_ranks_raise_and_return_together(ranks_place):
 
 
 def test_the_example_notebook_trains_sweeps_and_predicts(scenes, tmp_path, monkeypatch):
-    import nbformat
-    from nbclient import NotebookClient
-
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
     notebook = nbformat.read(ROOT / "examples/sweep.ipynb", as_version=4)
     # Its first cell sets what to train. Workers too must do without a `__main__` guard.
     (settings,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     settings.source = f"experiment, settings = {str(TINY)!r}, {{'train.steps': 3, 'data.workers': 1}}"
     for name, value in (ENVIRONMENT | {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 2
     assert any("Training" in output.get("data", {}).get("text/plain", "") for output in outputs)  # the bar

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from itertools import chain
+from itertools import chain, cycle
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.training.jobs import assert_finite, assert_identical, signal_at
+from tests.training.jobs import ENGINES, assert_finite, assert_identical
 from upsnet.config import load_config
 from upsnet.data.scenes import write_scenes
 
@@ -47,9 +47,7 @@ def test_tensorboard_has_the_metrics(alone):
     assert [point.value for point in points] == pytest.approx([line["loss"] for line in alone.lines()])
 
 
-@pytest.mark.parametrize(
-    ("engine", "ranks"), [("horovod", 2), ("horovod", 3), ("horovod", 4), ("torch", 3), ("torch", 4)]
-)
+@pytest.mark.parametrize(("engine", "ranks"), [("torch", 2), ("horovod", 3), ("torch", 4)])
 def test_ranks_train_and_score_as_one_process_does(new_workplace, alone, engine, ranks):
     """3 does not divide the batch; 2 does not divide the validation set, and 4 outnumbers it."""
     place = new_workplace(engine)
@@ -66,22 +64,21 @@ def test_ranks_train_and_score_as_one_process_does(new_workplace, alone, engine,
     assert sorted(annotation["image_id"] for annotation in written) == [13, 14, 15]
 
 
-@pytest.mark.parametrize("setting", ["train.compress_gradients=false", "train.compress_gradients=true"])
-def test_the_engines_give_the_same_weights_and_resume_each_others_runs(new_workplace, setting):
+@pytest.mark.parametrize(("compress", "first", "second"), [("false", "torch", "horovod"), ("true", "horovod", "torch")])
+def test_the_engines_give_the_same_weights_and_resume_each_others_runs(new_workplace, compress, first, second):
     # Wide enough for several buckets; and images without things leave some heads, and so some buckets, to the end.
-    settings = [*RECIPE, setting, "model.backbone.width=32"]
-    whole, mixed = new_workplace("horovod"), new_workplace("torch")
-    whole.train(*settings, ranks=2, faults=EMPTY_IMAGES).expect().says("through Horovod")
-    faults = [*EMPTY_IMAGES, signal_at(0, "SIGUSR1"), signal_at(4, "SIGUSR1")]
-    for step, engine in enumerate(["torch", "horovod", "torch"], start=1):
-        mixed.engine = engine
-        result = mixed.train(*settings, ranks=2, faults=faults).expect()
-        assert mixed.saved_steps()[-1] == step and f"through {engine}" in result.output.lower()
+    settings = [*RECIPE, f"train.compress_gradients={compress}", "model.backbone.width=32"]
+    whole, mixed = new_workplace(first), new_workplace(second)
+    assert f"through {first}" in whole.train(*settings, ranks=2, faults=EMPTY_IMAGES).expect().output.lower()
+    (mixed.run / "checkpoints").mkdir(parents=True)
+    shutil.copy(whole.checkpoints()[0], mixed.run / "checkpoints")
+    result = mixed.train(*settings, ranks=2, faults=EMPTY_IMAGES).expect().says("Resuming after step 1")
+    assert f"through {second}" in result.output.lower()
     assert_identical(mixed.state(), whole.state())
-    assert mixed.lines() == whole.lines()
+    assert mixed.lines() == whole.lines()[1:]
 
 
-def test_several_images_in_a_pass_give_the_same_losses(place, alone):
+def test_several_images_in_a_micro_batch_give_the_same_losses(place, alone):
     place.train(*RECIPE, "train.images_per_pass=3", faults=EMPTY_IMAGES).expect()
     assert [line["loss"] for line in place.lines()] == pytest.approx([line["loss"] for line in alone.lines()], rel=1e-3)
 
@@ -109,11 +106,14 @@ def test_a_batch_override_scales_the_recipe_and_is_logged_once(place):
     assert place.steps() == [1, 2]
 
 
-def test_bad_starts_are_refused_once_and_leave_nothing(ranks_place, tmp_path):
+def test_bad_starts_are_refused_once_and_leave_nothing(place, tmp_path):
+    engines = cycle(ENGINES)
+
     def refused(message, *settings, **options):
-        result = ranks_place.train(*settings, ranks=2, **options).expect(2).says(message, "error: ")
+        place.engine = next(engines)
+        result = place.train(*settings, ranks=2, **options).expect(2).says(message, "error: ")
         assert "Traceback" not in result.output
-        assert not ranks_place.run.exists()
+        assert not place.run.exists()
 
     refused("Did you mean `train.lr`", "train.lrr=1")
     refused("Rank 1: ", by_rank={1: ["data.root=nowhere"]})

@@ -41,28 +41,37 @@ def assert_same_run(place, unbroken):
     assert_identical(*(load_file(each.run / "model.safetensors") for each in (place, unbroken)))
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [(None, 1), ("horovod", 3), ("torch", 3)])
-def test_kill_9_changes_nothing(new_workplace, unbroken, engine, ranks):
-    place = new_workplace(engine)
-    if ranks > 1:
-        unbroken = new_workplace(engine)
-        unbroken.train(*RECIPE, ranks=ranks).expect()
+def test_kill_9_changes_nothing(place, unbroken):
     # Before any checkpoint; after a line of metrics that the checkpoint lacks; halfway through writing one.
     faults = [signal_at(7, "SIGKILL"), signal_at(14, "SIGKILL"), signal_at(15, "SIGKILL", at="checkpoint")]
     for saved in ([], [3], [3]):
-        assert -signal.SIGKILL in place.train(*RECIPE, ranks=ranks, faults=faults).codes
+        place.train(*RECIPE, faults=faults).expect(-signal.SIGKILL)
         assert place.saved_steps() == saved
     with (place.run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 8, "lo')
 
-    job = place.start(*RECIPE, ranks=ranks, faults=[{"do": "wait_for", "path": "never", "samples": [29]}])
+    job = place.start(*RECIPE, faults=[{"do": "wait_for", "path": "never", "samples": [29]}])
     wait_until(lambda: 6 in place.saved_steps(), "a checkpoint")
-    time.sleep(random.Random(ranks).uniform(0, 0.2))
+    time.sleep(random.Random(1).uniform(0, 0.2))
     job.kill()
-    place.train(*RECIPE, ranks=ranks).expect().says("Resuming after step")
+    place.train(*RECIPE).expect().says("Resuming after step")
     assert_same_run(place, unbroken)
     assert sorted(path.name for path in (place.run / "checkpoints").iterdir()) == [p.name for p in place.checkpoints()]
     assert place.saved_steps() == [6, 9, 10]
+
+
+@pytest.mark.parametrize(
+    ("engine", "fault"),
+    [("horovod", signal_at(14, "SIGKILL")), ("torch", signal_at(15, "SIGKILL", at="checkpoint"))],
+    ids=["another rank in a step", "the leader in a checkpoint"],
+)
+def test_kill_9_changes_nothing_on_three_ranks(new_workplace, engine, fault):
+    """Three is the fewest on which the order of a sum shows in its rounding."""
+    place, unbroken = new_workplace(engine), new_workplace(engine)
+    unbroken.train(*RECIPE, ranks=3).expect()
+    assert -signal.SIGKILL in place.train(*RECIPE, ranks=3, faults=[fault]).codes
+    place.train(*RECIPE, ranks=3).expect().says("Resuming after step 3")
+    assert_same_run(place, unbroken)
 
 
 def test_every_way_of_asking_saves_and_stops(place, unbroken):
@@ -75,7 +84,8 @@ def test_every_way_of_asking_saves_and_stops(place, unbroken):
         assert "unfinished" in (place.run / "report.html").read_text()
 
     stops(signal_at(1, "SIGUSR1"), 0, 1)
-    stops(signal_at(4, "SIGTERM") | {"do": "signal_group"}, 143, 2, "data.workers=2")  # as a scheduler sends it
+    # As a scheduler sends it. These steps also show that loader workers change nothing.
+    stops(signal_at(7, "SIGTERM") | {"do": "signal_group"}, 143, 3, "data.workers=2")
     stops({"do": "signal_group", "name": "SIGINT", "samples": [10]}, 130, 4)
     stops({"do": "write", "path": "run/STOP", "samples": [13]}, 0, 5)
     place.train(*RECIPE).expect()
@@ -84,12 +94,10 @@ def test_every_way_of_asking_saves_and_stops(place, unbroken):
     assert not read_model(place.run / "model.safetensors").unfinished
 
 
-def test_a_signal_to_one_rank_stops_all_and_another_number_resumes(ranks_place, unbroken):
-    ranks_place.train(*RECIPE, ranks=3, faults=[signal_at(14, "SIGTERM")]).expect(143).says(
-        "Stopped by SIGTERM after step 5"
-    )
-    ranks_place.train(*RECIPE, ranks=2).expect().says("Resuming after step 5", "identical on all 2 ranks")
-    assert [line["loss"] for line in ranks_place.lines()] == pytest.approx(
+def test_a_signal_to_one_rank_stops_all_and_another_number_resumes(place, unbroken):
+    place.train(*RECIPE, ranks=3, faults=[signal_at(14, "SIGTERM")]).expect(143).says("Stopped by SIGTERM after step 5")
+    place.train(*RECIPE, ranks=2).expect().says("Resuming after step 5", "identical on all 2 ranks")
+    assert [line["loss"] for line in place.lines()] == pytest.approx(
         [line["loss"] for line in unbroken.lines()], rel=0.01
     )
 
@@ -143,7 +151,9 @@ def test_what_cannot_be_resumed_is_refused(finished, tmp_path):
         metadata = file.metadata()
     before = finished.files()
     finished.train(*RECIPE, f"data.root={tmp_path / 'data'}").expect(2).says("other classes", "ship (thing)")
-    finished.train(*RECIPE, "model.box_head.width=8").expect(2).says("`model.box_head.width` is 16")
+    finished.train(*RECIPE, "model.box_head.width=8").expect(2).says(
+        "`model.box_head.width` is 16", "--cfg run/config.yaml"
+    )
     finished.train(*RECIPE, "train.batch_size=6").expect(2).says("train.batch_size: 3 -> 6")
     assert finished.files() == before
     save_file(finished.state(), finished.checkpoints()[-1], metadata | {"format_version": "99"})
@@ -159,21 +169,21 @@ def test_a_second_run_on_a_folder_in_use_is_refused(place, unbroken):
     assert_same_run(place, unbroken)
 
 
-def test_a_time_budget_sets_the_schedule_and_survives_a_stop(ranks_place):
+def test_a_time_budget_sets_the_schedule_and_survives_a_stop(torch_place):
     def seconds_spent():
-        with safe_open(ranks_place.checkpoints()[-1], "pt") as file:
+        with safe_open(torch_place.checkpoints()[-1], "pt") as file:
             return json.loads(file.metadata()["run"])["progress"]["seconds"]
 
-    settings = ["train.minutes=0.1", "train.steps=2", "train.warmup_steps=10000"]
-    faults = [{"do": "sleep", "seconds": 2, "samples": [0]}, signal_at(1, "SIGUSR1")]
-    ranks_place.train(*settings, ranks=2, faults=faults).expect()
-    assert ranks_place.saved_steps() == [1] and seconds_spent() >= 2
-    ranks_place.train(*settings, ranks=2).expect()
-    rates = [line["lr"] for line in ranks_place.lines()]
+    settings = ["train.minutes=0.05", "train.steps=2", "train.warmup_steps=10000"]
+    faults = [{"do": "sleep", "seconds": 1, "samples": [0]}, signal_at(1, "SIGUSR1")]
+    torch_place.train(*settings, ranks=2, faults=faults).expect()
+    assert torch_place.saved_steps() == [1] and seconds_spent() >= 1
+    torch_place.train(*settings, ranks=2).expect()
+    rates = [line["lr"] for line in torch_place.lines()]
     assert rates[0] == pytest.approx(2e-4)
     # A third of the way down the cosine, or more, with the warm-up over. A slow machine has fewer steps.
     assert all(rate < 1.51e-3 for rate in rates[1:]) and rates[1:] == sorted(rates[1:], reverse=True)
-    assert seconds_spent() >= 6
+    assert seconds_spent() >= 3
 
 
 def test_the_clock_calls_for_checkpoints(place):
@@ -194,3 +204,17 @@ def test_a_run_that_goes_on_at_another_scale_predicts_at_that_one(train, change,
     train("train.steps=1", "data.scale=1", "test.scale=trained")
     weights = train("train.steps=2", change, "test.scale=trained").weights
     assert upsnet.load(weights).test.resize_factor == factor
+
+
+def test_a_run_keeps_a_default_that_has_changed_and_drops_a_setting_that_is_left_out(train, monkeypatch):
+    def with_other_defaults(*arguments):
+        return given_keys(*arguments) - {"data.val_split", "train.momentum"}
+
+    with monkeypatch.context() as patch:
+        patch.setattr("upsnet.training.api.given_keys", with_other_defaults)
+        train("train.steps=1", "data.val_split=holdout", "train.momentum=0.5", "train.clip_norm=5")
+    for steps in (2, 3):
+        config = read_model(train(f"train.steps={steps}").weights).config
+        assert (config.data.val_split, config.train.momentum, config.train.clip_norm) == ("holdout", 0.5, None)
+    assert "The training data has changed" not in (RUN / "train.log").read_text()
+    assert read_model(train("train.steps=4", "train.momentum=0.9").weights).config.train.momentum == 0.9

@@ -17,7 +17,8 @@ from upsnet.training.checkpoint import _read as read_checkpoint
 from upsnet.weights.model_file import read_model
 
 ACTIONS = ["train", "stop", "kill", "copy", "move", "evaluate", "predict", "damage"]
-SEQUENCES, LENGTH = 6, 10
+SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
+LENGTH = 10  # each sequence has every action
 FOREIGN = [
     *(
         "notes.txt",
@@ -122,7 +123,7 @@ def assert_reports_match_their_models(folder):
                     assert shown[1] == parse_record((report.parent / "metrics.json").read_text())["weights"]["checksum"]
 
 
-@pytest.mark.parametrize("seed", range(SEQUENCES))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_sequence_costs_a_file_or_the_newest_weights(place, other_data, seed):
     rng = random.Random(seed)
     user = User(place, other_data, rng)

@@ -30,8 +30,7 @@ def stopped_and_resumed(train, tracker):
 
 
 def test_mlflow_gets_one_run_with_settings_curves_and_scores(train):
-    import mlflow
-
+    mlflow = pytest.importorskip("mlflow")
     result, run_id, losses = stopped_and_resumed(train, "mlflow")
     client = mlflow.MlflowClient()
     (run,) = client.search_runs([client.get_experiment_by_name("upsnet").experiment_id])
@@ -43,8 +42,7 @@ def test_mlflow_gets_one_run_with_settings_curves_and_scores(train):
 
 
 def test_wandb_gets_one_run_with_settings_curves_and_scores(train):
-    import wandb
-
+    wandb = pytest.importorskip("wandb")
     try:
         result, run_id, losses = stopped_and_resumed(train, "wandb")
         assert wandb.run is None
@@ -80,6 +78,7 @@ def records_in(path):
 
 
 def test_a_failing_tracker_does_not_end_the_run(train, monkeypatch):
+    pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://")
     assert train("train.steps=2", "train.trackers=mlflow").finished
     assert (RUN / "train.log").read_text().count("Logging to mlflow has failed") == 1

@@ -26,6 +26,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 FIRST_SUM_SECONDS = 110
 DELIVERY_SECONDS = 10  # for the news of a failure to reach the others
+SILENCE_SECONDS = 10  # beyond twice the timeout, before ranks that are not heard at work count as gone
 EXIT_SECONDS = 10  # for the engine to disconnect
 _NETWORK_ADVICE = (
     "Check that all have started, and that each host reaches the others. To name the network interface, use "
@@ -266,5 +267,5 @@ class ConnectedCluster(Cluster):
         if self._heartbeat.loss:  # a sum over NCCL with a dead rank neither ends nor fails
             raise RankLost from self._heartbeat.loss.__cause__
         seconds = time.monotonic() - max(since, self._heartbeat.someone_worked_at)
-        if self.watchdog.patience and seconds > 2 * self.watchdog.patience + 10:
+        if self.watchdog.patience and seconds > 2 * self.watchdog.patience + SILENCE_SECONDS:
             raise UpsnetError(f"The other ranks have not answered for {seconds:.0f} s. Check their hosts and network.")
