@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _ANEW = "Choose another `output` to start anew; `train.init_from` can carry a model's weights over."
 _LOCAL_KEYS = {
     *("output", "data.root", "data.train_labels", "data.train_images", "data.val_labels", "data.val_images"),
-    *("data.workers", "data.cache_megabytes"),
+    *("data.encoding", "data.workers", "data.cache_megabytes"),
 }
 _BOOKKEEPING_KEYS = {
     *("format_version", "auto", "train.log_every", "train.trackers", "train.timeout", "train.final_eval"),
