@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import upsnet
 from tests.training.jobs import assert_identical, signal_at, wait_until
+from tests.training.watching import RUN
+from upsnet.config.loading import given_keys
 from upsnet.weights.model_file import read_model
 
 # Checkpoints fall inside the log's intervals, so that they have to carry half-summed metrics.

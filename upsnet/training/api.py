@@ -8,7 +8,7 @@ from pathlib import Path
 
 from upsnet.allocator import keep_freed_memory
 from upsnet.config import Overrides, load_config
-from upsnet.config.loading import fields
+from upsnet.config.loading import given_keys
 from upsnet.console import reporting
 from upsnet.distributed.launcher import Launcher
 from upsnet.training.callbacks import TrainingResult, UserCallback
@@ -56,4 +56,4 @@ def run_experiment(
         with join(memory_advice=MEMORY_ADVICE, owns_process=owns_process) as cluster:
             if owns_process and cluster.device.type == "cpu":
                 keep_freed_memory()
-            return run(config(), set(fields()), cluster, user_callbacks, requests, train_log)
+            return run(config(), given_keys(Path(cfg), overrides), cluster, user_callbacks, requests, train_log)

@@ -10,8 +10,8 @@ from upsnet.config import Config
 from upsnet.config.loading import config_from_tree
 from upsnet.errors import InputError
 from upsnet.storage.atomic import remove_partial_files, write_text
-from upsnet.storage.integrity import parse_record, tensor_checksum, with_checksum
-from upsnet.storage.migrations import current_version, migrate
+from upsnet.storage.integrity import tensor_checksum, with_checksum
+from upsnet.storage.migrations import current_version, read_record
 from upsnet.training.state import TrainingState
 from upsnet.weights.model_file import save_model
 
@@ -99,9 +99,7 @@ class BadStepRecords:
 
 def read_bad_step(path: Path) -> BadStep:
     try:
-        text = path.read_bytes()
-        migrate("bad step", json.loads(text), path)  # refuses a newer version, whose checksum may work differently
-        record = migrate("bad step", parse_record(text), path)
+        record = read_record("bad step", path.read_bytes(), path)
         faults, config = (
             [Fault.from_json(fault) for fault in record["faults"]],
             config_from_tree(record["config"], str(path)),

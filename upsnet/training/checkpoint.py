@@ -151,4 +151,4 @@ def _read(path: Path) -> Checkpoint:
     progress = Progress(**run["progress"] | {"health": Health(**run["progress"]["health"])})
     config = config_from_tree(run["config"], str(path))
     data = run["data"] and DataIdentity(**run["data"])
-    return Checkpoint(path, tensors, progress, config, run["classes"], data, run.get("given", []))
+    return Checkpoint(path, tensors, progress, config, run["classes"], data, run["given"])
