@@ -47,6 +47,6 @@ def test_settings_exist():
 
 
 def test_commands_parse():
-    for _, line in named(r"^upsnet ((?:.*\\\n)*.*)"):
+    for _, line in named(r"^upsnet ((?:.*\\\n)*.*)(?=(?:\n(?!```).*)*\n```$)"):  # inside blocks of code
         words = shlex.split(line.replace("\\\n", ""), comments=True)
         assert cli.parse(words).parser.prog == f"upsnet {words[0]}", line
