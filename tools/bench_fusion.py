@@ -14,9 +14,9 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from upsnet.data.opening import open_validation
-from upsnet.evaluation.masks import detected_instances
-from upsnet.evaluation.metrics import mean_percent
-from upsnet.evaluation.panoptic_quality import PQStat, tally
+from upsnet.evaluation.average_precision import detected_instances
+from upsnet.evaluation.metrics import mean_pq
+from upsnet.evaluation.panoptic_quality import PQStat, pq_stat
 from upsnet.inference.loading import build_predictor, configure
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.structures.arrays import to_numpy
@@ -25,7 +25,7 @@ from upsnet.weights.model_file import read_model
 
 
 def overlay(labels: np.ndarray, found: Detections, num_stuff: int, stuff_area_limit: int) -> Segmentation:
-    """From the [H, W] semantic classes, and detections at the same size."""
+    """Fuse the [H, W] semantic classes with detections at the same size, as Panoptic FPN does."""
     ids, classes = np.zeros(labels.shape, np.int32), []
     for instance in detected_instances(found, (labels.shape[0], labels.shape[1])):
         mask = coco_mask.decode(instance["segmentation"]).astype(bool)
@@ -69,11 +69,10 @@ def main() -> None:
     totals: dict[tuple[float, str], PQStat] = defaultdict(lambda: PQStat.empty(len(categories)))
     for truth in map(split.read, range(len(split))):
         for way, found in both_ways(predictor, truth.image, args.thresholds or [config.test.score_threshold]).items():
-            totals[way] += tally(truth, as_prediction(truth.image, found, categories))
+            totals[way] += pq_stat(truth, as_prediction(truth.image, found, categories))
     print("| Threshold | Fusion | PQ | Things | Stuff |\n|---|---|---|---|---|")
     for (threshold, name), total in totals.items():
-        pq = total.qualities()["pq"]
-        figures = map(mean_percent, (pq, pq[categories.num_stuff :], pq[: categories.num_stuff]))
+        figures = mean_pq(total, categories)
         print(f"| {threshold} | {name} |", " | ".join("n/a" if f is None else f"{f:.1f}" for f in figures), "|")
 
 

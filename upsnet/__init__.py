@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from upsnet.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from upsnet.api import evaluate
     from upsnet.inference.loading import load
-    from upsnet.report.evaluate import evaluate
     from upsnet.training.api import train
 
 __version__ = "0.2.0"
 __all__ = ["evaluate", "load", "train"]
-_HOMES = {"evaluate": "report.evaluate", "load": "inference.loading", "train": "training.api"}
+_HOMES = {"evaluate": "api", "load": "inference.loading", "train": "training.api"}
 __getattr__ = lazy_names(__name__, _HOMES | {"nms": "nms", "operators": "operators"})
 
 

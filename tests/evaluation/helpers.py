@@ -13,8 +13,8 @@ from PIL import Image
 from upsnet.config import DataConfig, ModelConfig, TestConfig, load_config
 from upsnet.data.opening import open_validation
 from upsnet.evaluation.evaluate import evaluate_split
-from upsnet.evaluation.identity import Data, Identity, Weights
 from upsnet.evaluation.ranks import Alone
+from upsnet.evaluation.records import Data, Identity, Weights
 from upsnet.io.images import UnreadableImage
 from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.outputs import Detections, Segmentation

@@ -7,8 +7,8 @@ from tests.report.test_page import Page
 from upsnet.commands.evaluate import print_scores
 from upsnet.config import ModelConfig
 from upsnet.data.split import Split
-from upsnet.evaluation.bootstrap import image_sums, paired_intervals
-from upsnet.evaluation.table import summary
+from upsnet.evaluation.analysis import image_sums, paired_intervals
+from upsnet.evaluation.metrics import summary
 from upsnet.report.page import update_reports
 
 CATEGORIES = [category(0, "road", 0), category(5, "car", 1), category(9, "dog", 1)]
@@ -55,7 +55,7 @@ def test_the_report_names_the_key_for_much_unlabelled_unless_the_model_has_learn
     assert "25% of the pixels have no label" in page.text and "model.learn_unlabelled=true" in page.text
     split = validation(planted[2].parent / "data", val_split="val")
     predictor = Copyist(split)
-    predictor.model.config = ModelConfig(learn_unlabelled=True)
+    predictor.backend.config = ModelConfig(learn_unlabelled=True)
     assert evaluate(predictor, split, tmp_path)["advice"] is None
 
 

@@ -65,7 +65,7 @@ def test_ap_equals_pycocotools_on_the_official_instances(assets, coco, kind, iou
 
 
 def write_cityscapes(root, split, count):
-    """ModelOutput scenes with ignored classes (ego vehicle, pole group, a trailer), crowds and instances."""
+    """Raw scenes with ignored classes (ego vehicle, pole group, a trailer), crowds and instances."""
     random = np.random.default_rng(1)
     labels = [1, 18, 30000, 7, 8, 11, 21, 23, 24, 26, 26, 24000, 24001, 26000, 26001, 26002, 33000]
     for number in range(count):

@@ -95,7 +95,7 @@ def test_with_things_only_a_whole_image_mask_scores_nothing(tmp_path):
 
     write_split(tmp_path / "data", "val", [category(1, "cell", 1)], [((STRIPES == 1).astype(int), segments(1))])
     split = validation(tmp_path / "data", val_split="val")
-    assert validation_pq(Greedy(split, sloppy=True), split, Alone()).pq == 0
+    assert validation_pq(Greedy(split, sloppy=True), split, Alone()).all == 0
 
 
 def test_results_stay_in_their_folder_whatever_the_file_names(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 from upsnet.data.labels import Labelled
 from upsnet.evaluation.metrics import semantic_overlap
-from upsnet.evaluation.panoptic_quality import tally
+from upsnet.evaluation.panoptic_quality import pq_stat
 from upsnet.inference.prediction import Prediction
 from upsnet.structures.categories import Categories, Category
 
@@ -24,7 +24,7 @@ def counts(result):
     return result.tp.sum(), result.fp.sum(), result.fn.sum()
 
 
-def slow_tally(truth, prediction):
+def slow_stat(truth, prediction):
     totals, matched = Counter(), set()
     for t, true_class in enumerate(truth.classes):
         true_mask = truth.ids == t + 1
@@ -46,14 +46,14 @@ def slow_tally(truth, prediction):
     return totals
 
 
-def test_the_tally_agrees_with_a_slow_reference():
+def test_the_stat_agrees_with_a_slow_reference():
     random, seen = np.random.default_rng(0), Counter()
     for _ in range(200):
         true_ids, true_classes = random.integers(0, 8, (5, 5)), random.integers(0, 3, 8)
         ids = np.where(random.random((5, 5)) < 0.7, true_ids, random.integers(0, 10, (5, 5)))
         classes = np.where(random.random(9) < 0.8, [*true_classes, 0], random.integers(0, 3, 9))
         truth, prediction = pair(true_ids, true_classes, ids, classes, crowd=random.integers(1, 9, 3))
-        result, expected = tally(truth, prediction), slow_tally(truth, prediction)
+        result, expected = pq_stat(truth, prediction), slow_stat(truth, prediction)
         for name in ("iou", "tp", "fp", "fn"):
             assert getattr(result, name) == pytest.approx([expected[name, index] for index in range(3)])
         seen.update(expected)
@@ -74,7 +74,7 @@ def test_the_tally_agrees_with_a_slow_reference():
     ],
 )
 def test_borderline_cases(case, expected):
-    assert counts(tally(*pair(*case))) == expected
+    assert counts(pq_stat(*pair(*case))) == expected
 
 
 def test_semantic_overlap_joins_instances_and_ignores_void():

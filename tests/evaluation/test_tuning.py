@@ -12,7 +12,7 @@ from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
 from upsnet.data.scenes import write_scenes
 from upsnet.evaluation import tuning
-from upsnet.evaluation.panoptic_quality import PQStat, tally
+from upsnet.evaluation.panoptic_quality import PQStat, pq_stat
 from upsnet.evaluation.tuning import AREA_LIMITS, THRESHOLDS, best_settings, try_settings, tune
 from upsnet.inference.predictor import as_prediction
 from upsnet.structures.categories import Categories, Category
@@ -33,7 +33,7 @@ def split(predictor):
 
 
 def trials(counts, peaks, best_limit=256):
-    """Tallies in which each class has `counts` labels, all matched, and the best IoUs at its peak."""
+    """Sums in which each class has `counts` labels, all matched, and the best IoUs at its peak."""
     quality = np.empty((len(THRESHOLDS), len(AREA_LIMITS), len(CLASSES)))
     quality[..., 0] = 1 - abs(np.log2(np.maximum(AREA_LIMITS, 8) / best_limit)) / 20
     quality[..., 1:] = 1 - abs(np.array(THRESHOLDS)[:, None, None] - peaks)
@@ -87,7 +87,7 @@ def test_the_trials_are_what_predicting_with_those_settings_scores(split, settin
         for row, column in [(0, 0), (2, 6), (3, 7), (1, 7), (5, 8), (4, 9)]:
             values = {"score_threshold": THRESHOLDS[row], "stuff_area_limit": AREA_LIMITS[column]}
             other = type(predictor)(predictor.backend, predictor.test.model_copy(update=values))
-            expected = astuple(tally(truth, as_prediction(truth.image, other.segment(truth.image), split.categories)))
+            expected = astuple(pq_stat(truth, as_prediction(truth.image, other.segment(truth.image), split.categories)))
             assert np.allclose(np.array(astuple(found))[:, row, column], expected)
             seen.add(str(expected))
     assert len(seen) > 5

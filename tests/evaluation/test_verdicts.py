@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.evaluation.test_panoptic_quality import pair
-from upsnet.evaluation.crops import typical_errors
 from upsnet.evaluation.panoptic_quality import match_segments
-from upsnet.evaluation.verdicts import VERDICT, Cause, CountedAs, confusion_matrix, judge, points_lost, tally_of
+from upsnet.evaluation.pictures import typical_errors
+from upsnet.evaluation.verdicts import VERDICT, Cause, CountedAs, confusion_matrix, judge, points_lost, stat_of
 
 
 def causes(verdicts):
@@ -63,17 +63,17 @@ def test_verdicts_agree_with_a_slow_reference_and_add_up_to_pq():
         classes = random.choice(3, (2, 6), p=[0.15, 0.7, 0.15])
         truth, prediction = pair(true_ids, classes[0], ids, classes[1], crowd=random.integers(1, 12, 1))
         matching = match_segments(truth, prediction)
-        verdicts, tally = judge(matching), matching.tally()
+        verdicts, stat = judge(matching), matching.stat()
         assert causes(verdicts) == slow_causes(truth, prediction)
         seen.update((outcome, cause) for (outcome, _), cause in causes(verdicts).items())
 
-        whole = tally.qualities()["pq"] + points_lost(verdicts, 3).sum(1) / tally.weights()
+        whole = stat.qualities()["pq"] + points_lost(verdicts, 3).sum(1) / stat.weights()
         assert whole[~np.isnan(whole)] == pytest.approx(1, abs=1e-12)
-        for name, sums in vars(tally_of(verdicts, 3)).items():
-            assert sums == pytest.approx(getattr(tally, name))
+        for name, sums in vars(stat_of(verdicts, 3)).items():
+            assert sums == pytest.approx(getattr(stat, name))
         matrix = confusion_matrix(verdicts, 3)
-        assert matrix.diagonal().tolist() == [*tally.tp, 0]
-        assert (matrix.sum(1)[:3] == tally.tp + tally.fn).all() and (matrix.sum(0)[:3] == tally.tp + tally.fp).all()
+        assert matrix.diagonal().tolist() == [*stat.tp, 0]
+        assert (matrix.sum(1)[:3] == stat.tp + stat.fn).all() and (matrix.sum(0)[:3] == stat.tp + stat.fp).all()
     assert len(seen) == 11 and min(seen.values()) >= 5
 
 

@@ -5,10 +5,11 @@ import pytest
 
 from tests.evaluation.helpers import RELEASE, read_json
 from tests.report.test_page import Page
+from upsnet import evaluate
 from upsnet.cli import main
 from upsnet.data.scenes import write_scenes
+from upsnet.evaluation.request import Evaluation
 from upsnet.report.comparison import compare, open_entrant
-from upsnet.report.evaluate import Evaluation, evaluate
 
 DATA = f"data.root={RELEASE / 'scenes'}"
 
@@ -66,7 +67,6 @@ def test_other_data_is_flagged_and_gets_no_interval(runs, tmp_path):
     ("words", "named"),
     [
         (["nowhere"], "nowhere: no such file"),
-        ([str(RELEASE / "finished/eval")], "no scores by image"),
         ([str(RELEASE / "finished/eval"), "test.size=32"], "Give the model instead"),
     ],
 )

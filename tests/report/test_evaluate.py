@@ -17,14 +17,15 @@ import torch
 
 from tests.data.test_joining import export
 from tests.evaluation.helpers import RELEASE, TINY, read_json, save_untrained_model, validation
+from upsnet import evaluate
 from upsnet.cli import main
 from upsnet.config import DataConfig
 from upsnet.data.opening import open_training
 from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
+from upsnet.evaluation.request import Evaluation, Request
 from upsnet.evaluation.results import STAGING, stored_metrics
 from upsnet.report import write_report
-from upsnet.report.evaluate import Evaluation, Request, evaluate
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.storage.ownership import LEDGER, OutputFolder
 from upsnet.weights.model_file import read_model, save_model
@@ -142,21 +143,6 @@ def test_a_newer_model_never_shows_the_older_scores(data, run, still_in_use):
     assert (results.pop("eval"), list(results.values())) == (newer, [older] * still_in_use)
 
 
-def test_results_of_version_1_are_shown_until_the_run_trains_on_and_are_never_lost(run):
-    metrics = evaluate(run / "model.safetensors")
-    old = {key: value for key, value in metrics.items() if key not in ("weights", "data", "settings", "crc32")}
-    OutputFolder(run / "eval").write_text("metrics.json", json.dumps(old | {"format_version": 1}))
-    events = [STARTED, {"step": 5, "kind": "evaluation"}, {"step": 5, "kind": "resumed"}]
-    for count, mark in ((2, "unknown"), (3, None)):
-        (run / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events[:count]))
-        assert shown(write_report(run)) == mark
-    (run / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events[:2]))
-    save_again(run / "model.safetensors", step=9)  # no model of version 1 states its step
-    assert shown(write_report(run)) is None
-    evaluate(run / "model.safetensors")
-    assert stored_results(run) == {"eval": metrics, "eval-earlier": old | {"format_version": 1}}
-
-
 @pytest.mark.parametrize("name", ["metrics.json", "examples.json", "examples/best-1-labels.jpg"])
 def test_a_damaged_result_is_named_once_left_out_and_written_again(run, caplog, name):
     evaluate(run / "model.safetensors")
@@ -229,7 +215,7 @@ def test_a_mistyped_key_is_refused_before_torch_is_imported():
     script = """
 import sys
 from upsnet.cli import main
-from upsnet.report.evaluate import evaluate
+from upsnet import evaluate
 try:
     evaluate("model.safetensors", {"test.sise": 3})
 except ValueError as error:

@@ -48,7 +48,7 @@ def print_comparison(comparison: Comparison) -> None:
     from rich.table import Table
 
     from upsnet.console import console
-    from upsnet.evaluation.table import percent
+    from upsnet.evaluation.metrics import percent
 
     scores = Table(box=box.HORIZONTALS)
     scores.add_column(overflow="fold")

@@ -17,17 +17,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from upsnet.report.evaluate import Evaluation, Request
+    from upsnet.evaluation.request import Evaluation, Request
 
     request = Request.checked(args.weights, args.settings, args.cfg)  # before the seconds that torch takes to import
     from upsnet.distributed.job import join
+    from upsnet.report.page import update_reports
     from upsnet.weights.onnx_file import is_exported
 
     keep_freed_memory()
     device = args.device or ("cpu" if is_exported(args.weights) else None)
     with join(device, memory_advice=MEMORY_ADVICE) as cluster:
-        metrics = Evaluation.open(request).run(cluster, cluster.device)
+        metrics, folder = Evaluation.open(request).run(cluster, cluster.device)
         if cluster.rank == 0:
+            update_reports(folder)
             print_scores(metrics)
 
 
@@ -37,7 +39,8 @@ def print_scores(metrics: dict[str, Any]) -> None:
     from rich.table import Table
 
     from upsnet.console import console
-    from upsnet.evaluation.table import CAUSES, COLUMNS, class_rows, group_rows, percent
+    from upsnet.evaluation.metrics import COLUMNS, class_rows, group_rows, percent
+    from upsnet.evaluation.verdicts import CAUSES
 
     if not metrics or not class_rows(metrics):
         return

@@ -1,6 +1,8 @@
-"""Box and mask AP through pycocotools, in two halves so that no mask outlives its image.
+"""Box and mask AP through pycocotools, in two steps so that no mask is kept after its image.
 
-`match` runs on the rank that has the image. `precision` turns the matches of all images into AP.
+`match` runs on the rank that has the image, and `precision` turns the matches of all images into AP. Instances are COCO
+records with run-length masks, whose `category_id` is a class index.
+
 Shapes: T thresholds, D detections, G labelled instances.
 """
 
@@ -12,7 +14,13 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from upsnet.inference.coco_format import Record
+from upsnet.data.labels import Labelled
+from upsnet.evaluation.records import Record
+from upsnet.structures.arrays import Size
+from upsnet.structures.categories import Categories
+from upsnet.structures.masks import binary_mask
+from upsnet.structures.measures import mask_in_box, measure, run_lengths
+from upsnet.structures.outputs import Detections
 
 KINDS = {"box": "bbox", "mask": "segmentation"}  # and the field of an instance that each compares
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -20,8 +28,35 @@ THRESHOLDS = np.linspace(0.5, 0.95, 10)
 Matches = dict[tuple[str, int], Record]  # by kind and class
 
 
+def detected_instances(detections: Detections, shape: Size) -> list[Record]:
+    """Return the detections in an image of `shape` (height, width) as COCO results."""
+    return [
+        {
+            "category_id": int(index),
+            "score": round(float(score), 6),
+            "bbox": [round(value, 2) for value in (*box[:2].tolist(), *(box[2:].astype(float) - box[:2]).tolist())],
+            "segmentation": run_lengths(*binary_mask(mask, box, shape), shape),
+        }
+        for box, score, index, mask in zip(*detections.columns, strict=True)
+    ]
+
+
+def labelled_instances(truth: Labelled, categories: Categories) -> list[Record]:
+    """Return the things in a labelled id map as COCO annotations."""
+    return [
+        {
+            "category_id": int(truth.classes[id_ - 1]),
+            "iscrowd": int(truth.crowd[id_ - 1]),
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "segmentation": run_lengths(mask_in_box(truth.ids, id_, (x1, y1, x2, y2)), x1, y1, truth.ids.shape),
+        }
+        for id_, _, (x1, y1, x2, y2) in measure(truth.ids)
+        if categories[truth.classes[id_ - 1]].isthing
+    ]
+
+
 def match(truth: list[Record], detected: list[Record]) -> Matches:
-    """Pair the instances of one image, whose `category_id` is a class index. Every detection counts."""
+    """Pair the labelled and the detected instances of one image. There is no limit on the number of detections."""
     matches = {}
     ranked = sorted(detected, key=lambda instance: -instance["score"])
     for index in {instance["category_id"] for instance in truth + detected}:
@@ -44,7 +79,7 @@ def match(truth: list[Record], detected: list[Record]) -> Matches:
 
 
 def _assign(ious: np.ndarray) -> np.ndarray:
-    """Whether each detection, best first, finds an object that is still free: bool [T, D] from [D, G].
+    """Assign the detections, best first, to objects that are still free. Returns bool hits [T, D] for IoUs [D, G].
 
     This is the rule of `COCOeval.evaluateImg`, whose Python loops take seconds on an image of 400 objects.
     """
@@ -59,7 +94,7 @@ def _assign(ious: np.ndarray) -> np.ndarray:
 
 
 def precision(images: list[Record]) -> np.ndarray:
-    """AP at each threshold, [T], from the matches of one kind and class; NaN if it has no labelled object."""
+    """Return AP at each threshold, [T], from the matches of one kind and class. It is NaN if nothing is labelled."""
     if not images:
         return np.full(len(THRESHOLDS), np.nan)
     nothing = COCO()

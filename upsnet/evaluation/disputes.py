@@ -44,7 +44,7 @@ class Dispute(NamedTuple):
 
 
 class Opinions(NamedTuple):
-    """What the model makes of N labelled segments."""
+    """The model's outputs on N labelled segments."""
 
     image: np.ndarray  # [N]
     segment: np.ndarray  # [N]
@@ -55,7 +55,7 @@ class Opinions(NamedTuple):
 
 
 def find_disputes(predictor: Predictor, split: Split, count: int) -> tuple[list[Dispute], int]:
-    """The `count` most disputed labels of a split, the worst first, and how many labels were looked at."""
+    """Return the `count` most disputed labels of a split, the worst first, and the number of labels that were ranked."""
     disputes, labels, parts = list[Dispute](), 0, math.ceil(len(split) / IMAGES_PER_FIT)
     with progress(len(split), f"Looking at the labels of {split.name}") as bar:
         for part in range(parts):
@@ -73,7 +73,7 @@ def find_disputes(predictor: Predictor, split: Split, count: int) -> tuple[list[
 
 
 def ask_model(predictor: Predictor, index: int, truth: Labelled) -> Opinions | None:
-    """The opinions on each segment of an image but its crowds, or None if it has no such segment."""
+    """Return the model's opinions on an image's segments other than crowds, or None if it has no such segment."""
     regions = Regions(truth.ids)
     chosen = np.append(False, ~truth.crowd)[regions.values]
     if not chosen.any():
@@ -90,7 +90,7 @@ def ask_model(predictor: Predictor, index: int, truth: Labelled) -> Opinions | N
 
 
 def _segment_means(coarse: np.ndarray, ids: np.ndarray, segments: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """The mean of a [K, h, w] map that spans the image over each segment, [N, K], without enlarging the map."""
+    """Average a [K, h, w] map that spans the image over each segment, giving [N, K], without enlarging the map."""
     scale = np.array([coarse.shape[2] / ids.shape[1], coarse.shape[1] / ids.shape[0]])
     means = []
     for segment, box in zip(segments, boxes, strict=True):
@@ -128,7 +128,7 @@ def rank(opinions: Opinions, categories: Categories) -> Iterator[Dispute]:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _fit(features: np.ndarray, prior: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Logits [N, K]: `prior`, plus the linear function of [N, F] features that best explains the labels."""
+    """Fit a linear function of [N, F] features to the labels, on top of the logits `prior`, and return the sum [N, K]."""
     standard = (features - features.mean(0)) / (features.std(0) + _FLOOR)
     inputs = torch.tensor(np.hstack([standard, np.ones((len(labels), 1))]), dtype=torch.float32)
     offsets, targets = torch.tensor(prior, dtype=torch.float32), torch.tensor(labels)[:, None]

@@ -1,40 +1,49 @@
-"""From the scores of single images to the content of `metrics.json`."""
+"""The scores of single images, their totals in `metrics.json`, and those totals as rows of a table.
+
+Shapes: C classes.
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from upsnet.data.labels import Labelled
 from upsnet.evaluation.average_precision import KINDS, THRESHOLDS, Matches, precision
 from upsnet.evaluation.panoptic_quality import Matching, PQStat, count_pairs
-from upsnet.evaluation.table import CAUSES
-from upsnet.evaluation.verdicts import points_lost
-from upsnet.inference.coco_format import Record
+from upsnet.evaluation.records import Record
+from upsnet.evaluation.verdicts import CAUSES, points_lost
 from upsnet.structures.categories import Categories
 from upsnet.visualization.colors import class_colors
 
 AREAS = ("labelled_area", "predicted_area", "predicted_on_unlabelled")  # the rows of `class_areas`
+COLUMNS = {"pq": "PQ", "sq": "SQ", "rq": "RQ", "iou": "IoU", "box_ap": "box AP", "mask_ap": "mask AP"}  # of a table
 
-Metrics = dict[str, Any]
+
+class Means(NamedTuple):
+    """A figure in percent, averaged over all classes, things and stuff. Each is None if nothing was there to score."""
+
+    all: float | None
+    things: float | None
+    stuff: float | None
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One image's part of each metric."""
+    """What one image adds to each metric."""
 
-    tally: PQStat
+    stat: PQStat
     verdicts: np.ndarray  # from `judge`
     areas: np.ndarray  # from `class_areas`
     unlabelled: tuple[int, int]  # the pixels without a label, and all pixels
     semantic: np.ndarray  # from `semantic_overlap`
     matches: Matches  # for AP
-    by_threshold: dict[float | None, PQStat]  # from `tally_thresholds`; empty for an image that they are not tried on
+    by_threshold: dict[float | None, PQStat]  # at other score thresholds; empty where those are not tried
 
 
 def class_areas(matching: Matching) -> np.ndarray:
-    """The pixels of each class that are labelled, predicted, and predicted where there is no label: int64 [3, C]."""
+    """Count each class's pixels that are labelled, predicted, and predicted where there is no label: int64 [3, C]."""
     columns = [
         (matching.true_classes, matching.true_area),
         (matching.predicted_classes, matching.predicted_area),
@@ -44,7 +53,7 @@ def class_areas(matching: Matching) -> np.ndarray:
 
 
 def semantic_overlap(truth: Labelled, semantic: np.ndarray, num_classes: int) -> np.ndarray:
-    """Intersection and union of each class over the labelled pixels: int64 [2, C]."""
+    """Return each class's intersection and union, int64 [2, C], for an [H, W] map of classes. Void is left out."""
     ids, predicted, pixels = count_pairs(truth.ids, semantic)
     confusion = np.zeros((num_classes, num_classes), np.int64)
     np.add.at(confusion, (truth.classes[ids[ids > 0] - 1], predicted[ids > 0]), pixels[ids > 0])
@@ -52,13 +61,23 @@ def semantic_overlap(truth: Labelled, semantic: np.ndarray, num_classes: int) ->
 
 
 def mean_percent(fractions: np.ndarray) -> float | None:
-    """The mean of what is not NaN, in percent; None if that is nothing."""
+    """Return the mean of the values that are not NaN, in percent, or None if there are none."""
     known = fractions[~np.isnan(fractions)]
     return round(100 * float(known.mean()), 4) if known.size else None
 
 
+def group_means(fractions: np.ndarray, categories: Categories) -> Means:
+    """Average a figure that each class has, [C], over the groups of classes."""
+    stuff = categories.num_stuff
+    return Means(mean_percent(fractions), mean_percent(fractions[stuff:]), mean_percent(fractions[:stuff]))
+
+
+def mean_pq(stat: PQStat, categories: Categories) -> Means:
+    return group_means(stat.qualities()["pq"], categories)
+
+
 def class_names(categories: Categories) -> list[str]:
-    """The classes' names, with the id added to any that is not unique."""
+    """Return the classes' names, with the id added to any that is not unique."""
     uses = Counter(category.name for category in categories)
     return [c.name if uses[c.name] == 1 else f"{c.name} ({c.id})" for c in categories]
 
@@ -68,7 +87,7 @@ class Totals:
 
     def __init__(self, categories: Categories) -> None:
         self._categories = categories
-        self._tally = PQStat.empty(len(categories))
+        self._stat = PQStat.empty(len(categories))
         self._lost = np.zeros((len(categories), len(CAUSES)))
         self._areas = np.zeros((len(AREAS), len(categories)), np.int64)
         self._unlabelled = np.zeros(2, np.int64)
@@ -76,7 +95,7 @@ class Totals:
         self._matches: dict[tuple[str, int], list[Record]] = defaultdict(list)
 
     def add(self, scores: Scores) -> None:
-        self._tally += scores.tally
+        self._stat += scores.stat
         self._lost += points_lost(scores.verdicts, len(self._categories))
         self._areas += scores.areas
         self._unlabelled += scores.unlabelled
@@ -84,20 +103,18 @@ class Totals:
         for key, matches in scores.matches.items():
             self._matches[key].append(matches)
 
-    def metrics(self) -> Metrics:
-        """Every figure in percent, or None where nothing was there to score."""
-        qualities, precisions = self._tally.qualities(), self._precisions()
+    def metrics(self) -> Record:
+        """Return the figures of `metrics.json`. Each is in percent, or None if nothing was there to score."""
+        qualities, precisions = self._stat.qualities(), self._precisions()
         iou = self._semantic[0] / np.where(self._semantic[1] > 0, self._semantic[1], np.nan)
-        stuff, (unlabelled, pixels) = self._categories.num_stuff, self._unlabelled.tolist()
-        groups = {"": slice(None), "_things": slice(stuff, None), "_stuff": slice(stuff)}
+        unlabelled, pixels = self._unlabelled.tolist()
         return {
             **{
-                name + group: mean_percent(qualities[name][part])
-                for group, part in groups.items()
-                for name in qualities
+                name + suffix: mean
+                for name, values in (qualities | {"miou": iou}).items()
+                for suffix, mean in zip(("", "_things", "_stuff"), group_means(values, self._categories), strict=True)
             },
             **{name: mean_percent(values) for name, values in precisions.items()},
-            **{f"miou{group}": mean_percent(iou[part]) for group, part in groups.items()},
             "unlabelled": round(100 * unlabelled / pixels, 4) if pixels else None,
             "per_class": self._per_class({**qualities, **precisions, "iou": iou}),
         }
@@ -112,7 +129,7 @@ class Totals:
         return columns
 
     def _per_class(self, columns: dict[str, np.ndarray]) -> dict[str, Record]:
-        names, weights = class_names(self._categories), self._tally.weights()
+        names, weights = class_names(self._categories), self._stat.weights()
         lost = (100 * self._lost / weights[:, None]).tolist()
         return {
             names[n]: {
@@ -120,9 +137,62 @@ class Totals:
                 "isthing": category.isthing,
                 "color": list(class_colors(self._categories)[n]),
                 **{name: mean_percent(values[n : n + 1]) for name, values in columns.items()},
-                **{name: int(getattr(self._tally, name)[n]) for name in ("tp", "fp", "fn")},
+                **{name: int(getattr(self._stat, name)[n]) for name in ("tp", "fp", "fn")},
                 "lost": None if np.isnan(weights[n]) else dict(zip(CAUSES, lost[n], strict=True)),
                 **dict(zip(AREAS, self._areas[:, n].tolist(), strict=True)),
             }
             for n, category in enumerate(self._categories)
         }
+
+
+def percent(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.2f}"
+
+
+def headline_key(metrics: Record) -> str:
+    """Return the figure to lead with: `pq`, or `pq_things` if the only stuff is the background.
+
+    The background is most of each image and easy, so it lifts the mean of a model that finds nothing.
+    """
+    stuff = [name for name, row in metrics["per_class"].items() if not row["isthing"]]
+    return "pq_things" if stuff == ["background"] and metrics["pq_things"] is not None else "pq"
+
+
+def summary(metrics: Record) -> str:
+    """Return the main figures as one line for the log."""
+    pq, things, stuff = (percent(metrics[key]) for key in ("pq", "pq_things", "pq_stuff"))
+    where = f"on {metrics['images']} images of {metrics['split']}"
+    if headline_key(metrics) == "pq_things":
+        return f"Things PQ {things} {where} (PQ {pq} with the background)"
+    return f"PQ {pq} (things {things}, stuff {stuff}) {where}"
+
+
+def group_rows(metrics: Record) -> dict[str, Record]:
+    """Return the means over things, stuff and all classes, with the keys of a class's row. One of them `leads`."""
+    return {
+        name: {
+            **{key: metrics[key + suffix] for key in ("pq", "sq", "rq")},
+            "iou": metrics[f"miou{suffix}"],
+            **{key: None if name == "stuff" else metrics[key] for key in ("box_ap", "mask_ap")},
+            "lost": _mean_lost([row for row in class_rows(metrics).values() if name in ("all", _kind(row))]),
+            "leads": f"pq{suffix}" == headline_key(metrics),
+        }
+        for name, suffix in (("things", "_things"), ("stuff", "_stuff"), ("all", ""))
+    }
+
+
+def class_rows(metrics: Record) -> dict[str, Record]:
+    """Return the rows of the classes that were labelled or predicted, things first."""
+    seen = [item for item in metrics["per_class"].items() if item[1]["pq"] is not None]
+    return dict(sorted(seen, key=lambda item: not item[1]["isthing"]))
+
+
+def _kind(row: Record) -> str:
+    return "things" if row["isthing"] else "stuff"
+
+
+def _mean_lost(rows: list[Record]) -> dict[str, float] | None:
+    """Average the points of PQ that some classes lose to each cause. Returns None if those were not measured."""
+    if not rows or rows[0]["lost"] is None:
+        return None
+    return {cause: sum(row["lost"][cause] for row in rows) / len(rows) for cause in CAUSES}

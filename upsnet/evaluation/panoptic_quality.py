@@ -16,7 +16,7 @@ MATCH_IOU = 0.5
 
 @dataclass(frozen=True)
 class PQStat:
-    """Sums per class, each [C]. The tallies of images add up to that of a split."""
+    """The sums that PQ is computed from, each [C]. Those of single images add up to those of a split."""
 
     iou: np.ndarray  # of the matches
     tp: np.ndarray
@@ -31,21 +31,22 @@ class PQStat:
         return type(self)(self.iou + other.iou, self.tp + other.tp, self.fp + other.fp, self.fn + other.fn)
 
     def weights(self) -> np.ndarray:
-        """What PQ divides by, per class; NaN for a class that is neither labelled nor predicted."""
+        """Return PQ's denominator for each class, or NaN for a class that is neither labelled nor predicted."""
         weight = self.tp + (self.fp + self.fn) / 2
         return np.where(weight > 0, weight, np.nan)
 
     def qualities(self) -> dict[str, np.ndarray]:
-        """PQ, SQ and RQ per class, as fractions; NaN for a class that is neither labelled nor predicted."""
+        """Return PQ, SQ and RQ of each class as fractions, or NaN where `weights` is NaN."""
         weight = self.weights()
         sq = np.where(np.isnan(weight), np.nan, self.iou / np.maximum(self.tp, 1))
         return {"pq": self.iou / weight, "sq": sq, "rq": self.tp / weight}
 
 
 def count_pairs(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The pairs of values that two [H, W] maps of natural numbers have at one pixel, in order, and their pixel counts.
+    """Count the pixels of each pair of values in two [H, W] maps of natural numbers.
 
-    It counts runs of equal pairs, so no table of all values by all values exists.
+    Returns the first values, the second values and the counts, sorted by pair. It counts runs of equal pairs, so it
+    needs no table of all values by all values.
     """
     first, second = first.ravel(), second.ravel()
     starts = np.append(0, np.flatnonzero((first[1:] != first[:-1]) | (second[1:] != second[:-1])) + 1)
@@ -72,7 +73,7 @@ class Pairs(NamedTuple):
 
 @dataclass(frozen=True)
 class Matching:
-    """How the segments of one image pair up. PQ and the account of its errors both start from here."""
+    """The pairing of one image's labelled and predicted segments. PQ and the causes of errors are read from it."""
 
     num_classes: int
     true_classes: np.ndarray  # [T]
@@ -86,7 +87,7 @@ class Matching:
     false_positives: np.ndarray  # bool [P]
 
     def without(self, dropped: np.ndarray) -> Self:
-        """The matching if the predicted segments marked in bool [P] were void."""
+        """Return the matching that results if the predicted segments marked in bool [P] become void."""
         lost, false_negatives = dropped[self.matches.predicted], self.false_negatives.copy()
         false_negatives[self.matches.true[lost]] = True
         return replace(
@@ -99,7 +100,9 @@ class Matching:
             false_positives=self.false_positives & ~dropped,
         )
 
-    def tally(self) -> PQStat:
+    def stat(self) -> PQStat:
+        """Return the image's sums for PQ."""
+
         def per_class(classes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
             return np.bincount(classes, weights, minlength=self.num_classes)
 
@@ -113,6 +116,7 @@ class Matching:
 
 
 def match_segments(truth: Labelled, prediction: Prediction) -> Matching:
+    """Pair the segments of a prediction with the labelled segments of the same image."""
     t, p, overlap = count_pairs(truth.ids, prediction.ids)
     true_area = _sums(t, overlap, len(truth.classes) + 1)[1:]  # [T]
     predicted_area = _sums(p, overlap, len(prediction.classes) + 1)[1:]  # [P]
@@ -138,5 +142,9 @@ def match_segments(truth: Labelled, prediction: Prediction) -> Matching:
     )
 
 
-def tally(truth: Labelled, prediction: Prediction) -> PQStat:
-    return match_segments(truth, prediction).tally()
+def pq_stat(truth: Labelled, prediction: Prediction) -> PQStat:
+    """Return the sums for PQ of one image."""
+    return match_segments(truth, prediction).stat()
+
+
+tally = pq_stat

@@ -5,19 +5,17 @@ rank sees the outcomes in the split's order, whatever the number of ranks. Withi
 overlap.
 """
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from upsnet.data.labels import Labelled
-    from upsnet.data.split import Split
+from upsnet.data.labels import Labelled
+from upsnet.data.split import Split
+from upsnet.io.channels import UnreadableImage
 
 IMAGES_PER_ROUND = 4  # on each rank
 MOST_WORKERS = 4  # threads that finish images; more would only queue for the interpreter
@@ -25,7 +23,7 @@ T = TypeVar("T")
 
 
 class Ranks(Protocol):
-    """What evaluation needs of a cluster."""
+    """The part of a cluster's interface that evaluation uses."""
 
     @property
     def rank(self) -> int: ...
@@ -58,7 +56,7 @@ class Later(Generic[T]):
 
 
 def evenly_spaced(count: int, limit: int | None) -> list[int]:
-    """At most `limit` of the numbers below `count`, spread over the whole range."""
+    """Return at most `limit` of the numbers below `count`, spread over the whole range."""
     chosen = count if limit is None else min(count, limit)
     return [n * count // chosen for n in range(chosen)]
 
@@ -66,7 +64,10 @@ def evenly_spaced(count: int, limit: int | None) -> list[int]:
 def map_images(
     work: Callable[[int, Labelled], T | Later[T]], split: Split, indices: Sequence[int], cluster: Ranks
 ) -> Iterator[T | Skipped]:
-    """Yield `work(index, labelled image)`, finished, for each index: in order and on every rank, though one ran it."""
+    """Run `work(index, labelled image)` for each index on one of the ranks, and yield the outcomes on all, in order.
+
+    A `Later` is finished first, and an unreadable image gives `Skipped`.
+    """
     per_round, workers = IMAGES_PER_ROUND * cluster.size, min(MOST_WORKERS, max(1, (os.cpu_count() or 1) - 1))
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(workers) as finishers:
         readings = ((index, reader.submit(split.read, index)) for index in indices[cluster.rank :: cluster.size])
@@ -81,8 +82,6 @@ def map_images(
 def _start(
     work: Callable[[int, Labelled], T | Later[T]], split: Split, index: int, reading: Future[Labelled], pool: Executor
 ) -> T | Future[T] | Skipped:
-    from upsnet.io.channels import UnreadableImage  # imports torch
-
     try:
         outcome = work(index, reading.result())
     except UnreadableImage as error:
@@ -92,7 +91,7 @@ def _start(
 
 
 def _ahead(items: Iterator[T], count: int) -> Iterator[T]:
-    """The same items, each once `count` later ones have been made."""
+    """Yield the same items, each after `count` later ones have been made."""
     made = deque(islice(items, count))
     for item in items:
         made.append(item)

@@ -6,6 +6,7 @@ area limits need no fusing, as a stuff segment that becomes void changes no othe
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 from typing import Any
 
@@ -15,12 +16,13 @@ from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
 from upsnet.data.labels import Labelled
 from upsnet.data.split import Split
-from upsnet.evaluation.panoptic_quality import PQStat
+from upsnet.evaluation.panoptic_quality import Matching, PQStat, match_segments
 from upsnet.evaluation.ranks import Alone, Ranks, map_images
-from upsnet.evaluation.thresholds import fuse_at_thresholds, match_each
-from upsnet.inference.predictor import Predictor
+from upsnet.inference.predictor import Predictor, as_prediction
+from upsnet.io.channels import to_rgb
+from upsnet.structures.arrays import Size, nearest_pixels, to_numpy
 from upsnet.structures.categories import Categories
-from upsnet.structures.outputs import ModelOutput
+from upsnet.structures.outputs import ModelOutput, Segmentation
 
 THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 AREA_LIMITS = (0, *(2**power for power in range(4, 21)))
@@ -36,7 +38,7 @@ Settings = dict[str, Any]  # by their dotted keys
 
 
 def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks | None = None) -> tuple[Settings, int]:
-    """The best settings on a bounded sample of a split's images, and the number of those images.
+    """Return the best settings on a bounded sample of a split's images, and the number of those images.
 
     Every rank must call it, and gets the same result, whatever the number of ranks.
     """
@@ -56,28 +58,56 @@ def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks 
 
 
 def try_settings(predictor: Predictor, heads: ModelOutput, truth: Labelled, categories: Categories) -> PQStat:
-    """One image's tallies [T, L, C], which add up over images. `heads` reaches down to the lowest threshold.
+    """Score one image at each threshold and area limit, giving sums [T, L, C] that add up over images.
 
-    An image that the network saw shrunk is scored at that size, so that a large photo takes no longer.
+    `heads` must reach down to the lowest threshold. An image that the network saw shrunk is scored at that size, so
+    that a large photo takes no longer.
     """
     original, seen = truth.ids.shape, predictor.input_size((truth.ids.shape[0], truth.ids.shape[1]))
     if math.prod(seen) < math.prod(original):
-        grid = np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(original, seen, strict=True)))
+        grid = np.ix_(*map(nearest_pixels, original, seen))
         truth = truth._replace(image=truth.image[grid], ids=truth.ids[grid])
     test = predictor.test.model_copy(update={"stuff_area_limit": 0})
-    tallies = []
+    stats = []
     segmentations = fuse_at_thresholds(predictor, heads, (truth.ids.shape[0], truth.ids.shape[1]), THRESHOLDS, test)
     for found, matching in match_each(segmentations, truth, categories):
         assert found.stuff_areas is not None
         areas = np.full(len(categories), np.inf)  # no limit holds for things
         areas[: categories.num_stuff] = found.stuff_areas * (math.prod(original) / truth.ids.size)
         areas = areas[matching.predicted_classes]
-        tallies.append([astuple(matching.without(areas < limit).tally()) for limit in AREA_LIMITS])
-    return PQStat(*np.moveaxis(np.array(tallies), 2, 0))
+        stats.append([astuple(matching.without(areas < limit).stat()) for limit in AREA_LIMITS])
+    return PQStat(*np.moveaxis(np.array(stats), 2, 0))
+
+
+def fuse_at_thresholds(
+    predictor: Predictor, heads: ModelOutput, size: Size, thresholds: Iterable[float], test: TestConfig
+) -> Iterator[Segmentation]:
+    """Segment an image at each of some ordered score thresholds, without running the network again.
+
+    Each threshold holds for all classes, and `heads` must reach down to the lowest. If no score lies between two
+    thresholds, the same object is yielded again.
+    """
+    scores, last_count = to_numpy(heads.instances.scores), None
+    for threshold in thresholds:
+        if (count := int((scores > threshold).sum())) != last_count:
+            settings = test.model_copy(update={"score_threshold": threshold, "class_thresholds": {}})
+            found, last_count = predictor.fuse(heads, size, settings), count
+        yield found
+
+
+def match_each(
+    segmentations: Iterable[Segmentation], truth: Labelled, categories: Categories
+) -> Iterator[tuple[Segmentation, Matching]]:
+    """Yield each of an image's segmentations with its matching against the labels. A repeated one is matched once."""
+    image, last = to_rgb(truth.image), None
+    for found in segmentations:
+        if found is not last:
+            matching, last = match_segments(truth, as_prediction(image, found, categories)), found
+        yield found, matching
 
 
 def best_settings(trials: PQStat, categories: Categories, test: TestConfig, config: TuneConfig) -> Settings:
-    """The settings that `config` asks for, from the sum of `try_settings`. Those without evidence are left out.
+    """Choose the settings that `config` asks for from the sum of `try_settings`, leaving out any without evidence.
 
     With N matches at the best common threshold p, and n of a class at its own best threshold t:
 
@@ -109,13 +139,13 @@ def best_settings(trials: PQStat, categories: Categories, test: TestConfig, conf
 
 
 def sampling_order(split: Split) -> np.ndarray:
-    """The split's positions, shuffled by the images' names, so that adding images leaves the others' order as it is."""
+    """Return the split's positions, shuffled by the images' names, so that adding images keeps the others' order."""
     hashes = np.concatenate([part.index.images["name_hash"][part.rows] for part in split.parts])
     return np.argsort(hashes, kind="stable")[::-1]
 
 
 def _best_threshold(curve: np.ndarray) -> float:
-    """The peak of a curve [T], to a hundredth. Smoothing finds the middle of a plateau, and passes over a spike."""
+    """Return the peak of a curve [T] to a hundredth. Smoothing finds the middle of a plateau, and ignores a spike."""
     candidates = np.arange(round(100 * min(THRESHOLDS)), round(100 * max(THRESHOLDS)) + 1) / 100
     kernel = np.exp(-0.5 * ((candidates[:, None] - THRESHOLDS) / _SMOOTHING) ** 2)
     smoothed = (kernel @ curve / kernel.sum(1)).round(9)
@@ -124,13 +154,13 @@ def _best_threshold(curve: np.ndarray) -> float:
 
 
 def _trust(threshold: float, matches: np.ndarray, prior: int) -> float:
-    """How far to go towards a threshold, from 0 to 1, given the matches [T] that speak for it."""
+    """Return how far to move towards a threshold, from 0 to 1, given the number of matches at each, [T]."""
     count = float(np.interp(threshold, THRESHOLDS, matches))
     return count / (count + prior)
 
 
 def _sample(predictor: Predictor, split: Split, budget: int, window: int) -> list[int]:
-    """As many images as fit a budget of pixels, and at least one. Those that have objects come first."""
+    """Choose as many images as fit a budget of pixels, and at least one. Those that have objects come first."""
     table, sizes = split.segment_table(), split.image_sizes()
     counts = np.bincount(table.image[table.is_object], minlength=len(split))
     chosen: list[int] = []
@@ -148,9 +178,9 @@ def _sample(predictor: Predictor, split: Split, budget: int, window: int) -> lis
 
 
 def _window(predictor: Predictor, height: int, width: int, pixels: int, number: int) -> tuple[slice, slice]:
-    """The part of an image to use, of which the network sees about `pixels` at most.
+    """Choose the part of an image to use, so that the network sees about `pixels` at most.
 
-    Only under `test.scale` is it less than the whole: `test.size` would enlarge a part.
+    It is less than the whole image only under `test.scale`, because `test.size` would enlarge a part.
     """
     seen = math.prod(predictor.input_size((height, width)))
     fraction = 1 if predictor.test.resize_factor is None else min(1, math.sqrt(pixels / seen))

@@ -35,6 +35,15 @@ class Cause(IntEnum):
     OUTLINE = 5  # what a match lacks of a full IoU, or a label and a prediction whose IoU is too low to match
 
 
+CAUSES = {  # the keys in result files and their titles, in the order of `Cause`
+    "missed": "missed",
+    "false": "false",
+    "wrong_class": "wrong class",
+    "split": "split",
+    "merged": "merged",
+    "outline": "poor outline",
+}
+
 VERDICT = np.dtype(
     [
         ("counted_as", "i1"),
@@ -49,7 +58,7 @@ VERDICT = np.dtype(
 
 
 def judge(matching: Matching) -> np.ndarray:
-    """One `VERDICT` for each true positive, false negative and false positive of an image."""
+    """Return one `VERDICT` for each true positive, false negative and false positive of an image."""
     pairs, matches = matching.pairs, matching.matches
     labels = _blank(CountedAs.FALSE_NEGATIVE, Cause.MISSED, matching.true_classes, matching.true_area)
     found = _blank(CountedAs.FALSE_POSITIVE, Cause.FALSE, matching.predicted_classes, matching.predicted_area)
@@ -86,15 +95,15 @@ def _blank(counted_as: CountedAs, cause: Cause, classes: np.ndarray, areas: np.n
 
 
 def points_lost(verdicts: np.ndarray, num_classes: int) -> np.ndarray:
-    """The terms of the sum above by class and cause, [C, 6], before they are divided by W."""
+    """Return the terms of the sum above by class and cause, [C, 6], not yet divided by W."""
     lost = np.zeros((num_classes, len(Cause)))
     terms = np.where(verdicts["counted_as"] == CountedAs.TRUE_POSITIVE, 1 - verdicts["iou"], 0.5)
     np.add.at(lost, (verdicts["class"], verdicts["cause"]), terms)
     return lost
 
 
-def tally_of(verdicts: np.ndarray, num_classes: int) -> PQStat:
-    """PQ's sums over any selection of verdicts."""
+def stat_of(verdicts: np.ndarray, num_classes: int) -> PQStat:
+    """Return PQ's sums over any selection of verdicts."""
     counts = (
         np.bincount(verdicts["class"][verdicts["counted_as"] == kind], minlength=num_classes) for kind in CountedAs
     )
@@ -102,7 +111,7 @@ def tally_of(verdicts: np.ndarray, num_classes: int) -> PQStat:
 
 
 def confusion_matrix(verdicts: np.ndarray, num_classes: int) -> np.ndarray:
-    """Counts of segments, [C + 1, C + 1], by labelled class (rows) and predicted class (columns).
+    """Count the segments by labelled class (rows) and predicted class (columns), giving [C + 1, C + 1].
 
     The last column holds the labels, and the last row the predictions, that have no partner in any class. So a class's
     row adds up to TP + FN, and its column to TP + FP.

@@ -38,7 +38,7 @@ class LineChart:
 def line_chart(
     title: str, series: list[tuple[float, float]], width: int, smooth: bool = False, marks: list[float] | None = None
 ) -> LineChart:
-    """Chart at least one finite (step, value) pair. The value axis starts at zero."""
+    """Lay out a chart of at least one finite (step, value) pair. The value axis starts at zero."""
     points = np.array(series, np.float64)
     if len(points) > MOST_POINTS:
         points = np.stack([part.mean(0) for part in np.array_split(points, MOST_POINTS)])
@@ -79,7 +79,7 @@ def _moving_mean(values: np.ndarray) -> np.ndarray:
 
 
 def _round_step(least: float) -> float:
-    """The smallest of 1, 2, 5, 10, 20 and so on, or their tenths, that is at least `least`."""
+    """Round up to 1, 2 or 5 times a power of ten."""
     unit = 10.0 ** math.floor(math.log10(least))
     return next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= least * (1 - 1e-9))
 

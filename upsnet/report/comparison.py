@@ -12,15 +12,16 @@ import numpy as np
 
 from upsnet.config.changes import settings
 from upsnet.errors import InputError
-from upsnet.evaluation.bootstrap import Interval, image_sums, paired_intervals
-from upsnet.evaluation.folders import result_folders, stated_identity
-from upsnet.evaluation.identity import MODEL_FILE, holds_weights
+from upsnet.evaluation.analysis import Interval, image_sums, paired_intervals
+from upsnet.evaluation.metrics import class_rows, group_rows, headline_key
 from upsnet.evaluation.ranks import Alone
-from upsnet.evaluation.records import ANALYSIS_JSON, METRICS_JSON, Record, read_if_sound, read_record
-from upsnet.evaluation.table import CAUSES, class_rows, group_rows, headline_key
+from upsnet.evaluation.records import ANALYSIS_JSON, METRICS_JSON, MODEL_FILE, Record, read_if_sound, read_record
+from upsnet.evaluation.request import Evaluation, Request
+from upsnet.evaluation.results import holds_weights, stated_identity, stored_results
+from upsnet.evaluation.verdicts import CAUSES
 from upsnet.inference.backends import Device
 from upsnet.inference.loading import read_weights
-from upsnet.report.evaluate import Evaluation, Request
+from upsnet.report.page import update_reports
 from upsnet.report.templates import fill_template
 from upsnet.storage.ownership import open_output
 from upsnet.weights.onnx_file import is_exported
@@ -38,7 +39,7 @@ class Entrant:
 
     path: Path  # as the user gave it
     metrics: Record
-    analysis: Record
+    analysis: Record  # empty if the results have no scores by image
     keys: dict[str, Any]  # the config that it was trained with, if its weights are at hand, under those of the scoring
 
 
@@ -59,7 +60,7 @@ class Comparison:
     differing: dict[str, list[str]]  # each key's values, as text
 
     def verdicts(self) -> list[str]:
-        """A sentence on each entrant that can be set against the first."""
+        """Return a sentence on each entrant that can be set against the first."""
         title, _, intervals = self.scores[0]
         return [
             f"{name} against {self.names[0]}: {title} {interval.difference:+.2f}, with a 95% interval from "
@@ -76,7 +77,7 @@ class Comparison:
 
 
 def open_entrant(path: Path, overrides: Sequence[str] = (), device: Device = None) -> Entrant:
-    """The results of a run's folder, a model file or a folder of results. A model that has none is evaluated."""
+    """Read the results of a run's folder, a model file or a folder of results. A model that has none is evaluated."""
     path = path.expanduser()
     if (path / METRICS_JSON).is_file():
         if overrides:
@@ -86,22 +87,23 @@ def open_entrant(path: Path, overrides: Sequence[str] = (), device: Device = Non
     if not weights.is_file():
         raise InputError(f"{weights}: no such file. Give a run's folder, a model file or a folder of results.")
     stored = read_weights(weights)
-    folder = None if overrides else _stored_results(weights, stored.checksum)
+    folder = None if overrides else _results_of(weights, stored.checksum)
     if folder is None:
         evaluation = Evaluation.open(Request.checked(weights, overrides))
         identity, folder = evaluation.place()
         if not ((earlier := stated_identity(folder)) and earlier.is_same(identity) and _has_analysis(folder)):
             log.info("%s has no results to compare yet, so it is evaluated now.", weights)
-            evaluation.run(Alone(), device)
+            _, folder = evaluation.run(Alone(), device)
+            update_reports(folder)
     return _entrant(path, folder, settings(stored.config))
 
 
-def _stored_results(weights: Path, checksum: str) -> Path | None:
-    """An ONNX file has the checksum of the model that it was made from, but results of its own."""
-    for folder in result_folders(weights.parent):
-        identity = stated_identity(folder)
-        is_same_kind = identity and is_exported(Path(identity.weights.file)) == is_exported(weights)
-        if identity and is_same_kind and identity.weights.checksum == checksum and _has_analysis(folder):
+def _results_of(weights: Path, checksum: str) -> Path | None:
+    """Find the folder with the full results of these weights, if it lies beside them."""
+    for folder, metrics in stored_results(weights.parent):
+        # An ONNX file has the checksum of the model that it was made from, but results of its own.
+        is_same_kind = is_exported(Path(metrics["weights"]["file"])) == is_exported(weights)
+        if is_same_kind and metrics["weights"]["checksum"] == checksum and _has_analysis(folder):
             return folder
     return None
 
@@ -111,6 +113,7 @@ def _has_analysis(folder: Path) -> bool:
 
 
 def _from_results(folder: Path) -> Entrant:
+    """Read a folder of results, and the config of their weights if those are still at hand."""
     identity = stated_identity(folder)
     if identity and holds_weights(
         weights := folder.resolve().parent / identity.weights.file, identity.weights.checksum
@@ -121,9 +124,9 @@ def _from_results(folder: Path) -> Entrant:
 
 def _entrant(path: Path, folder: Path, trained: dict[str, Any]) -> Entrant:
     metrics, analysis = read_record(folder / METRICS_JSON), read_record(folder / ANALYSIS_JSON)
-    if metrics is None or analysis is None or not class_rows(metrics):
-        raise InputError(f"{folder} has no scores by image to compare. Evaluate its model on a split with labels.")
-    return Entrant(path, metrics, analysis, trained | metrics["settings"])
+    if metrics is None or not class_rows(metrics):
+        raise InputError(f"{folder} has no scores to compare. Evaluate its model on a split with labels.")
+    return Entrant(path, metrics, analysis or {}, trained | metrics["settings"])
 
 
 def compare(entrants: list[Entrant]) -> Comparison:
@@ -134,10 +137,16 @@ def compare(entrants: list[Entrant]) -> Comparison:
     classes = list(dict.fromkeys(name for entrant in entrants for name in class_rows(entrant.metrics)))
     paired = [_same_data(first, entrant) for entrant in entrants]
     warnings = [
+        f"{name} has no scores by image, so it gets no intervals, and may have been scored on other data. Give its "
+        "model instead, to have it scored again."
+        for name, entrant in zip(names, entrants, strict=True)
+        if not entrant.analysis
+    ]
+    warnings += [
         f"{name} was scored on other data ({_describe_data(entrant)}) than {names[0]} ({_describe_data(first)}), so "
         "their scores cannot be compared. Add `data.root=FOLDER` to score all on the same."
         for name, entrant, same in zip(names, entrants, paired, strict=True)
-        if not same
+        if not same and first.analysis and entrant.analysis
     ]
     intervals = [
         _intervals(first, entrant) if same and entrant is not first else {}
@@ -159,7 +168,9 @@ def compare(entrants: list[Entrant]) -> Comparison:
 
 
 def _same_data(first: Entrant, second: Entrant) -> bool:
-    """Whether labels and images agree, down to which images could be read."""
+    """Return whether the labels and the images are known to agree, down to which images could be read."""
+    if not first.analysis or not second.analysis:
+        return False
     facts = [
         (each.metrics["data"]["fingerprint"], [row["id"] for row in each.analysis["images"]])
         for each in (first, second)
@@ -173,7 +184,7 @@ def _describe_data(entrant: Entrant) -> str:
 
 
 def _intervals(first: Entrant, second: Entrant) -> dict[tuple[str, str], Interval | None]:
-    """Classes are matched by name, as one model may know some that the other does not."""
+    """Return the interval of each group and class. Classes are matched by name, as the models may know different ones."""
     classes = second.metrics["per_class"] | first.metrics["per_class"]
     names = list(dict.fromkeys([*first.analysis["classes"], *second.analysis["classes"]]))
     things = [n for n, name in enumerate(names) if classes[name]["isthing"]]
@@ -192,7 +203,7 @@ def _intervals(first: Entrant, second: Entrant) -> dict[tuple[str, str], Interva
 
 
 def _differing_keys(entrants: list[Entrant]) -> dict[str, list[str]]:
-    """The keys whose known values differ. Every run has an `output` of its own, so that is left out."""
+    """Return the keys whose known values differ. Every run has an `output` of its own, so that is left out."""
 
     def text(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -205,7 +216,7 @@ def _differing_keys(entrants: list[Entrant]) -> dict[str, list[str]]:
 
 
 def _short_names(paths: list[Path]) -> list[str]:
-    """The paths without the folders that they all share."""
+    """Return the paths without the folders that they all share."""
     whole = [Path(os.path.abspath(path)) for path in paths]
     shared = os.path.commonpath([path.parent for path in whole])
     return [str(path.relative_to(shared)) for path in whole]

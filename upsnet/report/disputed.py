@@ -3,7 +3,6 @@
 import io
 import itertools
 import math
-from dataclasses import asdict
 from pathlib import Path
 
 import cv2
@@ -14,13 +13,11 @@ from upsnet.config import Config
 from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_training_as
 from upsnet.data.split import Split
-from upsnet.evaluation.crops import Window, side_by_side
 from upsnet.evaluation.disputes import Dispute, find_disputes
-from upsnet.evaluation.identity import Data, Weights
-from upsnet.evaluation.records import Record, as_stored, as_text
+from upsnet.evaluation.pictures import Crop, side_by_side
+from upsnet.evaluation.records import Identity, Record, Weights, as_stored, as_text
 from upsnet.inference.backends import Device
 from upsnet.inference.loading import build_predictor
-from upsnet.inference.provenance import inference_settings
 from upsnet.io.channels import to_rgb
 from upsnet.report.templates import fill_template, jpeg_url
 from upsnet.storage.ownership import open_output
@@ -40,23 +37,21 @@ def write_disputed(weights: Path, config: Config, device: Device, folder: Path |
     stored = read_model(weights)
     split = open_training_as(config.data, stored.categories)
     predictor = build_predictor(stored, stored.config, device)
-    data = Data.of(split, config, training=True)
-    folder = folder or weights.parent / f"disputed-{stored.checksum}-{data.fingerprint[:8]}"
+    scored = stored.config.model_copy(update={"data": config.data})
+    identity = Identity.of(Weights(str(weights.absolute()), stored.checksum), split, scored, training=True)
+    folder = folder or weights.parent / f"disputed-{stored.checksum}-{identity.data.fingerprint[:8]}"
     with open_output(folder) as output:
         output.check([LISTING, PAGE])
         disputes, labels = find_disputes(predictor, split, LISTED)
         rows, pictures = _describe(disputes, split)
-        origin = {"weights": asdict(Weights(str(weights.absolute()), stored.checksum)), "data": asdict(data)}
-        record = as_stored(
-            {**origin, "settings": inference_settings(stored.config), "labels": labels, "disputed": rows}
-        )
+        record = as_stored(identity.as_record() | {"labels": labels, "disputed": rows})
         output.write_text(LISTING, as_text(record))
         output.write_text(PAGE, fill_template(PAGE, name="Disputed labels", record=record, pictures=pictures))
     return record, folder / PAGE
 
 
 def _describe(disputes: list[Dispute], split: Split) -> tuple[list[Record], list[str]]:
-    """A row and a picture for each dispute, in their order. Each image is read once."""
+    """Return a row and a picture for each dispute, in their order. Each image is read once."""
     described = {}
     for index, group in itertools.groupby(sorted(disputes, key=lambda d: d.image), key=lambda d: d.image):
         truth, info = split.read(index), split.info(index)
@@ -80,8 +75,8 @@ def _describe(disputes: list[Dispute], split: Split) -> tuple[list[Record], list
 
 
 def _close_up(truth: Labelled, mask: np.ndarray, segment: int, color: tuple[int, int, int]) -> str:
-    """The bare photo beside the one with the label outlined, as a data URL."""
-    window, jpeg = Window.around(mask), io.BytesIO()
-    picture = side_by_side(window.photo(truth.image), window.marked(truth.image, truth.ids, {segment: color}, segment))
+    """Draw the bare photo beside the one with the label outlined, and return that as a data URL."""
+    crop, jpeg = Crop.around(mask), io.BytesIO()
+    picture = side_by_side(crop.photo(truth.image), crop.marked(truth.image, truth.ids, {segment: color}, segment))
     Image.fromarray(picture).save(jpeg, "JPEG", quality=85)
     return jpeg_url(jpeg.getvalue())

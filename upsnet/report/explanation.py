@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from upsnet.evaluation.metrics import class_rows, headline_key
 from upsnet.evaluation.records import ANALYSIS_JSON, Record, read_if_sound
-from upsnet.evaluation.table import CAUSES, class_rows, headline_key
+from upsnet.evaluation.verdicts import CAUSES
 from upsnet.report.templates import picture_url
 
 MOST_CLASSES = 16  # in the confusion matrix
@@ -14,9 +15,9 @@ MOST_IMAGES = 300  # in the table
 
 
 def explain(results: Path, metrics: Record) -> dict[str, Any] | None:
-    """What the template shows of `analysis.json`, or None where there is no sound one."""
+    """Prepare what the template shows of `analysis.json`. Returns None if that is absent or damaged."""
     analysis = read_if_sound(results / ANALYSIS_JSON)
-    if analysis is None or analysis["weights"] != metrics.get("weights"):
+    if analysis is None or analysis["weights"] != metrics["weights"]:
         return None
     key, shown, settings = headline_key(metrics), list(class_rows(metrics)), metrics["settings"]
     images = sorted(analysis["images"], key=lambda row: (row[key] is None, row[key] or 0, -row["fp"] - row["fn"]))
@@ -33,7 +34,7 @@ def explain(results: Path, metrics: Record) -> dict[str, Any] | None:
 
 
 def _confusion(analysis: Record, shown: list[str]) -> dict[str, Any]:
-    """The matrix of the classes in `shown`. Of many classes, the most confused stay and the rest are summed."""
+    """Return the matrix of the classes in `shown`. Of many classes, the most confused stay and the rest are summed."""
     matrix, names = np.array(analysis["confusion"]), analysis["classes"]
     classes = [names.index(name) for name in shown]
     confused = matrix[:-1, :-1] - np.diag(matrix.diagonal()[:-1])
@@ -53,7 +54,7 @@ def _confusion(analysis: Record, shown: list[str]) -> dict[str, Any]:
 
 
 def _errors(results: Path, analysis: Record, shown: list[str]) -> dict[str, list[Record]]:
-    """The crops by class name, each with a caption and its picture as a data URL."""
+    """Return the close-ups by class name, each with a caption and its picture as a data URL."""
     by_class: dict[str, list[Record]] = {name: [] for name in shown}
     for error in analysis["errors"]:
         if url := picture_url(results / error["picture"], error["checksum"]):

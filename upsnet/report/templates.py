@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from upsnet import __version__
-from upsnet.evaluation.table import percent
+from upsnet.evaluation.metrics import percent
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +25,17 @@ def _environment() -> jinja2.Environment:
 
 
 def fill_template(template: str, **values: Any) -> str:
-    """The page as text, with every value escaped."""
+    """Return a page as text, with every value escaped."""
     page = _environment().get_template(template).render(version=__version__, **values)
     return page.encode(errors="replace").decode()  # a file name that is not UTF-8 reaches here with lone surrogates
 
 
 def picture_url(path: Path, checksum: int | None) -> str | None:
-    """A JPEG file as a data URL, or None if it is absent or damaged. Version 1 gave pictures no checksum."""
+    """Return a JPEG file as a data URL, or None if it is absent or does not have this checksum."""
     if not path.is_file():
         return None
     content = path.read_bytes()
-    if checksum not in (None, zlib.crc32(content)):
+    if checksum != zlib.crc32(content):
         log.warning("%s is damaged, so the report leaves it out. `upsnet eval` writes it again.", path)
         return None
     return jpeg_url(content)
