@@ -2,7 +2,9 @@
 
 import json
 import runpy
+import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -93,6 +95,24 @@ def validation(root, categories=None, **settings):
 def evaluate(predictor, split, folder, cluster=None, checksum="00000000"):
     identity = Identity(Weights("model.safetensors", checksum), Data(split.name, "data", split.identity), {})
     return evaluate_split(predictor, split, identity, folder, cluster or Alone())
+
+
+def on_ranks(size, work):
+    """What `work(cluster)` returns on each of some ranks, which are threads."""
+    barrier, board = threading.Barrier(size, timeout=120), [None] * size
+
+    def run(rank):
+        def allgather(item):
+            board[rank] = item
+            barrier.wait()
+            items = list(board)
+            barrier.wait()
+            return items
+
+        return work(SimpleNamespace(rank=rank, size=size, allgather=allgather))
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))
 
 
 def copy_labels(split, folder, sloppy=False, **options):

@@ -7,7 +7,10 @@ import pytest
 
 from tests.evaluation.helpers import (
     TINY,
+    Copyist,
     copy_labels,
+    evaluate,
+    on_ranks,
     read_json,
     reference_pq,
     save_untrained_model,
@@ -47,21 +50,23 @@ def weights(scenes, tmp_path_factory):
     return save_untrained_model(path, validation(scenes).categories, *settings)
 
 
-def test_each_image_counts_once_on_ranks_that_do_not_divide_the_split(tmp_path):
-    counts = (2, 13)  # fewer than the ranks; and a last round in which two ranks have nothing
-    for count in counts:
-        write_scenes(tmp_path / f"{count}/data", train=1, val=count, size=64)
-    horovodrun(3, "-m", "tests.evaluation.sharded", tmp_path)
-    for count in counts:
-        folder = tmp_path / f"{count}"
-        alone = copy_labels(validation(folder / "data"), folder / "alone", sloppy=True)
-        metrics, calls = zip(*(read_json(folder / f"rank{rank}.json") for rank in range(3)), strict=True)
-        assert metrics == (alone,) * 3
-        assert sum(calls) == alone["images"] == count
-        assert max(calls) - min(calls) == 1
-        assert [path.name for path in folder.glob("eval*")] == ["eval0"]
-        for name in ("panoptic.json", "instances.json"):
-            assert (folder / "eval0" / name).read_bytes() == (folder / "alone" / name).read_bytes()
+@pytest.mark.parametrize("count", [2, 13], ids=["fewer than the ranks", "two ranks idle in the last round"])
+def test_each_image_counts_once_on_ranks_that_do_not_divide_the_split(tmp_path, count):
+    write_scenes(tmp_path / "data", train=1, val=count, size=64)
+    split = validation(tmp_path / "data")
+
+    def work(cluster):
+        predictor = Copyist(split, sloppy=True)
+        return evaluate(predictor, split, tmp_path / f"eval{cluster.rank}", cluster), predictor.calls
+
+    metrics, calls = zip(*on_ranks(3, work), strict=True)
+    alone = copy_labels(split, tmp_path / "alone", sloppy=True)
+    assert metrics == (alone,) * 3
+    assert sum(calls) == alone["images"] == count
+    assert max(calls) - min(calls) == 1
+    assert [path.name for path in tmp_path.glob("eval*")] == ["eval0"]
+    for name in ("panoptic.json", "instances.json"):
+        assert (tmp_path / "eval0" / name).read_bytes() == (tmp_path / "alone" / name).read_bytes()
 
 
 def test_the_script_shards_under_horovodrun(assets, scenes, weights, tmp_path):

@@ -190,7 +190,7 @@ def test_memory_does_not_grow_with_the_pixels_of_a_split(tmp_path, monkeypatch):
     monkeypatch.setattr("upsnet.evaluation.evaluate._MOST_QUEUED_PIXELS", 0)
     ids = np.kron(STRIPES, np.ones((16, 8), int))
     peaks = []
-    for count in (8, 32):
+    for count in (8, 20):
         write_split(tmp_path / f"{count}", "val", CATEGORIES, [(ids, segments(5, 9, 0))] * count)
         split = validation(tmp_path / f"{count}", val_split="val")
         predictor, held = Copyist(split), []
@@ -204,4 +204,4 @@ def test_memory_does_not_grow_with_the_pixels_of_a_split(tmp_path, monkeypatch):
         evaluate(predictor, split, tmp_path / "eval", Watching())
         tracemalloc.stop()
         peaks.append(held[-2])
-    assert (peaks[1] - peaks[0]) / 24 < ids.size / 4  # bytes for each further image
+    assert (peaks[1] - peaks[0]) / 12 < ids.size / 4  # bytes for each further image

@@ -1,13 +1,10 @@
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import upsnet
-from tests.evaluation.helpers import RELEASE, category, segments, validation, write_split
+from tests.evaluation.helpers import RELEASE, category, on_ranks, segments, validation, write_split
 from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
 from upsnet.data.scenes import write_scenes
@@ -94,20 +91,8 @@ def test_the_trials_are_what_predicting_with_those_settings_scores(split, settin
 
 
 def test_any_number_of_ranks_finds_the_same(predictor, split):
-    barrier, board = threading.Barrier(3, timeout=60), [None] * 3
-
-    def work(rank):
-        def allgather(item):
-            board[rank] = item
-            barrier.wait()
-            items = list(board)
-            barrier.wait()
-            return items
-
-        return tune(predictor, split, BOTH, SimpleNamespace(rank=rank, size=3, allgather=allgather))
-
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(work, range(3))) == [alone := tune(predictor, split, BOTH)] * 3
+    alone = tune(predictor, split, BOTH)
+    assert on_ranks(3, lambda cluster: tune(predictor, split, BOTH, cluster)) == [alone] * 3
     assert len(alone[0]) == 3 and alone[1] == len(split)
 
 

@@ -55,7 +55,7 @@ class Opinions(NamedTuple):
 
 
 def find_disputes(predictor: Predictor, split: Split, count: int) -> tuple[list[Dispute], int]:
-    """Return the `count` most disputed labels of a split, the worst first, and the number of labels that were ranked."""
+    """Return the `count` most disputed labels of a split, the worst first, and how many labels were ranked."""
     disputes, labels, parts = list[Dispute](), 0, math.ceil(len(split) / IMAGES_PER_FIT)
     with progress(len(split), f"Looking at the labels of {split.name}") as bar:
         for part in range(parts):
@@ -128,7 +128,7 @@ def rank(opinions: Opinions, categories: Categories) -> Iterator[Dispute]:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _fit(features: np.ndarray, prior: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Fit a linear function of [N, F] features to the labels, on top of the logits `prior`, and return the sum [N, K]."""
+    """Fit a linear function of [N, F] features to the labels, added to the logits `prior`. Returns the sum [N, K]."""
     standard = (features - features.mean(0)) / (features.std(0) + _FLOOR)
     inputs = torch.tensor(np.hstack([standard, np.ones((len(labels), 1))]), dtype=torch.float32)
     offsets, targets = torch.tensor(prior, dtype=torch.float32), torch.tensor(labels)[:, None]

@@ -46,8 +46,7 @@ from upsnet.evaluation.records import (
     as_text,
     read_if_sound,
 )
-from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON, json_list, panoptic_json
-from upsnet.inference.listing import OVERLAY_FOLDER
+from upsnet.inference.coco_format import OVERLAY_FOLDER, PANOPTIC_FOLDER, PANOPTIC_JSON, json_list, panoptic_json
 from upsnet.inference.loading import read_weights
 from upsnet.inference.prediction import Segment
 from upsnet.storage.atomic import remove_partial_files

@@ -184,7 +184,7 @@ def _describe_data(entrant: Entrant) -> str:
 
 
 def _intervals(first: Entrant, second: Entrant) -> dict[tuple[str, str], Interval | None]:
-    """Return the interval of each group and class. Classes are matched by name, as the models may know different ones."""
+    """Return the interval of each group and class. Classes are matched by name, as the models' lists may differ."""
     classes = second.metrics["per_class"] | first.metrics["per_class"]
     names = list(dict.fromkeys([*first.analysis["classes"], *second.analysis["classes"]]))
     things = [n for n, name in enumerate(names) if classes[name]["isthing"]]
