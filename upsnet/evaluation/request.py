@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from upsnet.config import Config, load_config
-from upsnet.config.loading import Overrides, command_line, find_experiment
+from upsnet.config.loading import Overrides, command_line, find_experiment, given_keys, updated
 from upsnet.data.opening import open_validation
 from upsnet.data.split import Split
 from upsnet.errors import InputError
-from upsnet.evaluation.evaluate import evaluate_split
 from upsnet.evaluation.ranks import Ranks
 from upsnet.evaluation.records import MODEL_FILE, Identity, Record, Weights
 from upsnet.evaluation.results import MAIN_FOLDER, choose_folder
@@ -36,6 +35,7 @@ class Request:
     weights: Path
     overrides: Overrides
     experiment: Config | None  # in place of the config that is stored with the weights
+    experiment_keys: set[str]  # those that the experiment sets
     names_output: bool
 
     @classmethod
@@ -47,7 +47,9 @@ class Request:
             # A run's own config.yaml names the place where it was trained, which it may have left.
             of_a_run = file.name == "config.yaml" and is_run_folder(file.parent)
             names_output |= config.output != Path("runs") / file.stem and not of_a_run
-        return cls(weights.expanduser(), overrides, config, names_output)
+        return cls(
+            weights.expanduser(), overrides, config, given_keys(experiment) if experiment else set(), names_output
+        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,10 @@ class Evaluation:
     def open(cls, request: Request) -> Evaluation:
         """Read the weights, and open the data that the experiment names, or else the config stored with the weights."""
         stored = read_weights(request.weights)
-        config = configure(stored, request.experiment or stored.config, request.overrides)
+        config = request.experiment or stored.config
+        if "test.smooth_outlines" not in request.experiment_keys:  # a model is scored as it predicts
+            config = updated(config, {"test.smooth_outlines": stored.config.test.smooth_outlines})
+        config = configure(stored, config, request.overrides)
         return cls(request, stored, config, open_validation(config.data, stored.categories, stored.config.data))
 
     def place(self) -> tuple[Identity, Path]:
@@ -81,6 +86,8 @@ class Evaluation:
 
     def run(self, cluster: Ranks, device: Device) -> tuple[Record, Path]:
         """Score the split and write the results. Returns the metrics and their folder. Every rank must call it."""
+        from upsnet.evaluation.evaluate import evaluate_split  # imports torch
+
         predictor = build_predictor(self.stored, self.config, device)
         identity, folder = cluster.allgather(self.place() if cluster.rank == 0 else None)[0]
         metrics = evaluate_split(predictor, self.split, identity, folder, cluster)
