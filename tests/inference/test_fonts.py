@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from PIL import ImageDraw
@@ -26,7 +28,6 @@ def font(tmp_path, monkeypatch):
     builder.setupHorizontalHeader(ascent=80, descent=-20)
     builder.setupNameTable({"familyName": "Squares", "styleName": "Regular"})
     builder.save(tmp_path / "squares.ttf")
-    monkeypatch.setattr(fonts, "FONT_FOLDERS", ())
     monkeypatch.delenv(fonts.VARIABLE, raising=False)
     fonts._file_for.cache_clear()
     return tmp_path / "squares.ttf"
@@ -44,8 +45,12 @@ def label_of(name, monkeypatch):
 def test_a_font_with_the_names_letters_is_used(font, monkeypatch, how):
     if how == "set":
         monkeypatch.setenv(fonts.VARIABLE, str(font))
+    elif shutil.which("fc-match"):
+        folders = f"<dir>/usr/share/fonts</dir><dir>{font.parent}</dir><cachedir>{font.parent}/cache</cachedir>"
+        font.with_name("fonts.conf").write_text(f"<fontconfig>{folders}</fontconfig>")
+        monkeypatch.setenv("FONTCONFIG_FILE", str(font.with_name("fonts.conf")))
     else:
-        monkeypatch.setattr(fonts, "FONT_FOLDERS", (str(font.parent),))
+        pytest.skip("fontconfig is not installed")
     text, used = label_of(CAT, monkeypatch)
     assert (text, used.getname()[0]) == (CAT, "Squares")
     assert label_of("car", monkeypatch)[1].getname()[0] != "Squares"
