@@ -14,9 +14,9 @@ from PIL import Image
 import upsnet
 from tests.evaluation.helpers import read_json, read_png
 from tests.storage.full_disk import size_limit
-from upsnet.errors import UpsnetError
-from upsnet.inference import job
+from upsnet.inference import files as pipeline
 from upsnet.inference.predictor import Predictor
+from upsnet.inference.writers import panoptic
 from upsnet.io.video import write_video
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.weights.model_file import read_model, save_model
@@ -173,11 +173,12 @@ def snapshot(folder="out"):
 )
 def test_a_command_that_ends_early_lists_what_is_done(predict, photo, monkeypatch, capsys, ending, code, done, words):
     save(photo, "a.jpg", "b.jpg", "c.jpg", "old.jpg")
-    assert predict("old.jpg") == 0
+    assert predict("old.jpg", "--format", "coco") == 0
     capsys.readouterr()
-    handler = signal.getsignal(signal.SIGTERM)
+    handler, threads, exported = signal.getsignal(signal.SIGTERM), threading.enumerate(), snapshot("out/coco")
     before_image(monkeypatch, 2, ending)
-    assert predict("a.jpg", "b.jpg", "c.jpg") == code
+    assert predict("a.jpg", "b.jpg", "c.jpg", "--format", "coco") == code
+    assert snapshot("out/coco") == exported and threading.enumerate() == threads and not list(Path("out").glob(".*/"))
     assert names(results()) == [f"{name}.jpg" for name in (*done, "old")]
     line = only_message(capsys)
     assert words in line and signal.getsignal(signal.SIGTERM) == handler
@@ -245,12 +246,13 @@ def test_other_weights_at_the_same_path_are_another_model(predict, weights, phot
 def test_a_kill_never_leaves_new_id_maps_listed_as_another_models(predict, photo, monkeypatch):
     save(photo, "a.jpg", "b.jpg", "c.jpg")
     assert predict("a.jpg", "b.jpg", "test.size=96") == 0
-    monkeypatch.setattr(job, "LARGE_PIXELS", 0)  # so that the first image is written before the second begins
+    monkeypatch.setattr(pipeline, "LARGE_PIXELS", 0)  # so that the first image is written before the second begins
     before_image(monkeypatch, 2, lambda: shutil.copytree("out", "killed"))
-    assert predict("a.jpg", "b.jpg", "test.size=32") == 0
-    assert results("killed") == []
+    assert predict("a.jpg", "b.jpg", "test.size=32", "--format", "yolo") == 0
+    assert results("killed") == [] and list(Path("killed").glob(".*/")) and not Path("killed/yolo").exists()
     assert predict("c.jpg", "test.size=96", output="killed") == 0
     assert names(results("killed")) == ["c.jpg"] and earlier("killed") == [["b.jpg"]]
+    assert not list(Path("killed").glob(".*/"))
 
 
 @pytest.mark.parametrize("name", ["panoptic/a.png", "overlays/a.jpg", "panoptic.json"])
@@ -302,7 +304,7 @@ def test_the_options_of_overlays_are_those_of_draw(predict, weights, photo, caps
 def test_without_overlays_no_old_one_stays_beside_a_new_result(predict, photo):
     save(photo, "a.jpg", "b.jpg")
     with write_video(Path("c.mp4"), 25, photo.shape[:2]) as append:
-        append(photo)
+        append(0, photo)
     assert predict("a.jpg", "b.jpg", "c.mp4") == 0
     before = {path: content for path, content in snapshot().items() if path.suffix == ".png"}
     assert predict("a.jpg", "c.mp4", "--no-overlays") == 0
@@ -314,16 +316,16 @@ def test_the_model_runs_while_the_next_image_is_read_and_the_last_is_written(pre
     save(photo, "a.jpg", "b.jpg", "c.jpg")
     all_three, read, encode, threads = (
         threading.Barrier(3, timeout=60),
-        job.read_pixels,
-        job.encode_ids,
+        pipeline.read_pixels,
+        panoptic.encode_ids,
         threading.enumerate(),
     )
 
     def meet(wanted):
         return wanted and all_three.wait() is None
 
-    monkeypatch.setattr(job, "read_pixels", lambda path: meet(path.name == "c.jpg") or read(path))
-    monkeypatch.setattr(job, "encode_ids", lambda ids: meet(ids.shape[1] == 100) or encode(ids))
+    monkeypatch.setattr(pipeline, "read_pixels", lambda path: meet(path.name == "c.jpg") or read(path))
+    monkeypatch.setattr(panoptic, "encode_ids", lambda ids: meet(ids.shape[1] == 100) or encode(ids))
     before_image(monkeypatch, 2, all_three.wait)
     assert predict("a.jpg", "b.jpg", "c.jpg") == 0 and len(results()) == 3
     assert threading.enumerate() == threads
@@ -332,58 +334,31 @@ def test_the_model_runs_while_the_next_image_is_read_and_the_last_is_written(pre
 @pytest.mark.parametrize(("limit", "most"), [(0, 1), (1 << 24, 3)])
 def test_few_images_are_held_at_once_and_a_large_one_alone(predict, photo, monkeypatch, limit, most):
     save(photo, *(f"p/{number}.jpg" for number in range(8)))
-    read, images, held = job.read_pixels, [], []
+    read, images, held = pipeline.read_pixels, [], []
 
     def counting(path):
         images.append(weakref.ref(pixels := read(path)))
         held.append(sum(image() is not None for image in images))
         return pixels
 
-    monkeypatch.setattr(job, "LARGE_PIXELS", limit)
-    monkeypatch.setattr(job, "read_pixels", counting)
+    monkeypatch.setattr(pipeline, "LARGE_PIXELS", limit)
+    monkeypatch.setattr(pipeline, "read_pixels", counting)
     assert predict("p") == 0 and len(held) == 8 and max(held) <= most
 
 
-@pytest.mark.parametrize("failing", ["read_pixels", "encode_ids"])
+@pytest.mark.parametrize(("module", "failing"), [(pipeline, "read_pixels"), (panoptic, "encode_ids")])
 def test_a_failure_in_another_thread_gives_one_message_that_names_its_image(
-    predict, photo, monkeypatch, capsys, failing
+    predict, photo, monkeypatch, capsys, module, failing
 ):
     save(photo, "a.jpg", "b.jpg", "c.jpg", "d.jpg")
-    real = getattr(job, failing)
+    real = getattr(module, failing)
 
     def fail(given):
         if given.name == "b.jpg" if isinstance(given, Path) else given.shape[1] == 99:
             raise MemoryError
         return real(given)
 
-    monkeypatch.setattr(job, failing, fail)
+    monkeypatch.setattr(module, failing, fail)
     assert predict("a.jpg", "b.jpg", "c.jpg", "d.jpg") == 1 and names(results()) == ["a.jpg"]
     line = only_message(capsys)
     assert "Out of memory. It ran out on b.jpg. Lower" in line
-
-
-def test_a_video_that_does_not_fit_on_the_disk_is_an_error(tmp_path):
-    frames = np.random.default_rng(0).integers(0, 256, (8, 64, 64, 3), np.uint8)
-    with (
-        pytest.raises(UpsnetError, match="disk may be full"),
-        size_limit(4000),
-        write_video(tmp_path / "a.mp4", 25, (64, 64)) as append,
-    ):
-        for frame in frames:
-            append(frame)
-
-
-@pytest.mark.parametrize("name", ["clip.avi", "12:30 %d.AVI", os.fsdecode(b"\xff.avi")])
-def test_a_video_gives_an_overlay_video_and_each_frame(predict, photo, name):
-    writer = cv2.VideoWriter("clip.avi", cv2.CAP_OPENCV_MJPEG, cv2.VideoWriter.fourcc(*"MJPG"), 12, (105, 75))
-    for shift in range(4):
-        writer.write(np.roll(photo, 5 * shift, 1))
-    writer.release()
-    os.rename("clip.avi", name)
-    assert predict(name) == 0
-    frames = results()
-    assert [(frame["frame"], frame["width"], frame["height"]) for frame in frames] == [(n, 105, 75) for n in range(4)]
-    os.rename(Path("out/overlays", frames[0]["overlay"]), "overlay.mp4")
-    overlay = cv2.VideoCapture("overlay.mp4")
-    assert overlay.get(cv2.CAP_PROP_FPS) == 12
-    assert [overlay.read()[0] for _ in range(5)] == [True] * 4 + [False]

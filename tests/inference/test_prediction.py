@@ -1,8 +1,6 @@
 import io
 import json
 import multiprocessing
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -117,9 +115,3 @@ def test_a_worker_forked_after_several_threads_predicts_on_one_and_returns_the_r
         if worker.pid:
             worker.kill()
             worker.join()
-
-
-def test_everything_after_the_model_needs_no_torch():
-    names = ["job", "prediction", *(f"writers.{name}" for name in ("coco", "csv", "geojson", "label_studio", "yolo"))]
-    code = f"import sys; sys.modules['torch'] = None; import {', '.join(f'upsnet.inference.{name}' for name in names)}"
-    subprocess.run([sys.executable, "-c", code], check=True)

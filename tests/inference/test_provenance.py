@@ -1,5 +1,7 @@
 """A result names every setting that could have made it differ."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -12,10 +14,11 @@ from upsnet.structures.batch import Images
 WORDS = {"model.backbone.weights": "other", "model.detection_losses": "balanced", "model.mask_head.max_rois": 1}
 
 
+@cache
 @torch.no_grad()
 def outputs(*overrides):
-    raw = lively_model(*overrides)(*Images.stack([noise(64, 96)]), TestConfig(score_threshold=0))
-    return [raw.semantic, *raw.instances]
+    output = lively_model(*overrides)(*Images.stack([noise(64, 96)]), TestConfig(score_threshold=0))
+    return [output.semantic, *output.instances.columns]
 
 
 @pytest.mark.parametrize("key", ADJUSTABLE_MODEL_KEYS)

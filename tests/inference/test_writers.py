@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+import weakref
 from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -15,12 +16,12 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from tests.evaluation.helpers import read_json, save_untrained_model
-from tests.inference.test_command import save, snapshot
+from tests.inference.test_command import before_image, results, save, snapshot
 from tests.inference.test_outlines import by_pixel_centres
 from upsnet.config import DataConfig
 from upsnet.data.formats.brush import decode_brush
 from upsnet.data.opening import open_training
-from upsnet.inference import writers
+from upsnet.inference import files, writers
 from upsnet.inference.outlines import signed_area
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
@@ -47,7 +48,7 @@ def scene(height, width):
 @pytest.fixture(autouse=True)
 def model_that_finds_the_scene(monkeypatch):
     def call(self, pixels, name):
-        categories = self.model.categories
+        categories = self.categories
         classes = np.array([0, *(categories.num_stuff + n for n in (0, 0, 1))])
         rgb = to_rgb(pixels)
         return Prediction(rgb, scene(*rgb.shape[:2]), classes, np.array([1, 0.9, 0.8, 0.7]), categories)
@@ -221,6 +222,73 @@ def test_a_users_own_writer_is_found_and_an_unknown_one_is_refused(predict, phot
     monkeypatch.setenv("UPSNET_PLUGINS", str(Path(__file__).parents[2] / "examples/box_writer.py"))
     assert predict("a.png", "--format", "boxes") == 0
     assert Path("out/boxes/a.txt").read_text().splitlines()[0] == "40 10 60 40 0.80 car"
+
+
+@pytest.fixture
+def predict_with(predict, photo, monkeypatch):
+    """Predict three images, one after the other, with a writer of the test's own."""
+    save(photo, "a.png", "b.png", "c.png")
+    monkeypatch.setattr(files, "LARGE_PIXELS", 0)
+
+    def run(write):
+        monkeypatch.setattr(writers, "_registered", {"own": write})
+        return predict("a.png", "b.png", "c.png", "--format", "csv,own")
+
+    return run
+
+
+def test_a_writer_gets_each_result_as_it_is_made_and_holds_no_pixels_meanwhile(predict_with, monkeypatch):
+    seen, while_the_model_runs = [], []
+
+    def write(results, folder):
+        for result in results:
+            seen.append(weakref.ref(result.ids))
+
+    before_image(monkeypatch, 3, lambda: while_the_model_runs.extend(ids() for ids in seen))
+    assert predict_with(write) == 0 and len(seen) == 3 and while_the_model_runs == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("take", "expected"),
+    [
+        (lambda results: [], ""),
+        (lambda results: [next(iter(results))], "a100"),
+        (lambda results: list(results)[::-1], "c98 b99 a100"),
+        (lambda results: [*results, *results], "a100 b99 c98 a100 b99 c98"),
+    ],
+)
+def test_a_writer_may_take_the_results_in_any_way(predict_with, take, expected):
+    def write(results, folder):
+        folder.write_text("./in/list.txt", " ".join(f"{each.name}{each.ids.shape[1]}" for each in take(results)))
+
+    for _ in range(2):
+        assert predict_with(write) == 0 and Path("out/own/in/list.txt").read_text() == expected
+
+
+@pytest.mark.parametrize(("name", "code", "words"), [("../b.txt", 2, "cannot be the name"), (None, 1, "Traceback")])
+def test_a_writer_that_fails_ends_the_command_and_changes_no_format(predict_with, capsys, name, code, words):
+    def write(results, folder):
+        for result in results:
+            folder.write_text("a.txt" if result.name == "a" else name[:], "")
+
+    assert predict_with(write) == code and words in capsys.readouterr().err
+    assert len(results()) == 2 and sorted(path.name for path in Path("out").glob("*/")) == ["overlays", "panoptic"]
+
+
+def test_a_correction_made_while_the_model_runs_is_kept(predict, photo, monkeypatch):
+    save(photo, "a.png", "b.png")
+    assert predict("a.png", "--format", "labelme") == 0
+    before_image(monkeypatch, 2, lambda: Path("out/labelme/a.json").write_text("corrected"))
+    assert predict("a.png", "b.png", "--format", "labelme") == 2
+    assert Path("out/labelme/a.json").read_text() == "corrected" and not Path("out/labelme/b.json").exists()
+
+
+def test_another_models_folder_stays_if_one_of_its_images_turns_out_unreadable(predict, photo):
+    save(photo, "a.png", "b.png")
+    assert predict("a.png", "b.png", "--format", "yolo") == 0
+    before = snapshot("out/yolo")
+    Path("b.png").write_text("damaged")
+    assert predict("a.png", "b.png", "--format", "yolo", "test.size=48") == 2 and snapshot("out/yolo") == before
 
 
 @pytest.mark.parametrize("stuff", ["sky", "background"])

@@ -5,16 +5,18 @@ import math
 import signal
 import threading
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from upsnet.commands.arguments import add_model, add_paths_and_settings, check_settings
-from upsnet.errors import InputError, TerminatedError
+from upsnet.errors import InputError
 from upsnet.inference.writers import WRITERS, check_format
 
 if TYPE_CHECKING:
+    from upsnet.inference.predictor import Predictor
+    from upsnet.inference.provenance import Provenance
     from upsnet.visualization.drawing import Style
 
 log = logging.getLogger(__name__)
@@ -63,28 +65,40 @@ def run(args: Namespace) -> None:
         check_format(name)
     style = _style(args)
     from upsnet.inference.files import predict_files
+    from upsnet.inference.inputs import find_inputs
 
-    with _deferring_sigterm(args.output) as check_stop:
-        summary = predict_files(
-            args.weights,
-            args.paths,
-            args.output,
-            overrides=args.settings,
-            device=args.device,
-            formats=formats,
-            tolerance=args.simplify,
-            style=style,
-            check_stop=check_stop,
+    inputs = find_inputs(args.paths, args.output)
+    inputs.warn_of_skipped()
+    if not inputs.media:
+        raise InputError("\n".join(inputs.problems))
+    predictor, provenance = _load(args)
+    if style:
+        style.shown(predictor.categories)  # refuses an unknown class before any work
+    for problem in inputs.problems:
+        log.warning("%s", problem)
+    with _deferring_sigterm() as stop:
+        count = predict_files(
+            predictor, provenance, inputs, args.output, formats=formats, tolerance=args.simplify, style=style, stop=stop
         )
-    if summary.count:
-        log.info("The results are in %s (images and frames: %d)", args.output, summary.count)
-    if summary.problems:
-        more = f" (and {len(summary.problems) - 1} more, listed above)" if summary.problems[1:] else ""
-        raise InputError(f"Not every input could be read: {summary.problems[0]}{more}")
+    if count:
+        log.info("The results are in %s (images and frames: %d)", args.output, count)
+    if problems := inputs.problems:
+        more = f" (and {len(problems) - 1} more, listed above)" if problems[1:] else ""
+        raise InputError(f"Not every input could be read: {problems[0]}{more}")
+
+
+def _load(args: Namespace) -> "tuple[Predictor, Provenance]":
+    from upsnet.inference.loading import build_predictor, configure, read_weights
+    from upsnet.inference.provenance import Provenance, inference_settings
+
+    stored = read_weights(args.weights)
+    config = configure(stored, stored.config, args.settings)
+    provenance = Provenance(str(args.weights.expanduser().absolute()), stored.checksum, inference_settings(config))
+    return build_predictor(stored, config, args.device), provenance
 
 
 def _style(args: Namespace) -> "Style | None":
-    """How the overlays are to look, or None if there are to be none."""
+    """Return how the overlays are to look, or None if there are to be none."""
     from upsnet.visualization.drawing import Style
 
     opacity = Style.opacity if args.opacity is None else args.opacity
@@ -95,23 +109,15 @@ def _style(args: Namespace) -> "Style | None":
 
 
 @contextmanager
-def _deferring_sigterm(output: Path) -> Iterator[Callable[[], None]]:
-    """Yield a function that raises once SIGTERM has come, so that the work ends between images. A second one kills."""
+def _deferring_sigterm() -> Iterator[threading.Event]:
+    """Yield an event that SIGTERM sets, so that the work ends between images. A second one kills."""
     received = threading.Event()
 
     def on_signal(*_: object) -> None:
         received.set()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def check_stop() -> None:
-        if received.is_set():
-            raise TerminatedError(f"Ended by SIGTERM. {output / 'panoptic.json'} lists the images that are done.")
-
-    if threading.current_thread() is not threading.main_thread():  # only that one can handle signals
-        yield check_stop
-        return
-    previous = signal.signal(signal.SIGTERM, on_signal)
-    try:
-        yield check_stop
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # only that one can handle signals
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, on_signal))
+        yield received

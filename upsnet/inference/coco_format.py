@@ -9,10 +9,10 @@ from typing import Any
 from upsnet import __version__
 from upsnet.inference.json_text import json_pieces
 from upsnet.inference.prediction import Segment
+from upsnet.storage.migrations import current_version
 from upsnet.structures.categories import Categories
 from upsnet.visualization.colors import class_colors
 
-FORMAT_VERSION = 1
 PANOPTIC_JSON = "panoptic.json"
 PANOPTIC_FOLDER = "panoptic"
 OVERLAY_FOLDER = "overlays"
@@ -42,11 +42,11 @@ def json_list(path: Path, opening: str = "", closing: Callable[[], str] = str) -
 
 @contextmanager
 def panoptic_json(
-    path: Path, categories: Categories, origin: Record | None = None
+    path: Path, categories: Categories, provenance: Record | None = None
 ) -> Iterator[Callable[[Record, str, list[Segment]], None]]:
     """Yield a function that takes an entry of `images`, the name of its PNG and its segments."""
     images: list[Record] = []
-    info, listed = info_record(origin or {}), category_records(categories)
+    info, listed = info_record(provenance or {}), category_records(categories)
     opening = f'{{"info": {json.dumps(info)},\n"categories": {json.dumps(listed)},\n"annotations": '
     with json_list(path, opening, lambda: f',\n"images": {json.dumps(images)}}}') as append:
 
@@ -57,9 +57,10 @@ def panoptic_json(
         yield add
 
 
-def info_record(origin: Record) -> Record:
-    """A file's `info`. The readers of labels know predictions by the start of its description."""
-    return {"description": f"Predictions of upsnet {__version__}", "format_version": FORMAT_VERSION, **origin}
+def info_record(provenance: Record) -> Record:
+    """Return a file's `info`. The readers of labels know predictions by the start of its description."""
+    version = current_version("predictions")
+    return {"description": f"Predictions of upsnet {__version__}", "format_version": version, **provenance}
 
 
 def category_records(categories: Categories) -> list[Record]:

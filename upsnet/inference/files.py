@@ -1,99 +1,167 @@
-"""Predicting on files: from the paths that the user names to a folder of results in the formats asked for."""
+"""Predicting on files: read each input, run the `Predictor`, and hand the prediction to the writers.
 
-from __future__ import annotations
+While the model runs on one image, a second thread reads the next, and a third writes the last.
+"""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING
+from threading import Event
+from typing import Generic, Self, TypeVar
 
-from upsnet.errors import InputError
-from upsnet.inference.coco_format import PANOPTIC_FOLDER, PANOPTIC_JSON
-from upsnet.inference.inputs import find_inputs
-from upsnet.inference.job import Job
-from upsnet.inference.listing import OVERLAY_FOLDER, Listing
-from upsnet.inference.loading import build_predictor, configure, read_weights
-from upsnet.inference.provenance import Provenance, inference_settings
-from upsnet.inference.writers import find_writer
-from upsnet.inference.writers.folder import FormatFolder, read_mark
-from upsnet.inference.writers.results import Results
-from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, open_output
+import numpy as np
+
+from upsnet.console import progress
+from upsnet.errors import TerminatedError, is_out_of_memory
+from upsnet.inference.coco_format import PANOPTIC_JSON
+from upsnet.inference.inputs import Frame, Input, Inputs
+from upsnet.inference.prediction import Prediction
+from upsnet.inference.predictor import Predictor
+from upsnet.inference.provenance import Provenance
+from upsnet.inference.writers.folder import FormatWriter, warn_of_other_models
+from upsnet.inference.writers.panoptic import PanopticWriter
+from upsnet.io.images import read_header, read_pixels
+from upsnet.io.video import read_video
+from upsnet.storage.ownership import open_output
 from upsnet.visualization.drawing import Style
-
-if TYPE_CHECKING:
-    from upsnet.inference.backends import Device
 
 log = logging.getLogger(__name__)
 
+LARGE_PIXELS = 1 << 24  # an image with more is never held beside another such
 
-@dataclass(frozen=True)
-class Summary:
-    count: int  # of images and frames that were segmented
-    problems: list[str]  # a message for each input that could not be read
+T = TypeVar("T")
 
 
 def predict_files(
-    weights: Path,
-    paths: Sequence[Path],
+    predictor: Predictor,
+    provenance: Provenance,
+    inputs: Inputs,
     output: Path,
     *,
-    overrides: Sequence[str] = (),
-    device: Device = None,
-    formats: Sequence[str] = (),
-    tolerance: float = 0,
-    style: Style | None = Style(),  # noqa: B008 - it is frozen
-    check_stop: Callable[[], None] = lambda: None,
-) -> Summary:
-    """Segment every input that can be read, and write the results.
+    formats: Sequence[str],
+    tolerance: float,
+    style: Style | None,
+    stop: Event,
+) -> int:
+    """Write the results of every input that can be read, and return their number. The others join `inputs.problems`.
 
-    `tolerance` is how many pixels simplified polygons may stray. With no `style` there are no overlays. `check_stop` is
-    called between images, and may raise.
+    `tolerance` is how many pixels simplified polygons may stray. With no `style` there are no overlays. Once `stop` is
+    set, the work ends after the current image.
     """
-    inputs = find_inputs(paths, output)
-    for message in inputs.describe_skipped():
-        log.warning("%s", message)
-    if not inputs.media:
-        raise InputError("\n".join(inputs.problems))
-    writers = {name: find_writer(name) for name in formats}
-    stored = read_weights(weights)
-    config, categories = configure(stored, stored.config, overrides), stored.categories
-    if style:
-        style.shown(categories)  # refuses an unknown class before any work
-    predictor = build_predictor(stored, config, device)
-    origin = Provenance(str(weights.expanduser().absolute()), stored.checksum, inference_settings(config))
-    del stored  # the predictor has its own copy of the weights
-    for problem in inputs.problems:
-        log.warning("%s", problem)
+    with open_output(output, keep=[item.path for item in inputs.media]) as folder, ExitStack() as stack:
+        panoptic = PanopticWriter(folder, provenance, predictor.categories, style, inputs.skipped)
+        writers = [
+            stack.enter_context(FormatWriter(name, folder, provenance, predictor.categories, inputs.media, tolerance))
+            for name in dict.fromkeys(formats)
+        ]
 
-    with open_output(output, keep=[item.path for item in inputs.media]) as folder:
-        if "metrics.json" in folder.names:
-            raise InputError(f"{output} holds the results of an evaluation. Choose another output folder.")
-        folder.check([PANOPTIC_JSON], subfolders=[PANOPTIC_FOLDER, OVERLAY_FOLDER])
-        targets = {name: FormatFolder(folder, name, origin) for name in writers}
-        for target in targets.values():
-            target.check(item.location for item in inputs.media)
-        listing = Listing(folder, origin, categories, [str(path) for path in inputs.skipped])
-        problems = Job(predictor, folder, listing, style, check_stop).run(inputs.media)
-        if listing.added:
-            for name, target in targets.items():
-                with target.rewriting(listing) as entries:
-                    results = Results(output, entries, categories, origin, f"Writing {name}", tolerance, check_stop)
-                    writers[name](results, target)
-            _warn_of_other_models(folder, listing, origin)
-    return Summary(len(listing.added), inputs.problems + problems)
+        def write(frame: Frame, held: list[Prediction]) -> None:
+            with _naming(frame.input):
+                entry = panoptic.add(frame, held.pop())
+                for writer in writers:
+                    writer.add(entry)
+
+        with panoptic, _Background[None]() as background, closing(_predictions(predictor, inputs)) as predictions:
+            for frame, held in predictions:
+                is_large = held[0].ids.size > LARGE_PIXELS
+                background.start(partial(write, frame, held))
+                if is_large:
+                    background.wait()
+                _check_stop(stop, output)
+        if panoptic.added:
+            for writer in writers:
+                earlier = writer.earlier(panoptic.earlier())
+                with progress(len(earlier), "Adding earlier results", visible=bool(earlier)) as bar:
+                    for entry in earlier:
+                        _check_stop(stop, output)
+                        writer.add(entry)
+                        bar.advance()
+                writer.publish()
+            warn_of_other_models(folder, provenance)
+    return len(panoptic.added)
 
 
-def _warn_of_other_models(folder: OutputFolder, listing: Listing, origin: Provenance) -> None:
-    if listing.from_other_models:
-        log.warning(
-            "%s also holds %d earlier results of other or unknown weights or settings. %s lists them under `earlier`.",
-            folder.root,
-            listing.from_other_models,
-            PANOPTIC_JSON,
-        )
-    for name in folder.names:
-        if name.endswith(f"/{PREDICTIONS_MARK}") and folder.is_free(name):
-            path = (folder.root / name).parent
-            if not origin.made(read_mark(path) or {}):
-                log.warning("%s still holds the predictions of other weights or settings.", path)
+def _predictions(predictor: Predictor, inputs: Inputs) -> Generator[tuple[Frame, list[Prediction]], None, None]:
+    """Yield the prediction of each image, and then of each video's frames.
+
+    Each comes in a list of one, so that whoever pops it has the only reference, and can free its pixels.
+    """
+    images = [item for item in inputs.media if not item.is_video]
+    with progress(len(images), "Segmenting", visible=bool(images)) as bar, _Background[np.ndarray | None]() as reader:
+        for item, following in zip_longest(images, images[1:]):
+            pixels = reader.wait()
+            if following:
+                reader.start(partial(_read_ahead, following.path))
+            with inputs.reporting(), _naming(item):
+                held = [predictor.predict(read_pixels(item.path) if pixels is None else pixels, item.path)]
+                del pixels
+                yield Frame(item), held
+            bar.advance()
+    for item in (item for item in inputs.media if item.is_video):
+        with (
+            inputs.reporting(),
+            _naming(item),
+            read_video(item.path) as video,
+            progress(video.count or None, item.path.name) as bar,
+        ):
+            for number, picture in video.frames():
+                yield Frame(item, number, video.rate), [predictor.predict(picture, item.path)]
+                bar.update(number + 1)
+
+
+def _read_ahead(path: Path) -> np.ndarray | None:
+    """Return an image's pixels, or None if it is large or fails. It is then read in its turn, with any error."""
+    try:
+        header = read_header(path)
+        return read_pixels(path) if header.height * header.width <= LARGE_PIXELS else None
+    except Exception as error:
+        log.debug("%s could not be read ahead: %s", path, error)
+        return None
+
+
+def _check_stop(stop: Event, output: Path) -> None:
+    if stop.is_set():
+        raise TerminatedError(f"Ended by SIGTERM. {output / PANOPTIC_JSON} lists the images that are done.")
+
+
+@contextmanager
+def _naming(item: Input) -> Iterator[None]:
+    """Name the input if memory runs out in the block."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            error.add_note(f"It ran out on {item.path}.")
+        raise
+
+
+class _Background(Generic[T]):
+    """A thread with no queue, so that memory is bounded and no task starts after one has failed."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "upsnet")
+        self._task: Future[T] | None = None
+
+    def start(self, task: Callable[[], T]) -> None:
+        """Wait for the last task, and start this one."""
+        self.wait()
+        self._task = self._thread.submit(task)
+
+    def wait(self) -> T | None:
+        """Return the last task's result, once, or raise what it raised."""
+        task, self._task = self._task, None
+        return task.result() if task else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._thread.shutdown()
+        if failure is None:
+            self.wait()
+        elif self._task and (error := self._task.exception()):
+            log.debug("The last task failed too: %s", error)  # the first error is the one to report

@@ -1,15 +1,21 @@
 """From the paths that the user names to the images and videos behind them."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from upsnet.errors import InputError
 from upsnet.io.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 from upsnet.io.video import VIDEO_SUFFIXES
 from upsnet.storage.atomic import LONGEST_STEM
 from upsnet.storage.ownership import written_files
+
+log = logging.getLogger(__name__)
 
 MOST_NAMED = 10
 
@@ -29,6 +35,14 @@ class Input:
         return self.path.suffix.lower() in VIDEO_SUFFIXES
 
 
+class Frame(NamedTuple):
+    """An image, or one frame of a video."""
+
+    input: Input
+    number: int | None = None  # None for an image
+    rate: float = 0  # of the video, in frames a second
+
+
 @dataclass
 class Inputs:
     """What a search found."""
@@ -37,18 +51,25 @@ class Inputs:
     skipped: list[Path] = field(default_factory=list)  # files in the folders, of kinds that are not read
     problems: list[str] = field(default_factory=list)  # a message for each path that is of no use
 
-    def describe_skipped(self) -> list[str]:
-        """A message for each kind of skipped file. A folder may hold thousands of label files, so each names a few."""
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Log an `InputError` of the block and add it to `problems`, so that the other inputs go on."""
+        try:
+            yield
+        except InputError as error:
+            log.warning("%s", error)
+            self.problems.append(str(error))
+
+    def warn_of_skipped(self) -> None:
+        """Name a few skipped files of each kind. A folder may hold thousands of label files."""
         by_suffix = defaultdict(list)
         for path in self.skipped:
             by_suffix[path.suffix.lower()].append(str(path))
-        messages = []
         for suffix, names in by_suffix.items():
             kind = f"`{suffix}` files" if suffix else "files with no suffix"
             more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
             remedy = " Convert them to JPEG, PNG or TIFF." if suffix in UNREAD_SUFFIXES else ""
-            messages.append(f"Skipped {', '.join(names[:MOST_NAMED])}{more}: {kind} are not read.{remedy}")
-        return messages
+            log.warning("Skipped %s%s: %s are not read.%s", ", ".join(names[:MOST_NAMED]), more, kind, remedy)
 
 
 def find_inputs(paths: Sequence[Path], output: Path) -> Inputs:
@@ -100,6 +121,6 @@ def _walk(root: Path, output: Path, problems: list[str]) -> Iterator[Path]:
 
 
 def _stem(relative: Path) -> str:
-    """The name for a file's results: `2024/june/a.jpg` gives `2024_june_a`."""
+    """Return the name for a file's results: `2024/june/a.jpg` gives `2024_june_a`."""
     joined = "_".join([*relative.parent.parts, relative.stem]).replace("\\", "_")
     return joined.encode(errors="replace")[-LONGEST_STEM:].decode(errors="ignore").replace("?", "_").lstrip(".") or "_"

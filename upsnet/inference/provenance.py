@@ -19,10 +19,10 @@ class Provenance:
         return {"weights": {"file": self.file, "checksum": self.checksum}, "settings": self.settings}
 
     def made(self, record: dict[str, Any]) -> bool:
-        """Whether a record names these weights and settings. Results of version 0.1.0 name none."""
-        return (record.get("weights", {}).get("checksum"), record.get("settings")) == (self.checksum, self.settings)
+        """Return whether a record names these weights and settings."""
+        return (record["weights"]["checksum"], record["settings"]) == (self.checksum, self.settings)
 
 
 def inference_settings(config: Config) -> dict[str, Any]:
-    """The dotted keys that change what given weights predict, with their values."""
+    """Return the dotted keys that change what given weights predict, with their values."""
     return {key: value for key, value in settings(config).items() if key.startswith(_INFERENCE_KEYS)}

@@ -1,4 +1,4 @@
-"""Which files of a folder are ours. No command replaces or removes any other.
+"""The output folder: free names, atomic writes, and which files are ours. No command replaces or removes any other.
 
 A ledger in the folder lists each file that we wrote, with its checksum once it is complete. A file that has changed
 since may hold a user's corrections, so it is never removed, and is renamed if its place is needed.
@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,7 +23,7 @@ from upsnet.storage.integrity import file_checksum
 log = logging.getLogger(__name__)
 
 # The ledger is a header and then lines of JSON, of which the last for each name counts: "name" while the file is being
-# written, ["name", checksum] once it is complete, and ["name", null] when it is gone. Version 1 has the first alone.
+# written, ["name", checksum] once it is complete, and ["name", null] when it is gone.
 LEDGER = ".upsnet-files"
 FORMAT_VERSION = 2
 HEADER = json.dumps({"format_version": FORMAT_VERSION})
@@ -37,22 +38,34 @@ _RUN_EVENT = re.compile(rb'\{"step": \d+, "kind": "(started|resumed|stopped|vali
 
 
 def is_run_folder(folder: Path) -> bool:
-    """Whether training has started here. Version 1 kept no ledger of a run, and a copy may have lost it."""
+    """Return whether training has started here. The events tell, as a copy may have lost the hidden ledger."""
     events = folder / "events.jsonl"
     return events.is_file() and _RUN_EVENT.search(events.read_bytes()) is not None
 
 
 def written_files(folder: Path) -> set[str]:
-    """The files under `folder` that its ledger lists, relative to it."""
-    return set(_read_ledger(folder))
+    """Return the names of the files that a folder's ledger lists, whether or not they are still there."""
+    return set(_read_ledger(folder)[0])
 
 
-def _read_ledger(folder: Path) -> dict[str, int | None]:
-    ledger, checksums = folder / LEDGER, dict[str, int | None]()
+def check_name(name: str, folder: object) -> None:
+    """Refuse a file name that would lead out of its folder."""
+    if not _stays_inside(name):
+        raise InputError(f"`{name}` cannot be the name of a file inside {folder}. Choose another name.")
+
+
+def _stays_inside(name: str) -> bool:
+    return bool(name) and not name.startswith("/") and ".." not in name.split("/") and "\0" not in name
+
+
+def _read_ledger(folder: Path) -> tuple[dict[str, int | None], bool]:
+    """Return the checksum of each listed file, or None for an unfinished one; and whether any line is damaged."""
+    ledger, checksums, is_damaged = folder / LEDGER, dict[str, int | None](), False
     for line in ledger.read_bytes().splitlines() if os.path.isfile(ledger) else ():
         try:
             entry = json.loads(line)
         except (ValueError, RecursionError):  # a torn or damaged line only makes a file count as the user's
+            is_damaged = True
             continue
         match entry:
             case str(name):
@@ -65,41 +78,29 @@ def _read_ledger(folder: Path) -> dict[str, int | None]:
                 raise InputError(
                     f"{ledger}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
                 )
-    return {name: checksum for name, checksum in checksums.items() if _stays_inside(name)}
-
-
-def _is_damaged(ledger: Path) -> bool:
-    try:
-        for line in ledger.read_bytes().splitlines():
-            json.loads(line)
-    except (ValueError, RecursionError):
-        return True
-    return False
+    return {name: checksum for name, checksum in checksums.items() if _stays_inside(name)}, is_damaged
 
 
 def _compact_ledger(folder: Path) -> None:
     """Write the ledger anew, with one line for each file that is still there."""
-    present = {name: crc for name, crc in _read_ledger(folder).items() if os.path.lexists(folder / name)}
+    present = {name: crc for name, crc in _read_ledger(folder)[0].items() if os.path.lexists(folder / name)}
     write_text(folder / LEDGER, HEADER + _lines(present))
-
-
-def _stays_inside(name: str) -> bool:
-    return bool(name) and not name.startswith("/") and ".." not in name.split("/") and "\0" not in name
 
 
 class OutputFolder:
     """A folder to write in. Names are relative to `root`; `keep` lists files to treat as the user's in any case."""
 
     def __init__(self, root: Path, keep: Iterable[Path] = (), *, locked: bool = False) -> None:
-        self.root, self._checksums, self._locked = root, _read_ledger(root), locked
+        self.root, self._locked = root, locked
+        self.scratch = root / ".upsnet-scratch"  # for unfinished work under `open_output`, which removes it
+        self._checksums, is_damaged = _read_ledger(root)
         self._unlisted: list[str] = []  # files of a run whose ledger is missing or damaged
-        unlisted = [name for name in RUN_FILES if name not in self._checksums and os.path.exists(root / name)]
-        lists_the_run = self._checksums.keys() & set(RUN_FILES)
-        if unlisted and (not lists_the_run or _is_damaged(root / LEDGER)) and is_run_folder(root):
-            self._unlisted = unlisted
-            self._checksums |= dict.fromkeys(unlisted)
+        if (is_damaged or self._checksums.keys().isdisjoint(RUN_FILES)) and is_run_folder(root):
+            self._unlisted = [name for name in RUN_FILES if name not in self._checksums and (root / name).exists()]
+            self._checksums |= dict.fromkeys(self._unlisted)
         self._keep = {os.path.realpath(path) for path in keep}
         self._claimed: set[str] = set()
+        self._reserved: set[str] = set()  # casefolded, as some file systems ignore case
 
     @property
     def names(self) -> list[str]:
@@ -107,11 +108,11 @@ class OutputFolder:
         return [name for name in self._checksums if os.path.isfile(self.root / name)]
 
     def is_free(self, name: str) -> bool:
-        """Whether nothing is there, or only what we wrote, unchanged."""
+        """Return whether nothing is there, or only what we wrote, unchanged."""
         return not self.is_foreign(name) and not self.has_changed(name)
 
     def is_foreign(self, name: str) -> bool:
-        """Whether something is there that we did not write."""
+        """Return whether something is there that we did not write."""
         path = self.root / name
         if not os.path.lexists(path):
             return False
@@ -119,15 +120,15 @@ class OutputFolder:
         return not ours or os.path.realpath(path) in self._keep
 
     def has_changed(self, name: str) -> bool:
-        """Whether a file that we wrote was edited or damaged since."""
+        """Return whether a file that we wrote was edited or damaged since."""
         path, checksum = self.root / name, self._checksums.get(name)
         return checksum is not None and os.path.isfile(path) and file_checksum(path) != checksum
 
     def check(self, names: Iterable[str], subfolders: Iterable[str] = ()) -> None:
         """Refuse, before any work, if a file of the user's stands where these files or subfolders belong."""
         names, subfolders = list(names), list(subfolders)
-        if outside := [name for name in names + subfolders if not _stays_inside(name)]:
-            raise InputError(f"`{outside[0]}` cannot be the name of a file inside {self.root}. Choose another name.")
+        for name in names + subfolders:
+            check_name(name, self.root)
         folders = {*map(Path, subfolders), *(parent for name in names + subfolders for parent in Path(name).parents)}
         taken = [self.root / name for name in names if self.is_foreign(name)]
         taken += [path for name in sorted(folders) if os.path.lexists(path := self.root / name) and not path.is_dir()]
@@ -137,8 +138,20 @@ class OutputFolder:
                 "Move it, or choose another output folder."
             )
 
+    def reserve(self, stem: str, *patterns: str) -> str:
+        """Return `stem`, or `stem-2` and so on: the first that is free and unreserved in patterns like `a/{}.png`."""
+        for number in itertools.count(1):
+            name = f"{stem}-{number}" if number > 1 else stem
+            files = [pattern.format(name) for pattern in patterns]
+            if all(file.casefold() not in self._reserved and self.is_free(file) for file in files):
+                break
+            for file in filter(self.has_changed, files):
+                log.warning("%s has changed since upsnet wrote it, so it stays.", self.root / file)
+        self._reserved.update(file.casefold() for file in files)
+        return name
+
     def claim(self, name: str) -> Path:
-        """The path to write `name` to, now on record as ours. Until `seal` adds its checksum, edits go unnoticed."""
+        """Record `name` as ours, and return the path to write to. Edits go unnoticed until `seal` adds its checksum."""
         path = self._make_room(name)
         if self._checksums.get(name, 0) is not None or name in self._unlisted:
             self._record({name: None})
@@ -249,12 +262,20 @@ def open_output(root: Path, keep: Iterable[Path] = ()) -> Iterator[OutputFolder]
         for name in written_files(root):
             if name.endswith(".partial"):
                 folder.remove(name)
+        _remove_tree(folder.scratch)  # left by a command that was killed
         try:
             yield folder
         except BaseException:
             with suppress(OSError):  # on a full disk this fails too, and the first error is the one to report
                 folder.seal()
             raise
+        finally:
+            _remove_tree(folder.scratch)
         folder.seal()
     finally:
         lock.release()
+
+
+def _remove_tree(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)

@@ -1,7 +1,8 @@
 """The formats that `upsnet predict --format` writes.
 
-A writer is a module with `write(results: Results, folder: FormatFolder)`, and one row in `WRITERS`. A user's own is
-added by `register_writer`. Nothing heavy is imported here, so that a mistyped format is refused at once.
+A writer is a function `write(results: Results, folder: FormatFolder)`, which gets each result as the model makes it.
+A built-in one has a module and a row in `WRITERS`, and a user's own is added by `register_writer`. Nothing heavy is
+imported here, so that a mistyped format is refused at once.
 """
 
 from __future__ import annotations

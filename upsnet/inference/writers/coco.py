@@ -11,7 +11,7 @@ from upsnet.structures.measures import run_lengths
 
 def write(results: Results, folder: FormatFolder) -> None:
     """Write `annotations.json` and `images/`."""
-    info = info_record(results.origin.as_record())
+    info = info_record(results.provenance.as_record())
     categories = [
         {"id": c.id, "name": c.name, "supercategory": "", "isthing": int(c.isthing), "color": c.color}
         for c in results.categories

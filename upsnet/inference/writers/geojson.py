@@ -64,7 +64,7 @@ def _feature(result: Result, segment: Segment, category: Category) -> Record:
 
 
 def _ring(result: Result, ring: np.ndarray, *, is_hole: bool) -> np.ndarray:
-    """The ring closed, and wound as the standard asks: with y upwards, outer ones anticlockwise and holes clockwise."""
+    """Close the ring, and wind it as the standard asks: with y upwards, holes clockwise and others anticlockwise."""
     points = result.georeference.to_map(ring) if result.georeference else ring.astype(int)
     if (signed_area(points) < 0) != is_hole:
         points = points[::-1]

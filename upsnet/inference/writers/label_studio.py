@@ -20,7 +20,7 @@ def write(results: Results, folder: FormatFolder) -> None:
         for result in results:
             file_name = folder.add_image(result, "images", for_browser=True)
             prediction: Record = {
-                "model_version": f"upsnet {results.origin.checksum}",
+                "model_version": f"upsnet {results.provenance.checksum}",
                 "result": (_region(result, segment) for segment in result.segments),
             }
             if scores := [segment.score for segment in result.segments if segment.isthing]:

@@ -1,17 +1,17 @@
-"""What a writer is given: the predictions of a folder, read back one image at a time."""
+"""What a format's writer is given: the results, one at a time, as the model makes them."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from upsnet.console import progress
 from upsnet.data.classes import BACKGROUND
 from upsnet.errors import InputError
-from upsnet.inference.coco_format import Record, category_records
-from upsnet.inference.listing import Entry
+from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record, category_records
 from upsnet.inference.outlines import Polygon, trace
 from upsnet.inference.prediction import Segment
 from upsnet.inference.provenance import Provenance
@@ -23,76 +23,86 @@ from upsnet.structures.categories import Categories, Category
 from upsnet.structures.measures import mask_in_box
 
 
-@dataclass(frozen=True, eq=False)
-class Result:
-    """The prediction for one image or video frame."""
+@dataclass(frozen=True)
+class Entry:
+    """What `panoptic.json` says of one image or frame. With its id map, that is all that any format needs."""
 
-    name: str  # for its files; unique in the folder
-    source: Path  # the image or video
-    frame: int | None
-    ids: np.ndarray  # int32 [H, W]
-    segments: list[Segment]  # stuff first and then things, each from large to small
-    georeference: Georeference | None
-    tolerance: float  # in pixels, for `rings`
+    name: str  # of its files; unique in the folder
+    image: Record  # its entry of `images`, without the id
+    checksum: int  # of its id map
+    segments: str  # its `segments_info`, as text, which takes a fraction of the memory
+
+    @property
+    def path(self) -> str:
+        """The input's absolute path, or an empty text if that is unknown."""
+        return self.image["path"] or ""
+
+    @property
+    def source(self) -> tuple[str, int | None]:
+        """The input's path, and the number of the frame if it is a video."""
+        return self.path, self.image.get("frame")
+
+
+class Result:
+    """The prediction for one image or video frame. `segments` has stuff and then things, each from large to small."""
+
+    def __init__(self, entry: Entry, root: Path, categories: dict[int, Category], tolerance: float) -> None:
+        self.name, self.source, self.frame = entry.name, Path(entry.path), entry.source[1]
+        self.georeference = Georeference(**stated) if (stated := entry.image.get("georeference")) else None
+        self.segments: list[Segment] = []
+        for record in json.loads(entry.segments):
+            if category := categories.get(record["category_id"]):
+                x, y, width, height = record["bbox"]
+                measures = record["score"], (x, y, x + width, y + height), record["area"]
+                self.segments.append(Segment(record["id"], category.id, category.name, category.isthing, *measures))
+        self.segments.sort(key=lambda segment: (segment.isthing, -segment.area))
+        self._png, self._checksum = root / PANOPTIC_FOLDER / f"{entry.name}.png", entry.checksum
+        self._tolerance = tolerance
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """The id map, int32 [H, W]."""
+        if file_checksum(self._png) != self._checksum:
+            raise InputError(f"{self._png} has changed since upsnet wrote it. Predict {self.source} again.")
+        return read_ids(self._png)
 
     def mask(self, segment: Segment) -> np.ndarray:
-        """The segment's pixels within its box: bool [y2 - y1, x2 - x1]."""
+        """Return the segment's pixels within its box: bool [y2 - y1, x2 - x1]."""
         return mask_in_box(self.ids, segment.id, segment.box)
 
     def polygons(self, segment: Segment) -> list[Polygon]:
-        """The segment's parts, each exactly outlined, with its holes."""
+        """Return the segment's parts, each exactly outlined, with its holes."""
         return trace(self.mask(segment), segment.box[:2])
 
     def rings(self, segment: Segment) -> list[np.ndarray]:
-        """A float [N, 2] outline for each part, with its holes joined in, as labelling tools take it."""
-        return [as_ring(polygon, self.tolerance).clip(0, self.ids.shape[::-1]) for polygon in self.polygons(segment)]
+        """Return a float [N, 2] outline for each part, with its holes joined in, as labelling tools take it."""
+        return [as_ring(polygon, self._tolerance).clip(0, self.ids.shape[::-1]) for polygon in self.polygons(segment)]
 
 
 class Results:
-    """Iterating gives each `Result`.
+    """Iterating gives each `Result`, and waits for the model in between. It may be iterated more than once.
 
-    Where `background` is the only stuff it stands for unlabelled pixels, so it is left out of classes and segments.
+    `fetch(n)` returns entry `n` once it is there, or None after the last. Where `background` is the only stuff it
+    stands for unlabelled pixels, so it is left out of `categories` and of the segments.
     """
 
     def __init__(
         self,
+        fetch: Callable[[int], Entry | None],
         root: Path,
-        entries: list[Entry],
         categories: Categories,
-        origin: Provenance,
-        title: str,
+        provenance: Provenance,
         tolerance: float,
-        check_stop: Callable[[], None],
     ) -> None:
-        self._root, self._entries = root, entries
-        self._title, self._tolerance, self._check_stop = title, tolerance, check_stop
-        self.origin = origin
+        self._fetch, self._root, self.provenance, self._tolerance = fetch, root, provenance, tolerance
         records = category_records(categories)
         if categories.num_stuff == 1 and categories[0].name == BACKGROUND:
             del records[0]
         self.categories = [Category(r["id"], r["name"], bool(r["isthing"]), tuple(r["color"])) for r in records]
-        self._by_id = {category.id: category for category in self.categories}
-
-    def __len__(self) -> int:
-        return len(self._entries)
 
     def __iter__(self) -> Iterator[Result]:
-        with progress(len(self), self._title) as bar:
-            for entry in self._entries:
-                self._check_stop()
-                yield self._read(entry)
-                bar.advance()
-
-    def _read(self, entry: Entry) -> Result:
-        (source, frame), png = entry.source, self._root / entry.png
-        if file_checksum(png) != entry.checksum:
-            raise InputError(f"{png} has changed since upsnet wrote it. Predict {source} again.")
-        records = [record for record in json.loads(entry.segments_json) if record["category_id"] in self._by_id]
-        segments = sorted(map(self._segment, records), key=lambda segment: (segment.isthing, -segment.area))
-        georeference = Georeference(**stated) if (stated := entry.image.get("georeference")) else None
-        return Result(entry.name, Path(source), frame, read_ids(png), segments, georeference, self._tolerance)
-
-    def _segment(self, record: Record) -> Segment:
-        category, (x, y, width, height) = self._by_id[record["category_id"]], record["bbox"]
-        box = (x, y, x + width, y + height)
-        return Segment(record["id"], category.id, category.name, category.isthing, record["score"], box, record["area"])
+        by_id = {category.id: category for category in self.categories}
+        numbers = itertools.count()
+        while entry := self._fetch(next(numbers)):
+            yield (result := Result(entry, self._root, by_id, self._tolerance))
+            vars(result).pop("ids", None)  # or the writer's loop would hold the pixels while the model runs

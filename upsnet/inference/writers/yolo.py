@@ -15,7 +15,7 @@ def write(results: Results, folder: FormatFolder) -> None:
     numbers = {category.id: number for number, category in enumerate(results.categories)}
     for result in results:
         folder.add_image(result, "images")
-        folder.write_pieces(f"labels/{result.name}.txt", _lines(result, numbers))
+        folder.write_text(f"labels/{result.name}.txt", _lines(result, numbers))
     description = {
         "train": "images",
         "val": "images",  # Ultralytics refuses a file without it
@@ -26,7 +26,7 @@ def write(results: Results, folder: FormatFolder) -> None:
 
 
 def _lines(result: Result, numbers: dict[int, int]) -> Iterator[str]:
-    """The text of a label file, in pieces. `numbers` has the class's number for each category's id."""
+    """Yield the text of a label file, in pieces. `numbers` has the class's number for each category's id."""
     for segment in result.segments:
         points = joined(result.rings(segment)) / result.ids.shape[::-1]
         yield str(numbers[segment.category_id])

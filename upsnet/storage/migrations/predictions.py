@@ -1,8 +1,26 @@
-"""Migrations of the records in a folder of predictions."""
+"""Migrations of a folder of predictions: its `panoptic.json`, and each format's `upsnet-predictions.json`."""
 
 from collections.abc import Callable
 from typing import Any
 
 Record = dict[str, Any]
 
-PREDICTIONS: list[Callable[[Record], Record]] = []
+
+def _states_every_key(record: Record) -> Record:
+    """Version 1 left out what it did not know, which is now null: 0.1 recorded no provenance, paths or checksums."""
+    if "annotations" not in record:
+        return {"originals": {}} | record
+    return {"skipped": []} | _whole_group(record) | {"earlier": [*map(_whole_group, record.get("earlier", []))]}
+
+
+def _whole_group(group: Record) -> Record:
+    stated = group["info"]
+    weights = stated.get("weights", {"file": None, "checksum": None})
+    return group | {
+        "info": stated | {"format_version": 2, "weights": weights, "settings": stated.get("settings")},
+        "annotations": [annotation | {"crc32": annotation.get("crc32")} for annotation in group["annotations"]],
+        "images": [image | {"path": image.get("path")} for image in group["images"]],
+    }
+
+
+PREDICTIONS: list[Callable[[Record], Record]] = [_states_every_key]

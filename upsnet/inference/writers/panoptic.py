@@ -1,0 +1,224 @@
+"""What `predict` always writes: id maps, overlays, and the `panoptic.json` that lists them with their provenance.
+
+Its `images` and `annotations` are those of the latest command. Other results lie apart, in groups under `earlier`.
+"""
+
+import itertools
+import json
+import logging
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from upsnet.errors import InputError
+from upsnet.inference.coco_format import (
+    OVERLAY_FOLDER,
+    PANOPTIC_FOLDER,
+    PANOPTIC_JSON,
+    Record,
+    category_records,
+    info_record,
+    segment_record,
+)
+from upsnet.inference.inputs import Frame, Input
+from upsnet.inference.json_text import json_pieces
+from upsnet.inference.prediction import Prediction
+from upsnet.inference.provenance import Provenance
+from upsnet.inference.writers.results import Entry
+from upsnet.io.georeference import read_georeference
+from upsnet.io.images import encode_ids
+from upsnet.io.video import write_video
+from upsnet.storage.integrity import file_checksum
+from upsnet.storage.migrations import migrate
+from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
+from upsnet.structures.categories import Categories
+from upsnet.visualization.drawing import Style, draw, encode
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_SAVES = 30.0  # of the list, so that a kill loses little
+_ID_MAP, _OVERLAY, _VIDEO = f"{PANOPTIC_FOLDER}/{{}}.png", f"{OVERLAY_FOLDER}/{{}}.jpg", f"{OVERLAY_FOLDER}/{{}}.mp4"
+
+
+class _Group(NamedTuple):
+    """The results of one command."""
+
+    info: Record
+    categories: list[Record]
+    entries: dict[str, Entry]  # by name
+
+
+class PanopticWriter:
+    """Writes each prediction's id map and overlay. As a context manager, it lists them however the block ends."""
+
+    def __init__(
+        self,
+        folder: OutputFolder,
+        provenance: Provenance,
+        categories: Categories,
+        style: Style | None,
+        skipped: list[Path],
+    ) -> None:
+        if "metrics.json" in folder.names:
+            raise InputError(f"{folder.root} holds the results of an evaluation. Choose another output folder.")
+        folder.check([PANOPTIC_JSON], subfolders=[PANOPTIC_FOLDER, OVERLAY_FOLDER])
+        folder.reserve(Path(PREDICTIONS_MARK).stem, _ID_MAP)  # the labels of that name would replace a format's mark
+        self._folder, self._provenance, self._style, self._skipped = folder, provenance, style, skipped
+        self.added: dict[str, Entry] = {}
+        self._latest = _Group(info_record(provenance.as_record()), category_records(categories), self.added)
+        self._groups = _read_groups(folder)
+        self._displaced: list[str] = []  # other inputs, whose results of the same name were replaced
+        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
+        self._video: tuple[Input, str, Callable[[int, np.ndarray], None] | None] | None = None
+        self._video_file = ExitStack()
+
+    def add(self, frame: Frame, prediction: Prediction) -> Entry:
+        """Write the files of an image or a video's frame, and list them. The overlay is drawn on `prediction.image`."""
+        if not self.added and self._of_other_models():
+            self._save(complete=False)  # so that no kill leaves our id maps listed as the other model's results
+        name, details, files = (self._draw_image if frame.number is None else self._draw_frame)(frame, prediction)
+        ids, segments = prediction.ids, json.dumps([*map(segment_record, prediction.segments)])
+        del prediction  # the image makes room for encoding the ids
+        png = files[_ID_MAP.format(name)] = encode_ids(ids)
+        with ExitStack() as stack:  # neither file is replaced until both are written
+            for file, content in files.items():
+                stack.enter_context(self._folder.writing(file)).write_bytes(content)
+        if frame.number is None and not self._style:
+            self._folder.remove(_OVERLAY.format(name))  # it shows the result that was just replaced
+
+        image = {"file_name": str(frame.input.path), "path": frame.input.location, **details}
+        image |= {"height": ids.shape[0], "width": ids.shape[1]}
+        entry = self.added[name] = Entry(name, image, zlib.crc32(png), segments)
+        for group in self._groups:
+            if (old := group.entries.pop(name, None)) and old.path and old.source != entry.source:
+                self._displaced.append(old.path)
+        if (start := time.monotonic()) >= self._next_save:
+            self._save(complete=False)
+            # A long list is saved less often, which keeps saving under a twentieth of the time.
+            self._next_save = start + max(SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - start))
+        return entry
+
+    def earlier(self) -> list[Entry]:
+        """Return the newest result that these weights and settings gave for each input that this command lacks."""
+        by_source = {entry.source: entry for entry in self.added.values()}
+        for group in self._groups:
+            for entry in group.entries.values() if self._provenance.made(group.info) else ():
+                by_source.setdefault(entry.source, entry)
+        return list(by_source.values())[len(self.added) :]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        # On a full disk this fails too, and the first error is the one to report.
+        with suppress(*[OSError] if failure else []), self._video_file:
+            if self.added:
+                self._save(complete=failure is None)
+        if self._displaced:
+            log.warning(
+                "The results of %d other input(s) had the same names, and were replaced, such as those of %s. "
+                "To keep both, give each batch its own `--output`.",
+                *(len(self._displaced), self._displaced[0]),
+            )
+        if self.added and (others := self._of_other_models()):
+            log.warning(
+                "%s also holds %d earlier results of other or unknown weights or settings. "
+                "%s lists them under `earlier`.",
+                *(self._folder.root, others, PANOPTIC_JSON),
+            )
+
+    def _draw_image(self, frame: Frame, prediction: Prediction) -> tuple[str, Record, dict[str, bytes]]:
+        """Return an image's name, its further keys in `images`, and its overlay by file name."""
+        name, details, files = self._folder.reserve(frame.input.stem, _ID_MAP, _OVERLAY), Record(), {}
+        if self._style:
+            details["overlay"] = f"{name}.jpg"
+            files[_OVERLAY.format(name)] = encode(_overlay(prediction, self._style, steady=False), ".jpg")
+        if georeference := read_georeference(frame.input.path):
+            details["georeference"] = asdict(georeference)
+        return name, details, files
+
+    def _draw_frame(self, frame: Frame, prediction: Prediction) -> tuple[str, Record, dict[str, bytes]]:
+        """As `_draw_image`, but the overlay goes straight into the video, which its first frame opens."""
+        if self._video is None or self._video[0] != frame.input:
+            self._video_file.close()
+            stem, append = self._folder.reserve(frame.input.stem, _VIDEO), None
+            self._folder.remove(file := _VIDEO.format(stem))  # it may be a hard link of a copy
+            if self._style:
+                self._video_file.callback(self._folder.seal, [file])
+                path = self._folder.claim(file)
+                append = self._video_file.enter_context(write_video(path, frame.rate, prediction.ids.shape))
+            self._video = frame.input, stem, append
+        (_, stem, append), details = self._video, Record(frame=frame.number)
+        if append and self._style:
+            details["overlay"] = f"{stem}.mp4"
+            append(frame.number or 0, _overlay(prediction, self._style, steady=True))
+        return self._folder.reserve(f"{stem}_{frame.number:06d}", _ID_MAP), details, {}
+
+    def _of_other_models(self) -> int:
+        return sum(len(group.entries) for group in self._groups if not self._provenance.made(group.info))
+
+    def _save(self, *, complete: bool) -> None:
+        """Write the list. Until the command is `complete`, this model's earlier results keep their place in it."""
+        first = self.added if complete else self.added | {entry.name: entry for entry in self.earlier()}
+        rest = [(group, [e for name, e in group.entries.items() if name not in first]) for group in self._groups]
+        content = _as_coco(self._latest, first.values())
+        content |= {"skipped": [*map(str, self._skipped)], "earlier": (_as_coco(*each) for each in rest if each[1])}
+        with self._folder.writing(PANOPTIC_JSON) as partial, partial.open("w", encoding="utf-8") as file:
+            file.writelines(itertools.chain(json_pieces(content), "\n"))
+
+
+def _overlay(found: Prediction, style: Style, steady: bool) -> np.ndarray:
+    return draw(
+        found.image, found.ids, found.classes, found.categories, found.scores, style, steady=steady, in_place=True
+    )
+
+
+def _as_coco(group: _Group, entries: Iterable[Entry]) -> Record:
+    """Return a COCO panoptic object whose lists are made as `json_pieces` writes them."""
+    numbered = list(enumerate(entries, start=1))
+    annotations = (
+        {"image_id": n, "file_name": f"{e.name}.png", "crc32": e.checksum, "segments_info": json.loads(e.segments)}
+        for n, e in numbered
+    )
+    images = ({"id": number, **entry.image} for number, entry in numbered)
+    return {"info": group.info, "categories": group.categories, "annotations": annotations, "images": images}
+
+
+def _read_groups(folder: OutputFolder) -> list[_Group]:
+    """Return the results that a folder lists and still holds, the newest first."""
+    path = folder.root / PANOPTIC_JSON
+    if not path.exists():
+        return []
+    try:
+        if folder.has_changed(PANOPTIC_JSON):
+            raise ValueError("it was edited or damaged")
+        content = json.loads(path.read_bytes())
+        content = migrate("predictions", content | {"format_version": content["info"]["format_version"]}, path)
+        return [_group(folder, record) for record in [content, *content["earlier"]]]
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        # It may hold corrections, which are of no use without the id maps that they refer to.
+        folder.hand_over([PANOPTIC_JSON, *(name for name in folder.names if name.startswith(f"{PANOPTIC_FOLDER}/"))])
+        log.warning("%s cannot be added to (%s). It and its id maps are kept, and a new list begins.", path, error)
+        return []
+
+
+def _group(folder: OutputFolder, record: Record) -> _Group:
+    entries = {}
+    for image, annotation in zip(record["images"], record["annotations"], strict=True):
+        name = PurePosixPath(annotation["file_name"]).stem
+        if (path := folder.root / _ID_MAP.format(name)).is_file():
+            actual = file_checksum(path)
+            stated = actual if annotation["crc32"] is None else annotation["crc32"]
+            # A PNG that differs, and not by the user's hand, was replaced by a command that was then killed.
+            if actual == stated or folder.has_changed(_ID_MAP.format(name)):
+                del image["id"]
+                entries[name] = Entry(name, image, stated, json.dumps(annotation["segments_info"]))
+    return _Group(record["info"], record["categories"], entries)
