@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from tests.weights.examples import categories
 from tools.config_reference import PAGE, reference
 from upsnet.config import Config, load_config, loading, override
-from upsnet.config.loading import EXPERIMENTS, fields
+from upsnet.config.loading import EXPERIMENTS, given_keys
+from upsnet.config.root import fields, flatten
+from upsnet.config.root import settings as settings_of
 from upsnet.errors import InputError
 
 
@@ -48,7 +50,7 @@ def test_the_papers_recipes(name, steps, decays, warmup, layers, context, weight
     assert (train.steps, train.decay_steps, train.warmup_steps) == (steps, decays, warmup)
     assert (semantic.channels, semantic.roi_loss, config.model.fpn.global_context) == (layers, context, context)
     assert (semantic.loss_weight, config.model.panoptic_head.loss_weight) == weights
-    assert config.test.stuff_area_limit == limit
+    assert (config.test.stuff_area_limit, config.test.smooth_outlines) == (limit, False)
 
 
 @pytest.mark.parametrize(
@@ -162,6 +164,17 @@ def test_what_the_user_sets_is_not_scaled(load):
     assert (train.lr, train.steps, train.decay_steps) == (0.03, 900, (600, 800))
 
 
+@pytest.mark.parametrize(
+    "overrides", [[], ["train.batch_size=4"], ["train.steps=9"], ["test.size=400"], ["test.score_threshold=0.1"]]
+)
+def test_the_given_keys_cover_all_that_a_command_changes(overrides, tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("train: {batch_size: 8, steps: 50}\ntest: {size: 600}")
+    keys, defaults = given_keys(path, overrides), settings_of(Config())
+    assert {key for key, value in settings_of(load_config(path, overrides)).items() if value != defaults[key]} <= keys
+    assert ("train.lr" in keys) == ("train.batch_size=4" in overrides)
+    assert "test.smooth_outlines" not in keys
+
+
 def test_the_cap_follows_the_test_size():
     assert override(load_config("r50_cityscapes"), ["test.size=512"]).test.max_size == 1024
 
@@ -201,8 +214,8 @@ def test_a_stored_config_outlives_any_of_its_keys(monkeypatch):
     tree, today = stored.model_dump(mode="json"), dict(fields())
     for dropped in ("train.lr", "data.crop", "model.rpn.train_proposals"):
         monkeypatch.setattr(loading, "fields", lambda dropped=dropped: {k: today[k] for k in today if k != dropped})
-        read = dict(loading.flatten(loading.config_from_tree(tree, "a file").model_dump()))
-        assert {key for key, value in loading.flatten(stored.model_dump()) if read[key] != value} <= {dropped}
+        read = dict(flatten(loading.config_from_tree(tree, "a file").model_dump()))
+        assert {key for key, value in flatten(stored.model_dump()) if read[key] != value} <= {dropped}
 
 
 def test_a_key_that_is_auto_does_not_follow_another():

@@ -19,7 +19,7 @@ import numpy as np
 import upsnet
 from upsnet import cli
 from upsnet.config import Config
-from upsnet.config.changes import settings
+from upsnet.config.loading import flatten
 
 CHECKOUT = Path(upsnet.__file__).parents[1]
 INPUTS = Path(__file__).resolve().parent / "0.1.0"
@@ -112,7 +112,7 @@ def record_surface():
             name: [flag for action in parser._actions for flag in action.option_strings if flag in shown_flags]
             for name, parser in cli._parsers()[1].items()
         },
-        "defaults": settings(Config()),
+        "defaults": dict(flatten(Config().model_dump(mode="json"))),
         "experiments": sorted(path.stem for path in CHECKOUT.glob("experiments/*.yaml")),
     }
     Path("expected/surface.json").write_text(json.dumps(surface))

@@ -13,7 +13,7 @@ import torchvision
 from tests.release.conftest import SURFACE, other_value
 from upsnet.cli import main
 from upsnet.config import load_config
-from upsnet.config.changes import settings
+from upsnet.config.root import settings
 from upsnet.nms import cpu_nms, gpu_nms, nms
 from upsnet.operators import deform_conv2d, pyramid_proposal
 

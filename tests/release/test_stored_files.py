@@ -19,8 +19,8 @@ import upsnet
 from tests.release.conftest import SURFACE, other_value
 from upsnet.cli import main
 from upsnet.config import Config, load_config
-from upsnet.config.changes import settings
 from upsnet.config.loading import config_from_tree, fields, flatten
+from upsnet.config.root import settings
 from upsnet.storage.migrations import migrate
 from upsnet.weights.model_file import read_model
 
@@ -206,12 +206,12 @@ def test_a_run_resumes_with_its_weights_optimiser_state_and_step(run, experiment
     after, new = newest_checkpoint(run)
     assert [new["progress"][key] - old["progress"][key] for key in ("step", "updates")] == [1, 1]
     assert after.keys() == before.keys()
-    averages = [name for name in before if not name.startswith("model.")]
+    averages = {name for name in before if name.startswith(("momentum.", "variance."))}
     assert sum(before[name].any() for name in averages) > len(averages) / 2
+    factors = {"model": 1, "momentum": old["config"]["train"]["momentum"], "variance": 0.999, "updates": 1}
     for name, tensor in before.items():
-        # The second moment of AdamW decays by its second beta.
-        decays = (old["config"]["train"]["momentum"], 0.999) if name in averages else (1,)
-        assert any(np.allclose(after[name], decay * tensor, rtol=1e-5, atol=1e-20) for decay in decays), name
+        kind = name.partition(".")[0]
+        np.testing.assert_allclose(after[name], factors[kind] * tensor + (kind == "updates"), 1e-5, 1e-20, err_msg=name)
     assert read_lines(f"{run}/metrics.jsonl")[: len(lines)] == lines
     for name in ("config.yaml", "train.log", "events.jsonl", "report.html", "tensorboard"):
         assert Path(run, name).exists()

@@ -15,8 +15,7 @@ from upsnet.config import load_config
 from upsnet.errors import InputError
 from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.batch import Images
-from upsnet.weights.hub import locate
-from upsnet.weights.initial import check_start, initialise
+from upsnet.weights.initial import check_start, initialise, locate
 
 IMAGE = noise(64, 96)
 RGB = (IMAGE / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])

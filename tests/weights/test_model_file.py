@@ -13,8 +13,7 @@ from upsnet.errors import InputError
 from upsnet.model.upsnet.network import UPSNet
 from upsnet.storage.integrity import with_checksum
 from upsnet.structures.categories import Categories, Category
-from upsnet.weights.model_file import DamagedModelError, import_checkpoint, read_model, save_model
-from upsnet.weights.tensor_file import read_tensors
+from upsnet.weights.model_file import DamagedModelError, import_checkpoint, read_model, read_tensors, save_model
 
 CATEGORIES = Categories((Category(9, "ciel étoilé", False, (1, 2, 3)), Category(0, "cat", True)))
 

@@ -1,4 +1,4 @@
-"""Settings of inference and evaluation."""
+"""Settings of prediction and evaluation, and of the tuning of their thresholds."""
 
 import difflib
 from typing import Annotated, Literal
@@ -8,6 +8,8 @@ from pydantic import Field
 from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Positive, Section
 from upsnet.errors import InputError
 from upsnet.structures.categories import Categories
+
+TUNABLE = ("score_threshold", "stuff_area_limit")  # each is a key of both `tune` and `test`
 
 
 class TestConfig(Section):
@@ -19,18 +21,21 @@ class TestConfig(Section):
     max_size: Count = 1333
     """Cap on the longer side under `test.size`, in pixels. Setting `test.size` alone scales it along."""
     scale: Annotated[Positive, Field(le=32)] | Literal["trained"] | None = None
-    """Resize every image by this factor in place of `test.size`, and work through large ones in tiles. `trained` is the
-    factor in `test.trained_scale`. Setting `test.size` alone unsets it. Accepts `auto`."""
+    """Resize every image by this factor in place of `test.size`, and tile large ones. `trained` means
+    `test.trained_scale`. Setting `test.size` alone unsets it. Accepts `auto`."""
     trained_scale: Positive | None = None
     """The factor by which a typical training image was resized. It is `auto` unless set, so training records it."""
     tile: Annotated[Count, Field(ge=32)] | None = None
-    """Side of the square tiles in which a larger image is worked through, in pixels after resizing. Unless set, only
-    `test.scale` leads to tiles, whose side then follows `test.size`. Accepts `auto`."""
+    """Side of the tiles that a larger image is cut into, in pixels after resizing. Unless set, only `test.scale` leads
+    to tiles. Accepts `auto`.
+
+    Under `test.scale`, their side then follows `test.size`.
+    """
     tile_overlap: Annotated[Fraction, Field(ge=0.05, le=0.5)] = 0.25
     """Fraction of a tile's side that it shares with the next tile, at least."""
     smooth_outlines: bool = True
-    """Run the panoptic head at the original image size, in place of resizing its id map. Tiles always have it. The
-    paper's recipes and imported checkpoints turn it off, to follow the paper's protocol."""
+    """Run the panoptic head at the original image size, instead of resizing its id map as the paper does. Tiles always
+    do."""
     score_threshold: Fraction = 0.6
     """Instances that score above this enter the panoptic head. Setting it alone empties `test.class_thresholds`."""
     class_thresholds: dict[str, Fraction] = Field(default={})
@@ -52,15 +57,14 @@ class TestConfig(Section):
     flip: bool = False
     """Test-time augmentation: average the semantic logits over mirrored images too."""
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Precision of convolutions and linear layers in prediction and evaluation. Boxes, scores and the panoptic head
-    stay in float32. The 16-bit types are faster only where the hardware has them, and change a few pixels."""
+    """Precision of convolutions and linear layers in prediction. 16 bits are faster where the hardware has them, and
+    change a few pixels."""
     tf32: bool = True
-    """In prediction and evaluation, let a GPU round the inputs of float32 convolutions and matrix products to ten bits,
-    so that tensor cores do the work. It has no effect on a CPU or on cards before Ampere."""
+    """Use TF32 for float32 convolutions and matrix products in prediction. Only GPUs from Ampere on have it."""
 
     @property
     def resize_factor(self) -> float | None:
-        """`scale` as a number, or None where images are resized to `size`."""
+        """Return `scale` as a number, or None where images are resized to `size`."""
         if self.scale != "trained":
             return self.scale
         if self.trained_scale is None:
@@ -73,7 +77,7 @@ class TestConfig(Section):
 
     @property
     def lowest_threshold(self) -> float:
-        """No instance that scores up to this enters the panoptic head, whatever its class."""
+        """Return the lowest score threshold of any class."""
         return min([self.score_threshold, *self.class_thresholds.values()])
 
     def thresholds(self, categories: Categories) -> list[float]:
@@ -85,3 +89,25 @@ class TestConfig(Section):
             raise InputError(f"`test.class_thresholds`: the model has no thing class {name!r}. {remedy}")
         own = [self.class_thresholds.get(name, self.score_threshold) for name in things]
         return [1.0] * categories.num_stuff + own
+
+
+class TuneConfig(Section):
+    score_threshold: bool = False
+    """After training, tune the score thresholds for PQ on training images. Setting `test.score_threshold` alone turns
+    this off.
+
+    A class that `test.class_thresholds` names keeps its value.
+    """
+    stuff_area_limit: bool = False
+    """After training, tune `test.stuff_area_limit` for PQ on training images. Setting that key alone turns this off."""
+    images: Count = 48
+    """Most training images to tune on. One of over 400x400 pixels counts as several.
+
+    While they hold under 100 objects, up to twice as many are taken.
+    """
+    holdout: bool = False
+    """Keep the images to tune on out of training, up to a tenth of all. This suits long runs, which overfit."""
+
+    @property
+    def is_on(self) -> bool:
+        return self.score_threshold or self.stuff_area_limit

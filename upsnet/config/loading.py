@@ -1,4 +1,4 @@
-"""From an experiment file, its bases and `key=value` overrides to one validated `Config`.
+"""Loading one validated `Config` from an experiment file, its bases and `key=value` overrides.
 
 Each source is a layer of dotted keys, laid over the ones before it.
 """
@@ -6,19 +6,16 @@ Each source is a layer of dotted keys, laid over the ones before it.
 import difflib
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
 from upsnet.config.published import is_published, translate
-from upsnet.config.root import FITTED_KEYS, Config
-from upsnet.config.section import Section
+from upsnet.config.root import FITTED_KEYS, Config, fields, flatten, keys_under
 from upsnet.config.yaml_reader import parse_yaml, read_yaml
 from upsnet.errors import InputError
 from upsnet.storage.migrations import current_version, migrate
@@ -79,7 +76,7 @@ def override(config: Config, overrides: Overrides) -> Config:
 
 
 def updated(config: Config, values: Mapping[str, Any], source: str = "the config") -> Config:
-    """A copy with exactly these dotted keys changed, validated."""
+    """Return a validated copy of `config` with exactly these dotted keys changed. `source` is named in errors."""
     tree = config.model_dump()
     auto = set(config.auto) - values.keys()
     for key, value in values.items():
@@ -104,10 +101,10 @@ def updated(config: Config, values: Mapping[str, Any], source: str = "the config
 
 
 def config_from_tree(tree: Mapping[str, Any], source: str) -> Config:
-    """Read the config that a model, checkpoint or bad-step record stores, whichever release wrote it.
+    """Read the config that a model, an ONNX file, a checkpoint or a bad-step record stores.
 
-    A key that is unknown today is left out, and a value that is no longer allowed gives way to the default, so that no
-    change to the config makes a stored file unreadable.
+    An unknown key is left out and a value that is not allowed takes the default, each with a warning, so that the file
+    stays readable.
     """
     stored = dict(flatten(tree))
     if stored.get("format_version", 1) in range(1, current_version("config")):
@@ -123,7 +120,7 @@ def config_from_tree(tree: Mapping[str, Any], source: str) -> Config:
 
 
 def _updated_where_allowed(values: Mapping[str, Any]) -> tuple[Config, set[str]]:
-    """The defaults under those of the values that are allowed, and the keys of the others."""
+    """Return the config with the allowed ones of `values` set, and the keys of the others."""
     with suppress(InputError):
         return updated(Config(), values), set()
     config, rejected = Config(), set(values)
@@ -134,28 +131,8 @@ def _updated_where_allowed(values: Mapping[str, Any]) -> tuple[Config, set[str]]
     return config, rejected
 
 
-def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, dict) and key not in fields():
-            yield from flatten(value, f"{key}.")
-        elif value is not None or not _keys_under(key):  # a section with every line commented out reads as null
-            yield key, value
-
-
-@cache
-def fields(section: type[Section] = Config, prefix: str = "") -> dict[str, FieldInfo]:
-    """Every dotted key, in the order of declaration."""
-    found: dict[str, FieldInfo] = {}
-    for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            found |= fields(type(field.default), f"{prefix}{name}.")
-        else:
-            found[prefix + name] = field
-    return found
-
-
 def find_experiment(name: str | Path, folder: Path = Path()) -> Path:
+    """Return the file of an experiment, looked for in `folder` and then among the shipped ones."""
     given = Path(name).expanduser()
     candidates = [folder / given, folder / f"{given}.yaml"]
     if given.parent in (Path(), Path("experiments")):
@@ -168,6 +145,7 @@ def find_experiment(name: str | Path, folder: Path = Path()) -> Path:
 
 
 def command_line(overrides: Overrides) -> Layer:
+    """Parse overrides into a layer, and refuse unknown keys."""
     if isinstance(overrides, Mapping):
         layer = _layer(overrides, "the overrides")
         for key in layer.values:
@@ -193,6 +171,7 @@ def _layers(experiment: str | Path, overrides: Overrides) -> list[Layer]:
 
 
 def _file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
+    """Return the layers of an experiment file, with its bases first. `children` are the files that led to it."""
     if path.resolve() in children:
         raise InputError(f"{path}: `base` leads back to this file. Name another base, or rename the file.")
     tree = read_yaml(path)
@@ -233,6 +212,7 @@ def _apply(below: Config, layer: Layer, given_below: set[str]) -> Config:
 
 
 def _unset_by(layer: Layer) -> dict[str, Any]:
+    """Return the values that a layer resets, because they would hide a key that it sets."""
     hiding = (others for key, others in _HIDDEN_BY.items() if layer.values.get(key, "auto") != "auto")
     return {other: value for others in hiding for other, value in others.items()}
 
@@ -263,14 +243,10 @@ def _scaled(steps: tuple[int, ...], factor: float) -> list[int]:
     return [max(1, round(step * factor)) for step in steps]
 
 
-def _keys_under(section: str) -> list[str]:
-    return [key for key in fields() if key.startswith(f"{section}.")]
-
-
 def _check_key(key: str, source: str) -> None:
     if key in fields():
         return
-    if inside := _keys_under(key):
+    if inside := keys_under(key):
         raise InputError(f"{source}: `{key}` is a section. Set a key inside it, like `{inside[0]}`.")
     same_name = [known for known in fields() if known.rpartition(".")[2] == key.rpartition(".")[2]]
     nearest = difflib.get_close_matches(key, same_name or fields(), n=1, cutoff=0)[0]
@@ -284,5 +260,5 @@ def _explain(error: ValidationError, values: Mapping[str, Any], source: str) -> 
     key = next((key for key in fields() if f"{place}.".startswith(f"{key}.")), None)
     if key is None:  # a rule between keys, whose own message names them
         return f"{source}: {reason}."
-    meaning = " ".join(str(fields()[key].description).split())
+    meaning = " ".join(str(fields()[key].description).partition("\n\n")[0].split())
     return f"{source}: `{key}` cannot be {values.get(key)!r:.80}. {reason}. ({meaning})"

@@ -17,7 +17,7 @@ def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 def _as_json(value: Any) -> Any:
-    """The value as a model file will give it back."""
+    """Return the value as it will be after a round trip through a model file."""
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -30,27 +30,32 @@ Option = Annotated[Any, AfterValidator(_as_json)]
 
 class BackboneConfig(Section):
     name: str = "resnet"
-    """The backbone: `resnet`, `dinov2`, `dinov2_hybrid`, a timm model like `timm/convnext_tiny` (see backbones.md), or
-    the name that a class of your own is registered under (see extending.md)."""
+    """The backbone: `resnet`, `dinov2`, `dinov2_hybrid`, a timm model like `timm/convnext_tiny`, or one that you
+    registered."""
     options: dict[str, Option] = Field(default={})
-    """Settings of the chosen backbone, as one mapping, like `{size: base}` for DINOv2. backbones.md lists them. The
-    ResNet reads none."""
+    """Settings of the chosen backbone, like `{size: base}` for DINOv2. The ResNet has none."""
     token_stride: Annotated[Count, Field(ge=8, le=32)] = 16
-    """Pixels between DINOv2's tokens; twice as many take a quarter of its time. Accepts `auto`, which gives 16, or up
-    to 32 where the images are enlarged, as that adds no detail, and where objects are tiny and far apart."""
+    """Pixels between DINOv2's tokens. Doubling it takes a quarter of the time. Accepts `auto`.
+
+    `auto` gives 16, or up to 32 where the images are enlarged, or where objects are tiny and far apart.
+    """
     depth: Literal[18, 34, 50, 101] = 50
     """The number of layers of the ResNet."""
     width: Count = 64
     """Channels of the ResNet's first convolution; each stage doubles them. ImageNet weights need 64."""
     weights: str | None = "timm/resnet50.a1_in1k"
-    """Pretrained weights for the backbone: `auto` for its usual ones, a Hugging Face model name, or a file.
-    `dinov2_hybrid` takes two, separated by a comma: DINOv2's and then the ResNet's. A ResNet's must have torchvision's
-    tensor names. `null` starts from random weights."""
+    """Pretrained weights: `auto`, a Hugging Face model name, a file, or `null` for none. `dinov2_hybrid` takes two:
+    `DINOV2,RESNET`.
+
+    A ResNet's must have torchvision's tensor names.
+    """
     norm: Literal["frozen", "group"] = "frozen"
     """The ResNet's norm layers: frozen batch norm for pretrained weights, or group norm for random ones."""
     frozen_stages: Literal[0, 1, 2, 3, 4, 5] = 2
-    """How much of the backbone is not trained: 0 is none, 1 the first layer, and 5 all of it. Each number between adds
-    a stage (for the ResNet, 2 adds res2) or a quarter of any other backbone's blocks."""
+    """How much of the backbone is not trained: 0 is none, 1 the first layer, and 5 all of it.
+
+    Each number between adds a stage of the ResNet (2 adds res2), or a quarter of any other backbone's blocks.
+    """
     deformable_from: Literal[3, 4, 5] | None = None
     """The first stage of the ResNet (res3 to res5) whose 3x3 convolutions are deformable. Unless set, none are."""
     stride_in_1x1: bool = False
@@ -63,8 +68,10 @@ class FpnConfig(Section):
     global_context: bool = True
     """Add a linear layer on the spatial mean of the backbone's last map to the pyramid's top level."""
     hidden_channels: Count | None = None
-    """A map of the backbone that has more channels than this enters the pyramid through a hidden layer of this width.
-    Unless set, every map enters through one linear layer."""
+    """Backbone maps with more channels than this enter the pyramid through a hidden layer of this width.
+
+    Unless set, every map enters through one linear layer.
+    """
     upsampling: Literal["nearest", "bilinear"] = "nearest"
     """How each level of the pyramid is enlarged before it is added to the next finer one."""
 
@@ -130,15 +137,18 @@ class PanopticHeadConfig(Section):
 
 class ModelConfig(Section):
     pixel_format: Literal["rgb", "caffe"] = "rgb"
-    """How pixels are normalised: `rgb` by the backbone's mean and standard deviation, or `caffe` to mean-subtracted BGR
-    in 0-255, as the published UPSNet checkpoints need."""
+    """How pixels are normalised: `rgb` by the backbone's statistics, or `caffe` (BGR minus its mean) as in the
+    published checkpoints."""
     pixel_ranges: Annotated[tuple[Range, ...], Field(min_length=1, max_length=MAX_CHANNELS)] | None = None
-    """For 16-bit, float or multi-band images: the values that count as black and white in each channel, like
-    `[[100, 4000]]`. With `null` the model takes 8-bit RGB, and stretches any deeper image on its own. Unless set it is
-    `auto`, which measures the training images, and gives `null` for ordinary ones."""
+    """Each channel's black and white values in 16-bit, float or multi-band images, like `[[100, 4000]]`. It is `auto`
+    unless set.
+
+    `auto` measures the training images, and gives `null` for ordinary ones. With `null` the model takes 8-bit RGB, and
+    stretches any deeper image on its own.
+    """
     learn_unlabelled: bool = False
-    """Learn what unlabelled pixels look like, and predict them as void. Otherwise training ignores them, and the model
-    gives them some class. Accepts `auto`, which turns it on where 15% or more of the training pixels have no label."""
+    """Learn unlabelled pixels and predict them as void, instead of ignoring them. Accepts `auto`, which does so if 15%
+    or more are unlabelled."""
     inclusive_boxes: bool = False
     """Let RoIAlign and the panoptic head end boxes at `x2 - 1`, as the published UPSNet checkpoints do."""
     head_norm: Literal["none", "group"] = "none"
@@ -147,7 +157,9 @@ class ModelConfig(Section):
     """Let all thing classes share one box refinement and one mask, so that rare classes learn from the common ones."""
     detection_losses: Literal["paper", "balanced"] = "paper"
     """How the proposal network and the box head are trained: as in the `paper`, or `balanced`, which learns far sooner.
-    That gives every object matching anchors and RoIs, weighs rare classes up, and scores boxes by their overlap."""
+
+    `balanced` gives every object matching anchors and RoIs, weighs rare classes up, and scores boxes by their overlap.
+    """
     backbone: BackboneConfig = BackboneConfig()
     fpn: FpnConfig = FpnConfig()
     rpn: RpnConfig = RpnConfig()

@@ -84,12 +84,12 @@ _NEEDLESS = {
 
 
 def semantic_channels(layers: int) -> list[int]:
-    """The published semantic head narrows at its last layer but one."""
+    """Return the channels of a published semantic head of this many layers."""
     return [256] * (layers - 2) + [128, 128]
 
 
 def is_published(tree: Mapping[str, Any]) -> bool:
-    """Whether a YAML document has the published layout. One stray published key in a file of ours is only a typo."""
+    """Return whether a YAML document has the published layout. One stray published key counts as a typo."""
     return "symbol" in tree or ("base" not in tree and isinstance(tree.get("dataset", tree.get("network")), dict))
 
 

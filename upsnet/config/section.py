@@ -24,7 +24,7 @@ OneOrMany = BeforeValidator(_as_sequence)  # lets `sizes=800` stand for `sizes=[
 
 
 class Section(BaseModel):
-    """A field's docstring is its entry in the config reference."""
+    """A frozen group of settings. The first paragraph of a field's docstring is its entry in the config reference."""
 
     model_config = ConfigDict(
         frozen=True,

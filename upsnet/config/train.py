@@ -17,30 +17,33 @@ class TrainConfig(Section):
     batch_size: Count = 16
     """Images in one step, over all ranks."""
     images_per_pass: Count = 1
-    """Images in one forward pass of a rank; a rank with more to do in a step adds up several passes. The images of a
-    pass are padded to the largest, and the padding reaches the global context, group norm and features near the border.
-    So with mixed sizes, values over 1 change the losses slightly."""
+    """The micro-batch: images in one forward pass of a rank. With mixed image sizes, values over 1 change the losses
+    slightly.
+
+    The images of a micro-batch are padded to the largest, and the padding reaches the global context, group norm and
+    the features near the border.
+    """
     sample_reuse: Annotated[Count, Field(le=16)] = 1
-    """How many steps train on each sample. A backbone that is wholly frozen runs only in the first, and its maps for
-    about 100 samples are kept, so a short run takes more steps. Accepts `auto`: 2 with such a backbone, and else 1."""
+    """How many steps train on each sample; a wholly frozen backbone runs only in the first. Accepts `auto`: 2 with such
+    a backbone.
+
+    The backbone's maps are kept for about 100 samples.
+    """
     seed: Natural = 0
     """Seeds the initial weights, the order of the images, augmentation and RoI sampling."""
     init_from: Path | None = None
-    """Weights to start from: the file of a model of ours, a published checkpoint or a torchvision Mask R-CNN. The name
-    `maskrcnn_resnet50_fpn` stands for torchvision's COCO weights, which are downloaded once."""
+    """Weights to start from: a model file, a published checkpoint, a torchvision Mask R-CNN, or `maskrcnn_resnet50_fpn`
+    for its COCO weights."""
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
-    """The optimiser. `muon` orthogonalises the updates of the hidden layers above the backbone, and leaves the other
-    parameters to AdamW."""
+    """The optimiser. `muon` uses Muon for the hidden layers above the backbone, and AdamW for the rest."""
     lr: Positive = 0.02
     """Peak learning rate."""
     backbone_lr_factor: Positive = 1.0
     """The backbone's learning rate, as a multiple of `train.lr`."""
     backbone_layer_decay: Annotated[Fraction, Field(gt=0)] = 1.0
-    """Layer-wise learning rates: each layer of the backbone has this multiple of the rate of the layer after it. A
-    layer is a stage of the ResNet, or a block of any other backbone."""
+    """Each stage or block of the backbone has this multiple of the learning rate of the one after it."""
     backbone_delay: Annotated[Fraction, Field(le=0.5)] = 0.0
-    """Fraction of the run in which the backbone's pretrained weights stay as they are, while the heads warm up. Their
-    learning rate then rises linearly from zero, over as long again."""
+    """Fraction of the run in which the pretrained backbone is not updated. Its rate then rises over as long again."""
     bias_lr_factor: Positive = 2.0
     """The biases' learning rate, as a multiple of their layer's."""
     momentum: Annotated[Fraction, Field(lt=1)] = 0.9
@@ -61,18 +64,16 @@ class TrainConfig(Section):
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     """Precision of convolutions and linear layers in training. Box arithmetic and losses stay in float32."""
     tf32: bool = True
-    """Let a GPU round the inputs of float32 convolutions and matrix products to ten bits, so that tensor cores do the
-    work. Sums and the optimiser keep float32. It has no effect on a CPU or on cards before Ampere."""
+    """Use TF32 for float32 convolutions and matrix products in training. Only GPUs from Ampere on have it."""
     compile: bool = False
-    """Compile the backbone and the FPN with `torch.compile`, for all image sizes at once. That takes minutes at each
-    start, and needs a C++ compiler. Validation and prediction are not compiled."""
+    """Compile the backbone and the FPN with `torch.compile` for training. That needs a C++ compiler, and minutes at
+    each start."""
     compress_gradients: bool = False
     """Send gradients between ranks as float16, which halves the traffic. The loss is scaled so that they fit."""
     log_every: Count = 20
     """Steps between lines of `metrics.jsonl`, each of which holds the means since the last."""
     trackers: Annotated[tuple[Literal["mlflow", "wandb"], ...], OneOrMany] = ()
-    """Experiment trackers that also get the settings, curves and scores: `mlflow`, `wandb` or both. Each needs its
-    package, and its own environment variables say where it logs to."""
+    """Experiment trackers that also get the settings, curves and scores: `mlflow`, `wandb` or both."""
     checkpoint_every: Count = 2000
     """Steps between checkpoints."""
     checkpoint_minutes: Annotated[Positive, Field(le=15)] = 10
@@ -80,9 +81,11 @@ class TrainConfig(Section):
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept. The last healthy one is kept too."""
     validate_every: Count | Literal["auto"] | None = "auto"
-    """Steps between validations, which draw the PQ curve and keep the model with the highest PQ as `best.safetensors`.
-    `auto` validates at each fifth of the run (every 10,000 steps in a long one), on as many of the images as a tenth of
-    the training time allows. A number uses all images, and `null` turns validation off."""
+    """Steps between validations on the whole split, or `null` for none. `auto` validates at each fifth of the run, on a
+    subset if time is short.
+
+    In a long run, `auto` validates every 10,000 steps.
+    """
     patience: Count | None = None
     """End the run once this many validations in a row have brought no higher PQ. Unless set, it runs to its end."""
     final_eval: bool = True

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
 from upsnet.errors import InputError
@@ -40,7 +41,7 @@ _Loader.add_implicit_resolver(
 
 
 def _check_limits(text: str) -> None:
-    """Walk the parser's events, which needs neither recursion nor the aliases' expansion."""
+    """Refuse a document that is too deep or too large. It walks the parser's events, so it expands no alias."""
     sizes: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
     values = aliases = 0
@@ -61,6 +62,7 @@ def _check_limits(text: str) -> None:
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    """Parse YAML text. Raise an `InputError` that names `source` if that fails."""
     # Text copied from a web page has no-break spaces in its indents and after its colons.
     text = re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda spaces: spaces[0].replace("\xa0", " "), text)
     try:
@@ -75,12 +77,13 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a YAML file that holds a mapping."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"{path}: over 1 MB, which no config is. Give an experiment's YAML file.")
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = webencodings.decode(raw, "utf-8", "strict")[0]
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
     except UnicodeError as error:

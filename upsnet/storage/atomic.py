@@ -13,7 +13,7 @@ LONGEST_STEM = 200  # bytes; file systems allow 255 for a whole name
 
 
 def shortened(name: str) -> str:
-    """The name itself, or if it leaves no room for a suffix, its start and a checksum of the whole."""
+    """Return a file name, cut short with a checksum of the whole if it leaves no room for a suffix."""
     encoded = os.fsencode(name)
     if len(encoded) <= LONGEST_STEM:
         return name
@@ -21,7 +21,7 @@ def shortened(name: str) -> str:
 
 
 def partial_path(path: Path) -> Path:
-    """Where this process writes `path` until it is complete."""
+    """Return the temporary path under which this process writes `path`."""
     return path.with_name(f".{shortened(path.name)}.{os.getpid()}.partial")
 
 

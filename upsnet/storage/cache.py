@@ -1,10 +1,5 @@
-"""Where everything goes that only saves time, and can be made again."""
+"""Moved to `upsnet.storage`."""
 
-import os
-from pathlib import Path
+from upsnet.storage import cache_folder
 
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("UPSNET_CACHE"):
-        return Path(folder).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "upsnet"
+__all__ = ["cache_folder"]

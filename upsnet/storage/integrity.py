@@ -24,7 +24,7 @@ class ChecksumError(ValueError):
 
 
 def file_checksum(path: Path) -> int:
-    """The CRC-32 of a file's bytes."""
+    """Return the CRC-32 of a file's bytes."""
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -33,7 +33,7 @@ def file_checksum(path: Path) -> int:
 
 
 def tensor_checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
-    """Eight hex digits that cover the tensors' names, shapes and values, and a text that is stored with them."""
+    """Return eight hex digits that cover the tensors' names, shapes and values, and a text stored with them."""
     import torch  # slow to import, and whoever has tensors has done so
 
     crc = zlib.crc32(text.encode(errors="backslashreplace"))
@@ -47,7 +47,7 @@ def tensor_checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
 
 
 def with_checksum(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The JSON record with its checksum as a last key. Spacing and the order of keys do not enter it."""
+    """Return a JSON record with its checksum added. Spacing and the order of keys do not affect it."""
     content = json.loads(json.dumps({key: value for key, value in record.items() if key != CHECKSUM_KEY}))
     return content | {CHECKSUM_KEY: zlib.crc32(json.dumps(content, sort_keys=True).encode())}
 
@@ -67,7 +67,7 @@ def parse_record(text: str | bytes) -> dict[str, Any]:
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """The sound records of a .jsonl file, if it exists. Each damaged line is named in the log and skipped."""
+    """Return the records of a .jsonl file, if it exists. A damaged line is logged and skipped."""
     records = []
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     for number, line in enumerate(lines, start=1):

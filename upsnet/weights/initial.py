@@ -1,8 +1,15 @@
-"""The weights that a run starts from: those of `train.init_from`, or else pretrained weights for the backbone."""
+"""Finding and loading the weights that a run starts from: `train.init_from`, or else a pretrained backbone."""
 
 import logging
+import re
+import sys
+from contextlib import redirect_stdout
+from http.client import HTTPException
 from itertools import chain, repeat
 from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from upsnet.config import Config, ModelConfig
 from upsnet.config.loading import updated
@@ -12,19 +19,19 @@ from upsnet.model import PanopticModel
 from upsnet.model.backbones import Backbone, Dinov2, Dinov2Hybrid, ResNet, TimmBackbone
 from upsnet.model.backbones.base import backbone_class
 from upsnet.model.backbones.vit import ViT
+from upsnet.weights.adapting import rescale_convolutions, with_adapted_stems
+from upsnet.weights.convert.backbones import convert_dinov2, convert_resnet, depth_of, is_resnet, pixel_format_of
 from upsnet.weights.convert.checkpoints import is_published
-from upsnet.weights.convert.dinov2 import convert_dinov2
 from upsnet.weights.convert.mask_rcnn import convert_mask_rcnn, is_mask_rcnn
 from upsnet.weights.convert.names import State, check_tensors, listing, shapes_of
-from upsnet.weights.convert.resnet import convert_resnet, depth_of, is_resnet, pixel_format_of
-from upsnet.weights.hub import locate, locate_model
-from upsnet.weights.model_file import StoredModel, model_from
-from upsnet.weights.rescaling import rescale_convolutions
-from upsnet.weights.stem import with_adapted_stems
-from upsnet.weights.tensor_file import read_tensors
+from upsnet.weights.model_file import StoredModel, model_from, read_tensors
 from upsnet.weights.warm_start import as_overrides, check_backbone, differences, warm_start
 
 log = logging.getLogger(__name__)
+
+MASK_RCNN = "maskrcnn_resnet50_fpn"
+_FILE = "model.safetensors"
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".pkl")
 
 
 def check_start(config: Config) -> None:
@@ -53,7 +60,7 @@ def check_start(config: Config) -> None:
 
 
 def adopt_conventions(config: Config) -> Config:
-    """The config with the input and box conventions of `train.init_from`, without which its weights are useless."""
+    """Return the config with the pixel and box conventions of `train.init_from`, which its weights need."""
     if config.train.init_from is None:
         return config
     source = _read_source(config.train.init_from)
@@ -85,7 +92,7 @@ def _read_source(path: Path) -> StoredModel:
 
 
 def _sources(backbone: Backbone, weights: str) -> list[tuple[Backbone, str]]:
-    """Each pretrained part with its file or hub name. A part that `weights` does not name takes its default."""
+    """Return each pretrained part with its file or hub name. A part that `weights` omits takes its default."""
     parts, sources = backbone.pretrained_parts(), []
     for part, given in zip(parts, chain(weights.split(",", len(parts) - 1), repeat("auto")), strict=False):
         source = part.default_weights if given.strip() == "auto" else given.strip()
@@ -141,3 +148,53 @@ def _resnet_tensors(resnet: ResNet, config: ModelConfig, state: State, source: s
         settings = as_overrides({"model.pixel_format": pixels, "model.backbone.stride_in_1x1": pixels == "caffe"})
         log.warning("%s: its first norm expects input on another scale. You probably need `%s`", source, settings)
     return tensors
+
+
+def locate(weights: str) -> Path:
+    """Return the file that `model.backbone.weights` names, downloading it unless it is in the hub's cache."""
+    path = Path(weights).expanduser()
+    if path.is_dir():
+        return path / _FILE
+    if path.exists():
+        return path
+    if path.suffix in _FILE_SUFFIXES or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights):
+        raise InputError(
+            f"{weights}: no such file. Set `model.backbone.weights` to a file, or to a name like timm/resnet50.a1_in1k."
+        )
+    try:
+        if isinstance(cached := try_to_load_from_cache(weights, _FILE), str):
+            return Path(cached)
+        log.info("Downloading %s", weights)
+        return Path(hf_hub_download(weights, _FILE))
+    except Exception as error:  # each version of the client raises its own HTTP library's errors
+        raise InputError(
+            f"{weights}: not in the cache, and cannot be downloaded from the Hugging Face hub ({_reason(error)}). "
+            f"Check the name and the connection, or fetch its {_FILE} elsewhere "
+            "and set `model.backbone.weights` to that file."
+        ) from error
+
+
+def locate_model(init_from: Path) -> Path:
+    """Return the file that `train.init_from` names, downloading it unless it is in torch's cache."""
+    path = init_from.expanduser()
+    if init_from.as_posix() not in (MASK_RCNN, f"torchvision/{MASK_RCNN}") or path.is_file():
+        return path
+    from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights  # slow to import, and rarely needed
+
+    weights = MaskRCNN_ResNet50_FPN_Weights.COCO_V1
+    cached = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
+    if not cached.exists():
+        try:
+            with redirect_stdout(sys.stderr):  # torch prints the address
+                weights.get_state_dict(progress=sys.stderr.isatty(), check_hash=True, weights_only=True)
+        except (OSError, RuntimeError, HTTPException) as error:
+            raise InputError(
+                f"{init_from}: not in the cache, and cannot be downloaded ({_reason(error)}). Check the connection, "
+                f"or fetch {weights.url} elsewhere and set `train.init_from` to that file."
+            ) from error
+    return cached
+
+
+def _reason(error: BaseException) -> str:
+    cause = error.__cause__ or error
+    return next(iter(str(cause).strip().splitlines()), type(cause).__name__).rstrip(".")

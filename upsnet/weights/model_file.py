@@ -1,12 +1,17 @@
-"""The model file: safetensors, whose metadata holds a JSON record under the key `upsnet`.
+"""Reading files of tensors, and reading and writing our model file.
 
-The record has the `spec`, which says what the tensors mean and is read strictly; the training `config`, which is read
-leniently; the `step` and whether the run was `unfinished`; and checksums of the tensors and of itself.
+The model file is safetensors, with a JSON record in its metadata under the key `upsnet`:
+
+- `spec`: the network's settings and the classes, which say what the tensors mean. It is read strictly.
+- `config`: the whole training config. It is read leniently.
+- `step` and `unfinished`: how far the run had come, where that is known.
+- Checksums of the tensors and of the record itself.
 """
 
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -15,25 +20,28 @@ from typing import Any
 
 import torch
 from pydantic import TypeAdapter
-from safetensors.torch import save
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
 from torch import Tensor
 
 from upsnet.config import Config
-from upsnet.config.changes import is_fixed_by_training, settings
 from upsnet.config.loading import config_from_tree, updated
+from upsnet.config.root import is_fixed_by_training, settings
 from upsnet.errors import InputError
 from upsnet.model import PanopticModel, build_model
 from upsnet.storage.atomic import replacing
 from upsnet.storage.integrity import ChecksumError, tensor_checksum, with_checksum
 from upsnet.storage.migrations import current_version, read_record
 from upsnet.structures.categories import Categories, Category
+from upsnet.weights.convert.backbones import is_resnet
 from upsnet.weights.convert.checkpoints import convert_published, is_published
 from upsnet.weights.convert.mask_rcnn import is_mask_rcnn
-from upsnet.weights.convert.names import State, check_tensors, shapes_of
-from upsnet.weights.convert.resnet import is_resnet
-from upsnet.weights.tensor_file import METADATA_KEY, read_tensors
+from upsnet.weights.convert.names import State, check_tensors, listing, shapes_of
 
 log = logging.getLogger(__name__)
+
+METADATA_KEY = "upsnet"  # marks a model file of ours
+_DAMAGED = "It is cut short or damaged; copy or download it again"
 
 
 class DamagedModelError(InputError):
@@ -51,11 +59,11 @@ class StoredModel:
 
     @cached_property
     def checksum(self) -> str:
-        """Eight hex digits that identify the tensors, whichever file or format version holds them."""
+        """Return eight hex digits that identify the tensors, whichever file holds them."""
         return tensor_checksum(self.state)
 
     def build(self) -> PanopticModel:
-        """The model on the CPU, ready for inference."""
+        """Return the model on the CPU, ready for inference."""
         with torch.random.fork_rng(devices=[]):  # new layers draw random weights, which are replaced at once
             model = build_model(self.config.model, self.categories)
         problem = f"{self.source}: its tensors do not fit the `model` settings"
@@ -75,7 +83,7 @@ def model_bytes(
     step: int | None = None,
     unfinished: bool = False,
 ) -> bytes:
-    """The content of a model file. The same arguments give the same bytes."""
+    """Return the content of a model file. The same arguments give the same bytes."""
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
     network = {key: value for key, value in settings(config).items() if is_fixed_by_training(key)}
     record = {
@@ -98,6 +106,7 @@ def save_model(
     step: int | None = None,
     unfinished: bool = False,
 ) -> None:
+    """Write a model file atomically."""
     with replacing(path) as partial:
         partial.write_bytes(model_bytes(state, config, categories, step=step, unfinished=unfinished))
 
@@ -108,7 +117,7 @@ def read_model(path: str | Path) -> StoredModel:
 
 
 def model_from(state: State, metadata: Mapping[str, str], source: str) -> StoredModel:
-    """The model in what `read_tensors` returned."""
+    """Return the model in the tensors and metadata from `read_tensors`, or say what else they are."""
     if METADATA_KEY in metadata:
         return _own_model(state, metadata[METADATA_KEY], source)
     if is_published(state):
@@ -177,3 +186,70 @@ def _with_network(config: Config, network: dict[str, Any], source: str) -> Confi
     if unknown := sorted(network.keys() - {key for key in settings(config) if key.startswith("model.")}):
         raise InputError(f"{source}: its network has `{unknown[0]}`, which this upsnet lacks. Upgrade it.")
     return updated(config, network | {"auto": config.auto}, source)
+
+
+def read_tensors(path: Path) -> tuple[State, dict[str, str]]:
+    """Return the tensors and the metadata of a safetensors or PyTorch file, without running any code in it.
+
+    The content decides the format, whatever the suffix.
+    """
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Give the path of a weights file.") from error
+    if start[8:] == b"{":
+        state, metadata = _read_safetensors(path)
+    elif start.startswith((b"PK\x03\x04", b"\x80")):  # a zip archive, or the bare pickle of PyTorch before 1.6
+        state, metadata = _read_pytorch(path), {}
+    else:
+        raise InputError(f"{path}: neither a safetensors nor a PyTorch file. Give a .safetensors or .pth file.")
+    if METADATA_KEY not in metadata:  # `module.` is left by DataParallel, and a frozen norm counts no batches
+        state = {
+            name.removeprefix("module."): state[name] for name in state if not name.endswith("num_batches_tracked")
+        }
+    if broken := [name for name, tensor in state.items() if not _is_finite(tensor)]:
+        raise InputError(
+            f"{path}: holds NaN or infinity. Give weights from before training diverged.\nIn: {listing(broken)}."
+        )
+    return state, metadata
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return not tensor.numel() or all(bound.isfinite() for bound in tensor.aminmax())
+
+
+def _read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
+    try:
+        if re.search("[\ud800-\udfff]", str(path)):  # bytes that are not UTF-8, which `safe_open` refuses in a name
+            content = path.read_bytes()
+            state, header = load(content), content[8 : 8 + int.from_bytes(content[:8], "little")]
+            return state, json.loads(header).get("__metadata__") or {}
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(f"{path}: cannot be read as safetensors ({error}). {_DAMAGED}.") from error
+
+
+def _read_pytorch(path: Path) -> State:
+    try:
+        # Given a path, torch would choose the format by its suffix.
+        with path.open("rb") as file:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged pickle can raise any kind
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{path}: holds a Python object, {refused[1]}, and loading that could run code. "
+                "Save the tensors alone, with `torch.save(model.state_dict(), path)`."
+            ) from error
+        raise InputError(f"{path}: cannot be read as a PyTorch file. {_DAMAGED}.") from error
+    for wrapper in ("state_dict", "model"):
+        if isinstance(content, Mapping) and wrapper in content:
+            content = content[wrapper]
+    if not isinstance(content, Mapping) or not all(
+        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items()
+    ):
+        raise InputError(f"{path}: holds no state dict. Give the model's weights, not the optimiser's state.")
+    return {name: tensor.detach() for name, tensor in content.items()}

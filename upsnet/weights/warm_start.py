@@ -15,9 +15,9 @@ from upsnet.config.published import CONVENTIONS
 from upsnet.errors import InputError
 from upsnet.model import PanopticModel
 from upsnet.structures.categories import Categories
+from upsnet.weights.adapting import with_adapted_stems
 from upsnet.weights.convert.names import THING_LAYERS, State, class_rows, layer_of
 from upsnet.weights.model_file import StoredModel
-from upsnet.weights.stem import with_adapted_stems
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +40,12 @@ _LAYER_KEYS = (
 
 
 def differences(source: Config, config: Config, keys: Iterable[str]) -> dict[str, Any]:
-    """The source's values of those keys that the config sets otherwise."""
+    """Return the source's values of those `keys` in which `config` differs."""
     return {key: attrgetter(key)(source) for key in keys if attrgetter(key)(source) != attrgetter(key)(config)}
 
 
 def as_overrides(values: Mapping[str, Any]) -> str:
+    """Format settings as `key=value` words to paste into a shell."""
     return " ".join(f"{key}={shlex.quote(_as_yaml(value))}" for key, value in values.items())
 
 
@@ -89,7 +90,7 @@ def warm_start(model: PanopticModel, config: Config, source: StoredModel) -> Non
 
 
 def _fitting(source: State, state: State) -> list[str]:
-    """The names in both, less whole layers in which any shape differs. The number of classes may."""
+    """Return the tensor names in both, without the layers in which a shape differs by more than the classes."""
 
     def fits(name: str) -> bool:
         first = int(layer_of(name) in _CLASS_LAYERS)
@@ -101,7 +102,7 @@ def _fitting(source: State, state: State) -> list[str]:
 
 
 def _shared_classes(ours: Categories, theirs: Categories, things_only: bool) -> tuple[list[int], list[int]]:
-    """The places, on either side, of the classes with the same name in any case."""
+    """Return our indices and theirs of the classes that have the same name, ignoring case."""
 
     def names(categories: Categories) -> list[str]:
         return [category.name.casefold() for category in categories if category.isthing or not things_only]
@@ -112,7 +113,7 @@ def _shared_classes(ours: Categories, theirs: Categories, things_only: bool) -> 
 
 
 def _parts(names: list[str], state: State) -> str:
-    """Like `backbone, fpn (context)`: the parts that hold these tensors, in detail where not whole."""
+    """Describe these tensors by their parts of the model, like `backbone, fpn (context)`."""
     parts: dict[str, list[str]] = defaultdict(list)
     for name in sorted(names):
         part, inside = name.split(".", 1)

@@ -33,7 +33,7 @@ def test_cityscapes_checkpoint_is_read_directly_with_a_module_prefix(published, 
     model, test = stored.config.model, stored.config.test
     assert (model.backbone.depth, model.backbone.deformable_from, model.fpn.global_context) == (50, None, False)
     assert model.semantic_head.channels == (128, 128)
-    assert (test.size, test.max_size, test.stuff_area_limit) == (1024, 2048, 2048)
+    assert (test.size, test.max_size, test.stuff_area_limit, test.smooth_outlines) == (1024, 2048, 2048, False)
     assert [(stored.categories[i].id, stored.categories[i].name) for i in (0, 11)] == [(7, "road"), (24, "person")]
 
 

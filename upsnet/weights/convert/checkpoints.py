@@ -12,7 +12,7 @@ from upsnet.config.published import CONVENTIONS, semantic_channels
 from upsnet.data.formats.cityscapes import CITYSCAPES
 from upsnet.errors import InputError
 from upsnet.structures.categories import Categories
-from upsnet.weights.convert import resnet
+from upsnet.weights.convert.backbones import BLOCK_RULES, depth_of
 from upsnet.weights.convert.classes import COCO, numbered
 from upsnet.weights.convert.names import Rules, State, model_shapes, translate
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _SEMANTIC_STACK = "fcn_head.fcn_subnet.conv."
 _RULES: Rules = [
-    *resnet.BLOCK_RULES,
+    *BLOCK_RULES,
     (r"conv2\.offset", "conv2_offset"),
     (r"^backbone\.stem\.norm", "resnet_backbone.conv1.bn1"),
     (r"^backbone\.stem", "resnet_backbone.conv1.conv1"),
@@ -50,6 +50,7 @@ def is_published(state: Mapping[str, Tensor]) -> bool:
 
 
 def convert_published(state: Mapping[str, Tensor], source: str) -> tuple[State, Config, Categories]:
+    """Return the tensors under our names, with the config and the classes that they imply."""
     categories = _categories(state, source)
     config = _config(state, "r50_cityscapes" if categories == CITYSCAPES else "r50_coco", source)
     problem = f"{source}: its tensors are not those of a published ResNet-{config.model.backbone.depth} UPSNet"
@@ -61,7 +62,7 @@ def _config(state: Mapping[str, Tensor], recipe: str, source: str) -> Config:
     layers = {name.split(".")[3] for name in state if name.startswith(_SEMANTIC_STACK)}
     found = {
         "output": Path("runs") / Path(source).stem,  # not the recipe's folder, which may hold a run
-        "model.backbone.depth": max(50, resnet.depth_of(state, "resnet_backbone.res4.layers.")),
+        "model.backbone.depth": max(50, depth_of(state, "resnet_backbone.res4.layers.")),
         "model.backbone.weights": None,
         "model.backbone.deformable_from": next((stage for stage in (3, 4, 5) if f"res{stage}" in deformable), None),
         "model.fpn.global_context": any(name.startswith("fpn.fpn_gap.") for name in state),

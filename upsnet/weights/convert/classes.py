@@ -35,5 +35,5 @@ COCO = Categories(
 
 
 def numbered(stuff: int, things: int) -> Categories:
-    """Classes known only by their place. Ids count from 1."""
+    """Return classes that are named by their ids, which count from 1."""
     return Categories(tuple(Category(id, f"class {id}", isthing=id > stuff) for id in range(1, stuff + things + 1)))

@@ -17,13 +17,13 @@ from upsnet.config.loading import updated
 from upsnet.model.upsnet.geometry import ANCHOR_STRIDES
 from upsnet.operators.boxes import anchor_shapes
 from upsnet.structures.categories import Categories
-from upsnet.weights.convert import resnet
+from upsnet.weights.convert.backbones import RESNET_RULES, depth_of
 from upsnet.weights.convert.classes import COCO, numbered
 from upsnet.weights.convert.names import THING_LAYERS, Rules, State, class_rows, layer_of, model_shapes, translate
 
 _COCO_SLOTS = 90  # besides the background: one for each category id, ten of them unused
 _RULES: Rules = [
-    *resnet.RULES,
+    *RESNET_RULES,
     (r"^backbone", "backbone.body"),
     (r"^fpn\.laterals\.(\d)", r"backbone.fpn.inner_blocks.\1.0"),
     (r"^fpn\.outputs\.(\d)", r"backbone.fpn.layer_blocks.\1.0"),
@@ -51,8 +51,9 @@ def is_mask_rcnn(state: Mapping[str, Tensor]) -> bool:
 
 
 def convert_mask_rcnn(state: Mapping[str, Tensor], source: str) -> tuple[State, Config, Categories]:
+    """Return the tensors under our names, with the config and the classes that they imply."""
     found = {
-        "model.backbone.depth": resnet.depth_of(state, "backbone.body.layer3."),
+        "model.backbone.depth": depth_of(state, "backbone.body.layer3."),
         "model.fpn.global_context": False,
         "model.inclusive_boxes": True,
     }
@@ -81,7 +82,7 @@ def convert_mask_rcnn(state: Mapping[str, Tensor], source: str) -> tuple[State, 
 
 
 def _anchor_shift(config: Config) -> Tensor:
-    """[4A] deltas that move our anchors onto torchvision's. Anchors grow with the stride, so all levels agree."""
+    """Return the [4A] deltas that move our anchors onto torchvision's. They are the same on all levels."""
     rpn = config.model.rpn
     sides = anchor_shapes(rpn.anchor_sizes, rpn.anchor_ratios)[0]
     return torch.cat([-ANCHOR_STRIDES[0] / 2 / sides, torch.zeros_like(sides)], dim=1).flatten()

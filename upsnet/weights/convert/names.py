@@ -26,7 +26,7 @@ def layer_of(name: str) -> str:
 
 
 def class_rows(layer: str, classes: Sequence[int]) -> list[int]:
-    """The rows of one of our per-class layers that serve these classes, after the background's if it has one."""
+    """Return the rows of a per-class layer that serve these classes, after the background's if it has one."""
     background, each = int(layer == "box_head.scores"), THING_LAYERS.get(layer, 1)
     return [*range(background), *(background + index * each + row for index in classes for row in range(each))]
 
@@ -61,7 +61,7 @@ def listing(names: Sequence[str]) -> str:
 
 
 def translate(state: Mapping[str, Tensor], wanted: Shapes, rules: Rules, problem: str, remedy: str) -> State:
-    """The tensors of `state` under our names. `rules` turn each wanted name into the other project's, in order."""
+    """Return the tensors of `state` under our names. `rules` turn each wanted name into the other project's."""
     ours = {renamed(name, rules): name for name in wanted}
     shapes = {}
     for theirs, name in ours.items():
