@@ -1,4 +1,4 @@
-# For your own data, a CPU and minutes. docs/recipes.md has the measurements behind it.
+# For your own data, a CPU and minutes. docs/recipes.md gives its scores and the reasons for its choices.
 format_version: 2
 data:
   sizes: auto

@@ -1,4 +1,4 @@
-# A full UPSNet, sized for a few hundred images and a CPU. docs/recipes.md has the measurements behind it.
+# A full UPSNet, sized for a few hundred images and a CPU.
 format_version: 2
 data:
   sizes: auto

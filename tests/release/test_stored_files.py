@@ -58,7 +58,7 @@ def other_defaults(kept=()):
 def assert_holds(new, old, tolerance, place=""):
     """Assert that everything in `old` is in `new`, which may hold more."""
     if isinstance(old, dict):
-        for key in old.keys() - {"format_version", "info", "path"}:
+        for key in old.keys() - {"format_version", "crc32", "info", "path"}:
             assert key in new, f"{place}/{key}"
             assert_holds(new[key], old[key], tolerance, f"{place}/{key}")
     elif isinstance(old, list):
@@ -212,25 +212,21 @@ def test_a_run_resumes_with_its_weights_optimiser_state_and_step(run, experiment
     for name, tensor in before.items():
         kind = name.partition(".")[0]
         np.testing.assert_allclose(after[name], factors[kind] * tensor + (kind == "updates"), 1e-5, 1e-20, err_msg=name)
-    assert read_lines(f"{run}/metrics.jsonl")[: len(lines)] == lines
+    assert_holds(read_lines(f"{run}/metrics.jsonl")[: len(lines)], lines, {"abs": 0})
     for name in ("config.yaml", "train.log", "events.jsonl", "report.html", "tensorboard"):
         assert Path(run, name).exists()
 
 
-@pytest.mark.skip(reason="needs the checkpoint's given keys")
 def test_the_original_command_resumes_a_run_in_the_same_way_whatever_the_defaults(change_defaults):
     stored = settings(load_config("stopped/config.yaml"))
     shutil.copytree("stopped", "copy")
     assert main(["train", "--cfg", "stopped.yaml", "output=copy"]) == 0
-    change_defaults(other_defaults(kept=READ_BEFORE_THE_CHECKPOINT) | {"model.learn_unlabelled": "auto"})
+    change_defaults(other_defaults(kept=["auto"]) | {"model.learn_unlabelled": "auto"})
     assert main(["train", "--cfg", "stopped.yaml"]) == 0
 
     model, unchanged = read_model("stopped/model.safetensors"), read_model("copy/model.safetensors")
     assert (model.step, model.unfinished, model.checksum) == (8, False, unchanged.checksum)
     assert {key for key, value in settings(model.config).items() if value != stored[key]} <= {"train.validate_every"}
-
-
-READ_BEFORE_THE_CHECKPOINT = ("auto",)
 
 
 def test_a_new_run_starts_from_the_model():

@@ -49,8 +49,8 @@ def _checkpoint_with_named_metrics(run: Record) -> Record:
 
 
 def _checkpoint_with_given_keys(run: Record) -> Record:
-    """Version 2 did not say which keys the user had set, and identified its data by hashes that have changed since."""
-    return run | {"given": keys_set_under_0_2(run["config"])}
+    """Version 2 did not say which keys the user had set, and the hashes of its data cannot be compared with ours."""
+    return run | {"given": keys_set_under_0_2(run["config"]), "data": None}
 
 
 def _onnx_without_a_network(record: Record) -> Record:

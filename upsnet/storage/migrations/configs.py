@@ -85,7 +85,7 @@ def keys_set_under_0_2(tree: Record) -> list[str]:
         for name in section.split("."):
             stored = stored.get(name, {})
         changed += [f"{section}.{name}" for name, default in defaults.items() if stored.get(name, default) != default]
-    return sorted(set(changed) - {"test.smooth_outlines"})  # which training turned on by itself
+    return sorted(set(changed) - {"model.pixel_ranges", "test.smooth_outlines", "test.trained_scale"})  # were `auto`
 
 
 CONFIGS: list[Callable[[Record], Record]] = [_state_every_key]
