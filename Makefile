@@ -34,7 +34,7 @@ lint: all
 	$(PYTHON) -m mypy
 
 # WEIGHTS is a trained small_r18; without it, one is trained for a minute. DATA replaces its data in bench-export.
-bench: bench-operators bench-export bench-tiles  ## the figures of docs/operators.md, deployment.md and large-images.md
+bench: bench-operators bench-export bench-tiles  ## the figures of docs/performance.md
 
 bench-export: all
 	$(PYTHON) -m pip install --quiet --no-build-isolation --editable '.[onnx]'

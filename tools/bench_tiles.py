@@ -38,8 +38,8 @@ from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_validation
 from upsnet.data.scenes import write_scenes
 from upsnet.data.split import Split
-from upsnet.evaluation.metrics import mean_percent
-from upsnet.evaluation.panoptic_quality import PQStat, tally
+from upsnet.evaluation.metrics import mean_pq
+from upsnet.evaluation.panoptic_quality import PQStat, pq_stat
 from upsnet.inference.loading import build_predictor
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.io.resizing import resize, resize_ids
@@ -82,9 +82,8 @@ def under(predictor: Predictor, **settings: object) -> Predictor:
 
 def quality(pairs: Iterable[tuple[Labelled, Segmentation]], categories: Categories) -> list[float]:
     """PQ over all classes, things and stuff."""
-    tallies = (tally(truth, as_prediction(truth.image, found, categories)) for truth, found in pairs)
-    pq, stuff = sum(tallies, PQStat.empty(len(categories))).qualities()["pq"], categories.num_stuff
-    return [mean_percent(part) or 0 for part in (pq, pq[stuff:], pq[:stuff])]
+    stats = (pq_stat(truth, as_prediction(truth.image, found, categories)) for truth, found in pairs)
+    return [part or 0 for part in mean_pq(sum(stats, PQStat.empty(len(categories))), categories)]
 
 
 def row(*cells: object) -> None:

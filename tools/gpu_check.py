@@ -1,7 +1,7 @@
 """`make gpu-check`: the first day on a GPU machine, offline, ending in one table.
 
 It checks the kernels, compares a pass with the CPU's, trains `r50_coco` on every card with each installed engine, and
-then resumes, evaluates, predicts and measures the speed. The data is generated, and the backbone's weights are random.
+then resumes, evaluates and predicts. The data is generated, and the backbone's weights are random.
 `--device cpu` rehearses every stage with a narrow network on two CPU ranks.
 """
 
@@ -12,7 +12,6 @@ import math
 import os
 import re
 import shlex
-import shutil
 import signal
 import statistics
 import subprocess
@@ -34,8 +33,7 @@ from upsnet.data.scenes import write_scenes
 
 ROOT = Path(__file__).resolve().parents[1]
 UPSNET = [sys.executable, "-m", "upsnet"]
-STEPS, MORE_STEPS, VAL_IMAGES, TIMED_IMAGES = 20, 4, 4, 200
-RELEASE = "bf52784"  # 0.1, which the speed is compared with
+STEPS, MORE_STEPS, VAL_IMAGES = 20, 4, 4
 SIDE = 1024  # of the square scenes, which then have as many pixels as COCO's largest, 800x1333
 NARROW_SIDE, NARROW_WIDTH = 64, 8
 NARROW = [
@@ -116,7 +114,6 @@ class Check:
             Stage(f"resume with {engines[-1]} in float16", partial(self.resume, engines[-1], "float16"), first),
             Stage("resume with torch in bfloat16", partial(self.resume, "torch", "bfloat16"), first),
             Stage("resume compiled", self.compiled, first),
-            Stage("speed", self.speed, "generate data and weights"),
         ]
 
     def doctor(self) -> str:
@@ -185,24 +182,6 @@ class Check:
         if (count := sum(bool(each["segments_info"]) for each in annotations)) != VAL_IMAGES:
             raise StageFailed(f"{count} of {VAL_IMAGES} images have segments")
         return f"{count} images"
-
-    def speed(self) -> str:
-        """The ratios are shown and not judged. A copy without git's history, and the rehearsal, race themselves."""
-        has_release = (
-            not self.rehearsal
-            and shutil.which("git")
-            and not subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT).returncode
-        )
-        options = ["--baseline", RELEASE if has_release else str(ROOT), "--mask-rcnn", *["--steps=2"] * self.rehearsal]
-        if not self.rehearsal:  # enough images that start-up is not all that is timed
-            write_scenes(self.folder / "more", train=32, val=TIMED_IMAGES, size=SIDE)
-        settings = [*self.settings, *([] if self.rehearsal else [f"data.root={self.folder / 'more'}"])]
-        script = [sys.executable, str(ROOT / "tools/bench_release.py")]
-        output = replace(self, timeout=3 * self.timeout)._run([*script, *options, *settings])
-        print(output, flush=True)
-        step, mask_rcnn, evaluation = re.findall(r"\| ([0-9.]+) \|$", output, re.MULTILINE)
-        against = f"step {step} and evaluation {evaluation} of {RELEASE}'s" if has_release else f"no {RELEASE} to race"
-        return f"{against}; step {mask_rcnn} of Mask R-CNN's"
 
     def _train(self, engine: str, run: str, steps: int, *settings: str) -> tuple[str, list[float]]:
         """Train the run up to `steps`. Returns a note on speed and memory, and the loss of each step."""
