@@ -4,8 +4,7 @@ import pytest
 from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 
-from upsnet.inference.outlines import signed_area, trace
-from upsnet.inference.rings import as_ring, joined
+from upsnet.inference.outlines import as_ring, joined, signed_area, trace
 from upsnet.structures.measures import centroid, perimeter
 
 

@@ -4,14 +4,12 @@ While the model runs on one image, a second thread reads the next, and a third w
 """
 
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from threading import Event
-from typing import Generic, Self, TypeVar
 
 import numpy as np
 
@@ -32,8 +30,6 @@ from upsnet.visualization.drawing import Style
 log = logging.getLogger(__name__)
 
 LARGE_PIXELS = 1 << 24  # an image with more is never held beside another such
-
-T = TypeVar("T")
 
 
 def predict_files(
@@ -65,13 +61,16 @@ def predict_files(
                 for writer in writers:
                     writer.add(entry)
 
-        with panoptic, _Background[None]() as background, closing(_predictions(predictor, inputs)) as predictions:
+        with panoptic, ThreadPoolExecutor(1) as thread, closing(_predictions(predictor, inputs)) as predictions:
+            writing = thread.submit(lambda: None)
             for frame, held in predictions:
                 is_large = held[0].ids.size > LARGE_PIXELS
-                background.start(partial(write, frame, held))
-                if is_large:
-                    background.wait()
-                _check_stop(stop, output)
+                writing.result()  # so that no predictions queue up, and none is written after a failure
+                writing = thread.submit(write, frame, held)
+                if is_large or stop.is_set():
+                    writing.result()
+                    _check_stop(stop, output)
+            writing.result()
         if panoptic.added:
             for writer in writers:
                 earlier = writer.earlier(panoptic.earlier())
@@ -91,11 +90,11 @@ def _predictions(predictor: Predictor, inputs: Inputs) -> Generator[tuple[Frame,
     Each comes in a list of one, so that whoever pops it has the only reference, and can free its pixels.
     """
     images = [item for item in inputs.media if not item.is_video]
-    with progress(len(images), "Segmenting", visible=bool(images)) as bar, _Background[np.ndarray | None]() as reader:
+    with progress(len(images), "Segmenting", visible=bool(images)) as bar, ThreadPoolExecutor(1) as thread:
+        reading = None
         for item, following in zip_longest(images, images[1:]):
-            pixels = reader.wait()
-            if following:
-                reader.start(partial(_read_ahead, following.path))
+            pixels = reading.result() if reading else None
+            reading = thread.submit(_read_ahead, following.path) if following else None
             with inputs.reporting(), _naming(item):
                 held = [predictor.predict(read_pixels(item.path) if pixels is None else pixels, item.path)]
                 del pixels
@@ -137,31 +136,3 @@ def _naming(item: Input) -> Iterator[None]:
         if is_out_of_memory(error):
             error.add_note(f"It ran out on {item.path}.")
         raise
-
-
-class _Background(Generic[T]):
-    """A thread with no queue, so that memory is bounded and no task starts after one has failed."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "upsnet")
-        self._task: Future[T] | None = None
-
-    def start(self, task: Callable[[], T]) -> None:
-        """Wait for the last task, and start this one."""
-        self.wait()
-        self._task = self._thread.submit(task)
-
-    def wait(self) -> T | None:
-        """Return the last task's result, once, or raise what it raised."""
-        task, self._task = self._task, None
-        return task.result() if task else None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self._thread.shutdown()
-        if failure is None:
-            self.wait()
-        elif self._task and (error := self._task.exception()):
-            log.debug("The last task failed too: %s", error)  # the first error is the one to report

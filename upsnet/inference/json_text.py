@@ -10,7 +10,7 @@ ROWS_AT_A_TIME = 10_000
 
 
 def json_pieces(value: Any) -> Iterator[str]:
-    """The text that `json.dumps` would give, where arrays and iterators stand for lists. Real lists hold neither."""
+    """Yield the text that `json.dumps` would give. Arrays and iterators stand for lists; real lists hold neither."""
     if isinstance(value, np.ndarray):
         yield "["
         for start in range(0, len(value), ROWS_AT_A_TIME):

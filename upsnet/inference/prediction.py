@@ -100,12 +100,12 @@ class Prediction:
         labels: bool = True,
         legend: bool = False,
     ) -> np.ndarray:
-        """The image with its segments tinted, outlined and named: uint8 [H, W, 3], RGB. `hide` names classes."""
+        """Return the image with its segments tinted, outlined and named: uint8 [H, W, 3], RGB. `hide` names classes."""
         style = Style(opacity, outlines_only, hide, labels, legend)
         return draw(self.image, self.ids, self.classes, self.categories, self.scores, style)
 
     def to_json(self, shapes: Literal["polygons", "rle"] | None = "polygons") -> str:
-        """The image's size and its segments as JSON text, each with its `polygons`, its COCO `rle`, or neither."""
+        """Return the image's size and its segments as JSON, each with its `polygons`, its COCO `rle`, or neither."""
         if shapes not in ("polygons", "rle", None):
             raise InputError(f"`shapes` cannot be {shapes!r:.40}. Give 'polygons', 'rle' or None.")
 
@@ -145,7 +145,7 @@ class Prediction:
         return trace(self._crop(segment), segment.box[:2])
 
     def _repr_png_(self) -> bytes:
-        """The picture that a notebook shows."""
+        """Return the picture that a notebook shows."""
         image = resized(self.image, min(NOTEBOOK_SIDE, max(self.ids.shape)))
         return encode(draw(image, resized_ids(self.ids, image), self.classes, self.categories, self.scores), ".png")
 

@@ -23,13 +23,13 @@ class Georeference:
     epsg: int | None  # the code of the coordinate system, if it has one
 
     def to_map(self, points: np.ndarray) -> np.ndarray:
-        """The map coordinates of [N, 2] points."""
+        """Return the map coordinates of [N, 2] points."""
         matrix = np.array(self.transform)
         return points @ matrix[:, :2].T + matrix[:, 2]
 
 
 def read_georeference(path: Path) -> Georeference | None:
-    """The georeference of a GeoTIFF, or None for any other image. One that cannot be used is named in the log."""
+    """Return a GeoTIFF's georeference, or None for any other image. One that cannot be used is named in the log."""
     if path.suffix.lower() not in (".tif", ".tiff"):
         return None
     with path.open("rb") as file:

@@ -155,7 +155,7 @@ class _Page:
 
 
 def _innermost(ids: np.ndarray, segment: Measure) -> tuple[int, int]:
-    """The (x, y) farthest from a segment's edge; among equals, the middle one."""
+    """Return the (x, y) farthest from a segment's edge; among equals, the middle one."""
     x1, y1, x2, y2 = segment.box
     step = -(-max(x2 - x1, y2 - y1) // _SEARCH_SIDE)
     mask = np.pad(ids[y1:y2:step, x1:x2:step] == segment.id, 1)
@@ -170,5 +170,5 @@ def _object_boxes(captions: list[Caption]) -> np.ndarray:
 
 
 def _overlaps(boxes: np.ndarray, box: PixelBox) -> np.ndarray:
-    """The area that each of [N, 4] boxes shares with another."""
+    """Return the area that each of [N, 4] boxes shares with another."""
     return (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(min=0).prod(1)

@@ -32,7 +32,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # multiples of it, modulo 1, stay far apart
 
 @lru_cache(maxsize=8)
 def class_colors(categories: Categories) -> tuple[Color, ...]:
-    """The colour of each class."""
+    """Return the colour of each class."""
     spare = [color for color in itertools.product(range(30, 256, 25), repeat=3) if max(color) - min(color) >= 75]
     candidates = [*(tuple(bytes.fromhex(code)) for code in _CODES), *spare]
     places, clearance = _perceived(candidates), np.full(len(candidates), np.inf)
@@ -49,7 +49,7 @@ def class_colors(categories: Categories) -> tuple[Color, ...]:
 
 
 def shade(color: Color, number: int) -> Color:
-    """The colour of a class, varied a little for its `number`th object."""
+    """Return the colour of a class, varied a little for its `number`th object."""
     hue, saturation, value = colorsys.rgb_to_hsv(*(part / 255 for part in color))
     turn, dim = number * _GOLDEN % 1 - 0.5, number * math.sqrt(2) % 1
     varied = colorsys.hsv_to_rgb((hue + 0.03 * turn) % 1, saturation, value * (1 - 0.16 * dim))
@@ -58,7 +58,7 @@ def shade(color: Color, number: int) -> Color:
 
 
 def _wishes(category: Category) -> list[int]:
-    """Positions in `_CODES`, in the order in which a class would like them."""
+    """Return positions in `_CODES`, in the order in which a class would like them."""
     own = _THING_COLORS if category.isthing else _STUFF_COLORS
     is_plant = bool(_PLANTS.search(category.name))
 
@@ -70,7 +70,7 @@ def _wishes(category: Category) -> list[int]:
 
 
 def _perceived(colors: Sequence[Sequence[int]]) -> np.ndarray:
-    """[N, 3]: CIELAB with its chroma compressed as in DIN 99, or else two strong pinks would count as far apart."""
+    """Convert to [N, 3] CIELAB, with chroma compressed as in DIN 99 so that two strong pinks count as near."""
     lab = cv2.cvtColor(np.array([colors], np.float32) / 255, cv2.COLOR_RGB2Lab)[0].astype(float)
     chroma = 0.045 * np.hypot(lab[:, 1:2], lab[:, 2:]) + 1e-9
     lab[:, 1:] *= np.log1p(chroma) / chroma

@@ -36,7 +36,7 @@ class Style:
             raise InputError(f"The opacity cannot be {self.opacity}. Give a number from 0 to 1, such as 0.45.")
 
     def shown(self, categories: Categories) -> np.ndarray:
-        """bool [C]: which classes are drawn. `background` never is."""
+        """Return bool [C]: which classes are drawn. `background` never is."""
         names, hidden = [c.name for c in categories], set[str]()
         for text in [self.hide] if isinstance(self.hide, str) else map(str, self.hide):
             hidden |= {text} if text in names else {name.strip() for name in text.split(",")}
@@ -83,14 +83,14 @@ def draw(
 
 
 def resized(image: np.ndarray, side: int) -> np.ndarray:
-    """A uint8 RGB image with its longer side at `side`."""
+    """Resize a uint8 RGB image so that its longer side has `side` pixels."""
     factor = side / max(image.shape[:2])
     size = [max(1, round(length * factor)) for length in image.shape[1::-1]]
     return cv2.resize(image, size, interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_CUBIC)
 
 
 def resized_ids(ids: np.ndarray, image: np.ndarray) -> np.ndarray:
-    """An id map at the size of an image. Drawing after resizing keeps lines and letters sharp."""
+    """Resize an id map to the size of an image. Drawing after resizing keeps lines and letters sharp."""
     return cv2.resize(ids.astype(np.int32, copy=False), image.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
 
 
@@ -131,7 +131,7 @@ def paint(
 
 
 def encode(overlay: np.ndarray, suffix: str) -> bytes:
-    """A uint8 RGB picture as a JPEG or PNG file. The array is spoilt, which saves a copy of it."""
+    """Encode a uint8 RGB picture as a JPEG or PNG file. The array is spoilt, which saves a copy of it."""
     full_color = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]  # keeps thin lines sharp
     settings = [] if suffix == ".png" else [cv2.IMWRITE_JPEG_QUALITY, 92, *full_color]
     for band in np.array_split(overlay, -(-overlay[..., 0].size // _BAND_PIXELS)):
@@ -143,14 +143,14 @@ def encode(overlay: np.ndarray, suffix: str) -> bytes:
 
 
 def _tinted(photo: np.ndarray, fill: np.ndarray, opacity: float) -> np.ndarray:
-    """The photo under a fill. Its colours fade faster than its detail, so that one class looks alike everywhere."""
+    """Tint a photo with a fill. Its colours fade faster than its detail, so that a class looks alike everywhere."""
     grey = cv2.cvtColor(cv2.cvtColor(photo, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
     muted = cv2.addWeighted(photo, 1 - math.sqrt(opacity), grey, math.sqrt(opacity), 0)
     return cv2.addWeighted(muted, 1 - opacity, cv2.cvtColor(fill, cv2.COLOR_RGBA2RGB), opacity, 0)
 
 
 def _line_cover(ids: np.ndarray, width: float) -> np.ndarray:
-    """uint8 [H, W]: how much of each pixel a smoothed line covers that reaches `width` to each side of all borders."""
+    """Return uint8 [H, W]: how much of each pixel lies under smooth lines that reach `width` from each border."""
     across, down = ids[:, 1:] != ids[:, :-1], ids[1:] != ids[:-1]
     inner = np.ones(ids.shape, bool)
     for side, differs in ((inner[:, 1:], across), (inner[:, :-1], across), (inner[1:], down), (inner[:-1], down)):
@@ -161,6 +161,6 @@ def _line_cover(ids: np.ndarray, width: float) -> np.ndarray:
 
 
 def _line_width(scale: float, objects: list[Measure]) -> float:
-    """Lines grow with the image, but never so far that they would fill a typical object."""
+    """Return the lines' width in pixels. It grows with the image, but never fills a typical object."""
     typical_side = math.sqrt(np.median([segment.area for segment in objects])) if objects else math.inf
     return max(1.2, min(_USUAL_LINE * scale, typical_side / 10))

@@ -61,8 +61,8 @@ class FormatFolder:
         ):
             file.writelines([text] if isinstance(text, str) else text)
 
-    def write_json(self, name: str, content: Record) -> None:
-        """Write what `json_pieces` takes."""
+    def write_json(self, name: str, content: object) -> None:
+        """Write JSON, in which arrays and iterators stand for lists, so that those are never held whole."""
         self.write_text(name, chain(json_pieces(content), "\n"))
 
     def add_image(self, result: Result, subfolder: str = "", *, for_browser: bool = False) -> str:
@@ -101,7 +101,7 @@ class FormatWriter:
         self._write, self._folder = find_writer(name), FormatFolder(output.scratch / name)
         self._results = Results(self._fetch, output.root, categories, provenance, tolerance)
         self._entries: list[Entry] = []
-        self._thread, self._task = ThreadPoolExecutor(1, "upsnet"), Future[None]()
+        self._thread, self._task = ThreadPoolExecutor(1), Future[None]()
         self._its_turn, self._our_turn = Semaphore(0), Semaphore(0)
         self._is_complete = self._is_cancelled = False
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from upsnet.console import printable
 from upsnet.data.formats.brush import encode_brush
-from upsnet.inference.coco_format import Record, json_list
+from upsnet.inference.coco_format import Record
 from upsnet.inference.prediction import Segment
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Result, Results
@@ -16,18 +16,17 @@ IMAGE_TAG, LABEL_TAG = "image", "label"
 
 def write(results: Results, folder: FormatFolder) -> None:
     """Write `tasks.json` to import, `config.xml` for the project's interface, and `images/`."""
-    with folder.writing("tasks.json") as path, json_list(path) as append:
-        for result in results:
-            file_name = folder.add_image(result, "images", for_browser=True)
-            prediction: Record = {
-                "model_version": f"upsnet {results.provenance.checksum}",
-                "result": (_region(result, segment) for segment in result.segments),
-            }
-            if scores := [segment.score for segment in result.segments if segment.isthing]:
-                prediction["score"] = round(sum(scores) / len(scores), 4)  # for sorting the doubtful tasks first
-            data = {"image": f"/data/local-files/?d=images/{quote(file_name)}"}
-            append({"data": data, "predictions": iter([prediction])})
+    folder.write_json("tasks.json", (_task(result, folder, results.provenance.checksum) for result in results))
     folder.write_text("config.xml", _interface(results.categories))
+
+
+def _task(result: Result, folder: FormatFolder, checksum: str) -> Record:
+    file_name = folder.add_image(result, "images", for_browser=True)
+    regions = (_region(result, segment) for segment in result.segments)
+    prediction: Record = {"model_version": f"upsnet {checksum}", "result": regions}
+    if scores := [segment.score for segment in result.segments if segment.isthing]:
+        prediction["score"] = round(sum(scores) / len(scores), 4)  # for sorting the doubtful tasks first
+    return {"data": {"image": f"/data/local-files/?d=images/{quote(file_name)}"}, "predictions": iter([prediction])}
 
 
 def _region(result: Result, segment: Segment) -> Record:

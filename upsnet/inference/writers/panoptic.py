@@ -8,13 +8,11 @@ import json
 import logging
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
-
-import numpy as np
 
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import (
@@ -30,20 +28,20 @@ from upsnet.inference.inputs import Frame, Input
 from upsnet.inference.json_text import json_pieces
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.provenance import Provenance
+from upsnet.inference.writers.overlays import PICTURE, VIDEO, OverlayWriter
 from upsnet.inference.writers.results import Entry
 from upsnet.io.georeference import read_georeference
 from upsnet.io.images import encode_ids
-from upsnet.io.video import write_video
 from upsnet.storage.integrity import file_checksum
 from upsnet.storage.migrations import migrate
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
 from upsnet.structures.categories import Categories
-from upsnet.visualization.drawing import Style, draw, encode
+from upsnet.visualization.drawing import Style
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 30.0  # of the list, so that a kill loses little
-_ID_MAP, _OVERLAY, _VIDEO = f"{PANOPTIC_FOLDER}/{{}}.png", f"{OVERLAY_FOLDER}/{{}}.jpg", f"{OVERLAY_FOLDER}/{{}}.mp4"
+_ID_MAP = f"{PANOPTIC_FOLDER}/{{}}.png"
 
 
 class _Group(NamedTuple):
@@ -69,31 +67,34 @@ class PanopticWriter:
             raise InputError(f"{folder.root} holds the results of an evaluation. Choose another output folder.")
         folder.check([PANOPTIC_JSON], subfolders=[PANOPTIC_FOLDER, OVERLAY_FOLDER])
         folder.reserve(Path(PREDICTIONS_MARK).stem, _ID_MAP)  # the labels of that name would replace a format's mark
-        self._folder, self._provenance, self._style, self._skipped = folder, provenance, style, skipped
+        self._folder, self._provenance, self._skipped = folder, provenance, skipped
         self.added: dict[str, Entry] = {}
         self._latest = _Group(info_record(provenance.as_record()), category_records(categories), self.added)
         self._groups = _read_groups(folder)
         self._displaced: list[str] = []  # other inputs, whose results of the same name were replaced
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
-        self._video: tuple[Input, str, Callable[[int, np.ndarray], None] | None] | None = None
-        self._video_file = ExitStack()
+        self._overlays, self._stems = OverlayWriter(folder, style), dict[Input, str]()
 
     def add(self, frame: Frame, prediction: Prediction) -> Entry:
         """Write the files of an image or a video's frame, and list them. The overlay is drawn on `prediction.image`."""
+        item, reserve = frame.input, self._folder.reserve
         if not self.added and self._of_other_models():
             self._save(complete=False)  # so that no kill leaves our id maps listed as the other model's results
-        name, details, files = (self._draw_image if frame.number is None else self._draw_frame)(frame, prediction)
-        ids, segments = prediction.ids, json.dumps([*map(segment_record, prediction.segments)])
-        del prediction  # the image makes room for encoding the ids
-        png = files[_ID_MAP.format(name)] = encode_ids(ids)
-        with ExitStack() as stack:  # neither file is replaced until both are written
-            for file, content in files.items():
-                stack.enter_context(self._folder.writing(file)).write_bytes(content)
-        if frame.number is None and not self._style:
-            self._folder.remove(_OVERLAY.format(name))  # it shows the result that was just replaced
-
-        image = {"file_name": str(frame.input.path), "path": frame.input.location, **details}
-        image |= {"height": ids.shape[0], "width": ids.shape[1]}
+        image: Record = {"file_name": str(item.path), "path": item.location}
+        if frame.number is None:
+            name = stem = reserve(item.stem, _ID_MAP, PICTURE)
+            if georeference := read_georeference(item.path):
+                image["georeference"] = asdict(georeference)
+        else:
+            stem = self._stems[item] = self._stems.get(item) or reserve(item.stem, VIDEO)
+            name, image["frame"] = reserve(f"{stem}_{frame.number:06d}", _ID_MAP), frame.number
+        with ExitStack() as files:  # neither file is replaced until both are written
+            if overlay := self._overlays.add(stem, frame, prediction, files):
+                image["overlay"] = PurePosixPath(overlay).name
+            ids, segments = prediction.ids, json.dumps([*map(segment_record, prediction.segments)])
+            del prediction  # the image makes room for encoding the ids
+            files.enter_context(self._folder.writing(_ID_MAP.format(name))).write_bytes(png := encode_ids(ids))
+        image["height"], image["width"] = ids.shape
         entry = self.added[name] = Entry(name, image, zlib.crc32(png), segments)
         for group in self._groups:
             if (old := group.entries.pop(name, None)) and old.path and old.source != entry.source:
@@ -117,7 +118,7 @@ class PanopticWriter:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         # On a full disk this fails too, and the first error is the one to report.
-        with suppress(*[OSError] if failure else []), self._video_file:
+        with suppress(*[OSError] if failure else []), self._overlays:
             if self.added:
                 self._save(complete=failure is None)
         if self._displaced:
@@ -133,33 +134,6 @@ class PanopticWriter:
                 *(self._folder.root, others, PANOPTIC_JSON),
             )
 
-    def _draw_image(self, frame: Frame, prediction: Prediction) -> tuple[str, Record, dict[str, bytes]]:
-        """Return an image's name, its further keys in `images`, and its overlay by file name."""
-        name, details, files = self._folder.reserve(frame.input.stem, _ID_MAP, _OVERLAY), Record(), {}
-        if self._style:
-            details["overlay"] = f"{name}.jpg"
-            files[_OVERLAY.format(name)] = encode(_overlay(prediction, self._style, steady=False), ".jpg")
-        if georeference := read_georeference(frame.input.path):
-            details["georeference"] = asdict(georeference)
-        return name, details, files
-
-    def _draw_frame(self, frame: Frame, prediction: Prediction) -> tuple[str, Record, dict[str, bytes]]:
-        """As `_draw_image`, but the overlay goes straight into the video, which its first frame opens."""
-        if self._video is None or self._video[0] != frame.input:
-            self._video_file.close()
-            stem, append = self._folder.reserve(frame.input.stem, _VIDEO), None
-            self._folder.remove(file := _VIDEO.format(stem))  # it may be a hard link of a copy
-            if self._style:
-                self._video_file.callback(self._folder.seal, [file])
-                path = self._folder.claim(file)
-                append = self._video_file.enter_context(write_video(path, frame.rate, prediction.ids.shape))
-            self._video = frame.input, stem, append
-        (_, stem, append), details = self._video, Record(frame=frame.number)
-        if append and self._style:
-            details["overlay"] = f"{stem}.mp4"
-            append(frame.number or 0, _overlay(prediction, self._style, steady=True))
-        return self._folder.reserve(f"{stem}_{frame.number:06d}", _ID_MAP), details, {}
-
     def _of_other_models(self) -> int:
         return sum(len(group.entries) for group in self._groups if not self._provenance.made(group.info))
 
@@ -171,12 +145,6 @@ class PanopticWriter:
         content |= {"skipped": [*map(str, self._skipped)], "earlier": (_as_coco(*each) for each in rest if each[1])}
         with self._folder.writing(PANOPTIC_JSON) as partial, partial.open("w", encoding="utf-8") as file:
             file.writelines(itertools.chain(json_pieces(content), "\n"))
-
-
-def _overlay(found: Prediction, style: Style, steady: bool) -> np.ndarray:
-    return draw(
-        found.image, found.ids, found.classes, found.categories, found.scores, style, steady=steady, in_place=True
-    )
 
 
 def _as_coco(group: _Group, entries: Iterable[Entry]) -> Record:

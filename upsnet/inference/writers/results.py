@@ -12,10 +12,9 @@ import numpy as np
 from upsnet.data.classes import BACKGROUND
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record, category_records
-from upsnet.inference.outlines import Polygon, trace
+from upsnet.inference.outlines import Polygon, as_ring, trace
 from upsnet.inference.prediction import Segment
 from upsnet.inference.provenance import Provenance
-from upsnet.inference.rings import as_ring
 from upsnet.io.georeference import Georeference
 from upsnet.io.images import read_ids
 from upsnet.storage.integrity import file_checksum

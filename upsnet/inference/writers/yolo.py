@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import yaml
 
 from upsnet.inference.json_text import ROWS_AT_A_TIME
-from upsnet.inference.rings import joined
+from upsnet.inference.outlines import joined
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Result, Results
 
