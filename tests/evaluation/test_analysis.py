@@ -4,11 +4,9 @@ from PIL import Image
 
 from tests.evaluation.helpers import Copyist, category, evaluate, read_json, segments, validation, write_split
 from tests.report.test_page import Page
-from upsnet.commands.evaluate import print_scores
 from upsnet.config import ModelConfig
 from upsnet.data.split import Split
 from upsnet.evaluation.analysis import image_sums, paired_intervals
-from upsnet.evaluation.metrics import summary
 from upsnet.report.page import update_reports
 
 CATEGORIES = [category(0, "road", 0), category(5, "car", 1), category(9, "dog", 1)]
@@ -81,25 +79,6 @@ def test_crops_show_the_planted_errors(planted):
     assert (
         differs[70:78, :20].mean() > 0.5 > 0.05 > differs[120:].mean()
     )  # the small car lies at the window's left edge
-
-
-def test_with_only_a_background_for_stuff_things_lead(tmp_path, capsys):
-    class Blind(Copyist):
-        def _spoil(self, ids, classes, random):
-            return np.ones_like(ids), [0]
-
-    ids = np.pad(np.ones((4, 4), int), 8)
-    write_split(tmp_path / "data", "val", [category(1, "cell", 1)], [(ids, segments(1))])
-    split = validation(tmp_path / "data", val_split="val")
-    metrics = evaluate(Blind(split, sloppy=True), split, tmp_path / "eval")
-    assert metrics["pq"] == 48
-    assert Page(update_reports(tmp_path / "eval").read_text()).text.partition("percent.")[2].split()[:2] == [
-        "PQ",
-        "things0.00",
-    ]
-    assert summary(metrics).startswith("Things PQ 0.00")
-    print_scores(metrics)
-    assert "lost on things: missed 100.0" in capsys.readouterr().out
 
 
 def test_the_bootstrap_agrees_with_the_standard_error_of_paired_differences():

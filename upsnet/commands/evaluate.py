@@ -54,6 +54,8 @@ def print_scores(metrics: dict[str, Any]) -> None:
     for name, row in group_rows(metrics).items():
         table.add_row(name, *(percent(row[key]) for key in COLUMNS), style="bold" if row["leads"] else None)
     console.print(table)
+    if any(row["made_up"] for row in class_rows(metrics).values()):
+        console.print("The background stands for unlabelled pixels, and is not in the means.", soft_wrap=True)
     name, lost = next((name, row["lost"]) for name, row in group_rows(metrics).items() if row["leads"])
     if lost:
         causes = ", ".join(f"{CAUSES[cause]} {points:.1f}" for cause, points in lost.items())

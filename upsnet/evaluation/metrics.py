@@ -19,6 +19,7 @@ from upsnet.visualization.colors import class_colors
 
 AREAS = ("labelled_area", "predicted_area", "predicted_on_unlabelled")  # the rows of `class_areas`
 COLUMNS = {"pq": "PQ", "sq": "SQ", "rq": "RQ", "iou": "IoU", "box_ap": "box AP", "mask_ap": "mask AP"}  # of a table
+_MADE_UP = ("background", False, (60, 60, 60))  # the name, `isthing` and colour that `data.classes` gives it
 
 
 class Means(NamedTuple):
@@ -66,10 +67,21 @@ def mean_percent(fractions: np.ndarray) -> float | None:
     return round(100 * float(known.mean()), 4) if known.size else None
 
 
+def is_made_up(categories: Categories) -> np.ndarray:
+    """Return bool [C], which marks the background that is added to take unlabelled pixels.
+
+    A class of that name in the user's own labels is not marked.
+    """
+    return np.array([(c.name, c.isthing, c.color) == _MADE_UP for c in categories])
+
+
 def group_means(fractions: np.ndarray, categories: Categories) -> Means:
-    """Average a figure that each class has, [C], over the groups of classes."""
-    stuff = categories.num_stuff
-    return Means(mean_percent(fractions), mean_percent(fractions[stuff:]), mean_percent(fractions[:stuff]))
+    """Average a figure that each class has, [C], over the user's classes.
+
+    A made-up background is most of each image and easy, so it would lift the mean of a model that finds nothing.
+    """
+    own, stuff = np.where(is_made_up(categories), np.nan, fractions), categories.num_stuff
+    return Means(mean_percent(own), mean_percent(own[stuff:]), mean_percent(own[:stuff]))
 
 
 def mean_pq(stat: PQStat, categories: Categories) -> Means:
@@ -130,11 +142,12 @@ class Totals:
 
     def _per_class(self, columns: dict[str, np.ndarray]) -> dict[str, Record]:
         names, weights = class_names(self._categories), self._stat.weights()
-        lost = (100 * self._lost / weights[:, None]).tolist()
+        lost, made_up = (100 * self._lost / weights[:, None]).tolist(), is_made_up(self._categories).tolist()
         return {
             names[n]: {
                 "id": category.id,
                 "isthing": category.isthing,
+                "made_up": made_up[n],
                 "color": list(class_colors(self._categories)[n]),
                 **{name: mean_percent(values[n : n + 1]) for name, values in columns.items()},
                 **{name: int(getattr(self._stat, name)[n]) for name in ("tp", "fp", "fn")},
@@ -150,11 +163,8 @@ def percent(value: float | None) -> str:
 
 
 def headline_key(metrics: Record) -> str:
-    """Return the figure to lead with: `pq`, or `pq_things` if the only stuff is the background.
-
-    The background is most of each image and easy, so it lifts the mean of a model that finds nothing.
-    """
-    stuff = [name for name, row in metrics["per_class"].items() if not row["isthing"]]
+    """Return the figure to lead with: `pq`, or `pq_things` if the only stuff is a background that the user labelled."""
+    stuff = [name for name, row in metrics["per_class"].items() if _kind(row) == "stuff"]
     return "pq_things" if stuff == ["background"] and metrics["pq_things"] is not None else "pq"
 
 
@@ -169,15 +179,16 @@ def summary(metrics: Record) -> str:
 
 def group_rows(metrics: Record) -> dict[str, Record]:
     """Return the means over things, stuff and all classes, with the keys of a class's row. One of them `leads`."""
+    groups = [("things", "_things", ["things"]), ("stuff", "_stuff", ["stuff"]), ("all", "", ["things", "stuff"])]
     return {
         name: {
             **{key: metrics[key + suffix] for key in ("pq", "sq", "rq")},
             "iou": metrics[f"miou{suffix}"],
             **{key: None if name == "stuff" else metrics[key] for key in ("box_ap", "mask_ap")},
-            "lost": _mean_lost([row for row in class_rows(metrics).values() if name in ("all", _kind(row))]),
+            "lost": _mean_lost([row for row in class_rows(metrics).values() if _kind(row) in kinds]),
             "leads": f"pq{suffix}" == headline_key(metrics),
         }
-        for name, suffix in (("things", "_things"), ("stuff", "_stuff"), ("all", ""))
+        for name, suffix, kinds in groups
     }
 
 
@@ -188,7 +199,7 @@ def class_rows(metrics: Record) -> dict[str, Record]:
 
 
 def _kind(row: Record) -> str:
-    return "things" if row["isthing"] else "stuff"
+    return "made up" if row["made_up"] else "things" if row["isthing"] else "stuff"
 
 
 def _mean_lost(rows: list[Record]) -> dict[str, float] | None:

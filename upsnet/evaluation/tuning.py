@@ -16,6 +16,7 @@ from upsnet.config import TestConfig
 from upsnet.config.tuning import TuneConfig
 from upsnet.data.labels import Labelled
 from upsnet.data.split import Split
+from upsnet.evaluation.metrics import is_made_up
 from upsnet.evaluation.panoptic_quality import Matching, PQStat, match_segments
 from upsnet.evaluation.ranks import Alone, Ranks, map_images
 from upsnet.inference.predictor import Predictor, as_prediction
@@ -118,9 +119,10 @@ def best_settings(trials: PQStat, categories: Categories, test: TestConfig, conf
     labelled = (trials.tp + trials.fn)[0, 0]  # [C]
     pq = np.nan_to_num(trials.qualities()["pq"])  # [T, L, C]
     weighted = pq * labelled / (labelled + PRIOR_MATCHES)  # the PQ of a rare class is mostly noise
+    counted = ~is_made_up(categories)  # the classes that PQ averages
     settings: Settings = {}
     if config.score_threshold and trials.tp[..., things].any():
-        matches, peak = trials.tp[:, 0, things], _best_threshold(weighted[:, 0].sum(1))  # [T, things]
+        matches, peak = trials.tp[:, 0, things], _best_threshold(weighted[:, 0, counted].sum(1))  # [T, things]
         trust = _trust(peak, matches.sum(1), COMMON_PRIOR_MATCHES)
         common, own = round(test.score_threshold + (peak - test.score_threshold) * trust, 2), {}
         for category, curve, counts in zip(categories.members[things], pq[:, 0, things].T, matches.T, strict=True):
@@ -131,7 +133,9 @@ def best_settings(trials: PQStat, categories: Categories, test: TestConfig, conf
         settings = {"test.score_threshold": common, "test.class_thresholds": own | test.class_thresholds}
     if config.stuff_area_limit and trials.tp[..., stuff].any():
         nearest = np.abs(np.array(THRESHOLDS) - settings.get("test.score_threshold", test.score_threshold)).argmin()
-        curve = np.pad(weighted[nearest, :, stuff].sum(1), 1, mode="edge")
+        # If the background is the only stuff, the limit cannot change PQ, and may as well suit the background.
+        judges = counted[stuff] | ~counted[stuff].any()
+        curve = np.pad((weighted[nearest, :, stuff] * judges).sum(1), 1, mode="edge")
         smoothed = curve[:-2] + 2 * curve[1:-1] + curve[2:]
         best_limits = np.compress(np.isclose(smoothed, smoothed.max()), AREA_LIMITS).tolist()
         settings["test.stuff_area_limit"] = min(best_limits, key=lambda limit: abs(limit - test.stuff_area_limit))

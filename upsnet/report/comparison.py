@@ -187,11 +187,12 @@ def _intervals(first: Entrant, second: Entrant) -> dict[tuple[str, str], Interva
     """Return the interval of each group and class. Classes are matched by name, as the models' lists may differ."""
     classes = second.metrics["per_class"] | first.metrics["per_class"]
     names = list(dict.fromkeys([*first.analysis["classes"], *second.analysis["classes"]]))
-    things = [n for n, name in enumerate(names) if classes[name]["isthing"]]
+    counted = [n for n, name in enumerate(names) if not classes[name]["made_up"]]
+    things = [n for n in counted if classes[names[n]]["isthing"]]
     groups = {
-        ("group", "pq"): list(range(len(names))),
+        ("group", "pq"): counted,
         ("group", "pq_things"): things,
-        ("group", "pq_stuff"): [n for n in range(len(names)) if n not in things],
+        ("group", "pq_stuff"): [n for n in counted if n not in things],
         **{("class", name): [n] for n, name in enumerate(names)},
     }
     sums = np.zeros((2, len(first.analysis["images"]), 2, len(names)))

@@ -24,7 +24,9 @@ from upsnet.report.charts import LineChart, line_chart
 from upsnet.report.explanation import explain
 from upsnet.report.templates import fill_template, picture_url
 from upsnet.storage.integrity import read_json_lines
+from upsnet.storage.migrations.results import migrate_validations
 from upsnet.storage.ownership import is_run_folder, open_output
+from upsnet.structures.categories import Categories
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ class RunModel:
     checksum: str
     step: int | None  # of training, where known
     unfinished: bool
+    categories: Categories
 
 
 def write_report(run: Path) -> Path:
@@ -93,6 +96,7 @@ def _write_run_page(run: Path) -> Path | None:
         steps, events = read_json_lines(run / "metrics.jsonl"), read_json_lines(run / "events.jsonl")
         model, file = _read_run_model(run), run / "config.yaml"
         config = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None
+        events = migrate_validations(events, model.categories) if model else events
         evaluations = stored_results(run, warn=True) if model else ()
         own = (pair for pair in evaluations if model and pair[1]["weights"]["checksum"] == model.checksum)
         results, metrics = next(own, None) or (None, {})
@@ -112,7 +116,7 @@ def _read_run_model(run: Path) -> RunModel | None:
     except InputError as error:
         log.warning("%s The report shows no scores for it.", error)
         return None
-    return RunModel(stored.checksum, stored.step, stored.unfinished)
+    return RunModel(stored.checksum, stored.step, stored.unfinished, stored.categories)
 
 
 def _render(

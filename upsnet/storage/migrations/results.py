@@ -5,17 +5,18 @@ Each record arrives with its file's `path`, because what an old one lacks can of
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from upsnet.storage.integrity import file_checksum, read_json_lines, tensor_checksum
+from upsnet.storage.integrity import file_checksum, parse_record, read_json_lines, tensor_checksum
 
 log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
 UNKNOWN = "unknown"  # in place of a checksum, a source or a fingerprint that was not recorded
+_BACKGROUND = ("background", False, (60, 60, 60))  # the name, `isthing` and colour of the class that was made up
 
 
 def _gained_a_checksum(record: Record) -> Record:
@@ -61,4 +62,76 @@ def _evaluated_checksum(folder: Path) -> str:
     return UNKNOWN
 
 
-RESULTS: list[Callable[[Record], Record]] = [_gained_a_checksum, _with_an_identity]
+def _without_the_background(record: Record) -> Record:
+    """Up to release 0.2, each mean over classes took in the background that was made up for unlabelled pixels."""
+    if "per_class" in record:
+        return _metrics_without_the_background(record)
+    classes = _read_beside(record, "metrics.json").get("per_class", {})
+    if not any(_is_made_up(*item) for item in classes.items()):
+        return record
+    counted = {index for index, item in enumerate(classes.items()) if not _is_made_up(*item)}
+
+    def image_pq(image: Record) -> float | None:
+        return _mean(100 * iou / (tp + (fp + fn) / 2) for index, iou, tp, fp, fn in image["sums"] if index in counted)
+
+    if "best" in record:  # without an analysis, the examples' PQ is not known
+        pq = {image["file_name"]: image_pq(image) for image in _read_beside(record, "analysis.json").get("images", [])}
+        return record | {
+            group: [each | {"pq": pq.get(each["file_name"])} for each in record[group]] for group in ("best", "worst")
+        }
+    is_only_stuff = sum(not row["isthing"] for row in classes.values()) == 1
+    return record | {
+        "images": [image | {"pq": image_pq(image)} for image in record["images"]],
+        "by_threshold": [row | {"pq": row["pq_things"] if is_only_stuff else None} for row in record["by_threshold"]],
+    }
+
+
+def _metrics_without_the_background(metrics: Record) -> Record:
+    classes = {name: row | {"made_up": _is_made_up(name, row)} for name, row in metrics["per_class"].items()}
+    counted = [row for row in classes.values() if not row["made_up"]]
+    stuff, means = [row for row in counted if not row["isthing"]], {}
+    if len(counted) < len(classes):
+        for key, column in {"pq": "pq", "sq": "sq", "rq": "rq", "miou": "iou"}.items():
+            means[key] = _mean(row[column] for row in counted) if stuff else metrics[f"{key}_things"]
+            means[f"{key}_stuff"] = _mean(row[column] for row in stuff)
+    return metrics | means | {"per_class": classes}
+
+
+def _is_made_up(name: str, row: Record) -> bool:
+    bare_name = name.removesuffix(f" ({row['id']})")  # the id is added to a name that is not unique
+    return (bare_name, row["isthing"], tuple(row["color"])) == _BACKGROUND
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known) / len(known), 4) if known else None
+
+
+def _read_beside(record: Record, name: str) -> Record:
+    """Read another file of the same results as it was stored. One that is absent or damaged gives an empty record."""
+    path = record["path"].with_name(name)
+    try:
+        return parse_record(path.read_bytes())
+    except (FileNotFoundError, ValueError) as error:  # its own reader reports it
+        log.debug("%s: %s", path, error)
+        return {}
+
+
+RESULTS: list[Callable[[Record], Record]] = [_gained_a_checksum, _with_an_identity, _without_the_background]
+
+
+def migrate_validations(events: list[Record], categories: Iterable[Any]) -> list[Record]:
+    """Take a made-up background out of the PQ of a run's validation events, if it is the model's only stuff.
+
+    Such events have a `pq_stuff` only if release 0.2 wrote them. One that has no PQ without the background is dropped.
+    """
+    if [(c.name, c.isthing, c.color) for c in categories if not c.isthing] != [_BACKGROUND]:
+        return events
+    migrated = []
+    for event in events:
+        if event.get("kind") != "validation" or "pq_stuff" not in event:
+            migrated.append(event)
+        elif (pq := event.get("pq_things")) is not None:
+            kept = {key: value for key, value in event.items() if key != "pq_stuff"}
+            migrated.append(kept | {"pq": pq, "message": f"PQ {pq:.2f}"})
+    return migrated
