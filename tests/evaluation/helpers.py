@@ -144,7 +144,9 @@ def write_split(root, name, categories, images):
         entry.update(*fields)
         photo = root / name / entry["file_name"].replace("\\", "/")
         photo.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.random.default_rng(number).integers(0, 256, (*ids.shape, 3), np.uint8)).save(photo, "PNG")
+        Image.fromarray(
+            np.random.default_rng([number, *name.encode()]).integers(0, 256, (*ids.shape, 3), np.uint8)
+        ).save(photo, "PNG")
         colors = np.stack([ids % 256, ids // 256 % 256, ids // 65536], -1).astype(np.uint8)
         Image.fromarray(colors).save(root / "annotations" / f"panoptic_{name}" / f"{number}.png")
         content["images"].append(entry)
