@@ -123,7 +123,6 @@ def test_a_stored_config_keeps_its_values_and_gains_every_later_key(change_defau
 def test_an_experiment_file_follows_today_s_defaults(change_defaults):
     change_defaults({"test.overlap_limit": 0.9})
     assert load_config("finished.yaml").test.overlap_limit == 0.9
-    assert load_config("finished.yaml").test.smooth_outlines
 
 
 @pytest.mark.parametrize("release", ["0.1.0"], indirect=True)
@@ -168,6 +167,7 @@ def test_evaluation_gives_the_same_scores(arguments, folder):
     assert_holds(new, {key: value for key, value in old.items() if isinstance(value, int | float)}, {"abs": 1.0})
     assert_holds(new["per_class"], old["per_class"], {"abs": 1.0})
     assert new.keys() >= old.keys()
+    assert new["settings"]["test.smooth_outlines"] == read_model(MODEL).config.test.smooth_outlines
     for name in ("panoptic.json", "panoptic", "instances.json", "examples.json", "examples"):
         assert Path(folder, "eval", name).exists()
     assert Path("finished/report.html").is_file()
@@ -184,6 +184,13 @@ def test_a_finished_run_is_left_alone(release):
     assert main(["train", "--cfg", "finished.yaml"]) == 0
     for name in ("model.safetensors", "metrics.jsonl", "eval/metrics.json"):
         assert Path("finished", name).read_bytes() == (release / "finished" / name).read_bytes()
+
+
+def test_the_report_shows_old_results_beside_new_ones(release):
+    Path("finished/report.html").unlink()
+    assert main(["eval", "--weights", MODEL, "--device", "cpu", "test.score_threshold=0.99"]) == 0
+    assert Path("finished/eval/metrics.json").read_bytes() == (release / "finished/eval/metrics.json").read_bytes()
+    assert f"{read('finished/eval/metrics.json')['pq']:.2f}" in Path("finished/report.html").read_text()
 
 
 class OneStep:

@@ -53,7 +53,10 @@ def with_checksum(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_record(text: str | bytes) -> dict[str, Any]:
-    """The JSON record without its checksum, which only version 1 may lack. Raises `ValueError` if it is damaged."""
+    """Return a JSON record without its checksum, or raise `ValueError` if it is damaged.
+
+    The checksum is required where the record states a `format_version` above 1, and verified wherever it is present.
+    """
     try:
         record = json.loads(text)
     except RecursionError as error:
