@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from upsnet.config import Config, yaml_reader
-from upsnet.config.loading import fields, flatten
+from upsnet.config.root import fields, flatten
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/config.md"
 INTRODUCTION = """\
@@ -56,6 +56,9 @@ ALL_KEYS = f"""
 ## All keys
 
 These defaults apply where the recipe sets nothing. A run's `config.yaml` shows the values that it used.
+
+Keys under `model` that decide what the weights mean, such as the layers and the anchors, cannot change after training.
+Keys under `test` always can.
 
 Some keys follow others unless you set them too. `train.lr` grows with `train.batch_size` (by its square root, except
 for SGD), and the schedule shortens to match. `train.decay_steps` follows `train.steps`.
