@@ -4,11 +4,46 @@ from dataclasses import replace
 
 import torch
 
-from tests.model.examples import TINY, lively_model
+from tests.model.examples import BALANCED, PUBLISHED, TINY, lively_model
 from upsnet.config import load_config
 from upsnet.weights.model_file import save_model
 
 RELEASE = TINY.parent / "release/0.1.0"  # with a small trained model and its scenes
+
+FEW_NODES = "model.backbone.norm=frozen"  # it is folded away, where each group norm takes a dozen
+NOT_SMOOTH = "test.smooth_outlines=false"
+BANDS = [[100 * band, 4000] for band in range(16)]
+DEFORMABLE = ["norm=frozen", "depth=50", "width=4", "deformable_from=5", "stride_in_1x1=true", "frozen_stages=0"]
+DINO = "model.backbone.options={width: 64, blocks: [1, 2], registers: true}"
+SWIN = "model.backbone.options={embed_dim: 12, depths: [2, 1, 1, 2]}"
+CROWDED = [
+    *("test.max_instances=400", "model.rpn.test_proposals=1500", "test.overlap_limit=1", "test.nms_threshold=0.7"),
+    *("model.rpn.anchor_sizes=[4, 6, 8, 12, 16]", "test.size=128", "test.max_size=256", "test.smooth_outlines=true"),
+]
+MODELS = {
+    "published": [*PUBLISHED, NOT_SMOOTH, *(f"model.backbone.{setting}" for setting in DEFORMABLE)],
+    "balanced": [
+        *(*BALANCED, "model.head_norm=group"),
+        *("test.smooth_outlines=true", "test.class_thresholds={class 3: 0.9}"),
+    ],
+    "stuff only": [
+        *("model.pixel_ranges=[[-5, 5]]", "model.learn_unlabelled=true", "test.scale=0.7", NOT_SMOOTH),
+        *("model.backbone.name=dinov2", DINO),
+    ],
+    "things only": [f"model.pixel_ranges={BANDS}", NOT_SMOOTH, FEW_NODES],
+    "crowded": [*CROWDED, FEW_NODES],
+}
+# The heads read only the pyramid, so a backbone is tried with the semantic head alone, which is quicker.
+BACKBONES = {
+    "hybrid": ["model.backbone.name=dinov2_hybrid", "model.backbone.options={width: 64, blocks: [1, 2]}"],
+    "timm convnext": ["model.backbone.name=timm/test_convnext"],
+    "timm vit": ["model.backbone.name=timm/test_vit"],
+    "timm batch norm": ["model.backbone.name=timm/test_efficientnet", "model.head_norm=group"],
+    "timm swin": ["model.backbone.name=timm/swin_tiny_patch4_window7_224", SWIN],
+}
+MODELS |= BACKBONES
+CLASSES = {"things only": {"stuff": 0}, "crowded": {"stuff": 0, "things": 5}}
+CLASSES |= {name: {"stuff": 8, "things": 0} for name in ("stuff only", *BACKBONES)}
 
 
 def save_lively_model(path, *settings, stuff=2, things=3):

@@ -1,69 +1,60 @@
-"""Every kind of model is exported, agrees with itself on images of any shape, and stays inside TensorRT's limits."""
+"""Every kind of model is exported, agrees with itself on images of any shape, and runs in tiles."""
 
 import numpy as np
-import onnx
 import pytest
+
+pytest.importorskip("onnx")
+
+import onnx
 from onnx import helper, numpy_helper
 
 import upsnet
-from tests.export.examples import save_lively_model
-from tests.model.examples import BALANCED, PUBLISHED
-from upsnet.export.check import agreeing_pixels, reference_prediction
-from upsnet.export.exporter import export_model
+from tests.export.examples import MODELS
+from upsnet.export.check import NO_TILES, agreeing_pixels, reference_prediction, whole_graph_prediction
 
 SHAPES = [(1, 1), (3, 700), (500, 9), (64, 64), (75, 101), (333, 260)]
-BANDS = [[100 * band, 4000] for band in range(16)]
-DEFORMABLE = ["norm=frozen", "depth=50", "width=4", "deformable_from=5", "stride_in_1x1=true", "frozen_stages=0"]
-DINO = "model.backbone.options={width: 64, blocks: [1, 2], registers: true}"
-SWIN = "model.backbone.options={embed_dim: 12, depths: [2, 2, 2, 2]}"
-CROWDED = [
-    *("test.max_instances=400", "model.rpn.test_proposals=1500", "test.overlap_limit=1", "test.nms_threshold=0.7"),
-    *("model.rpn.anchor_sizes=[4, 6, 8, 12, 16]", "test.size=128", "test.max_size=256", "test.smooth_outlines=true"),
-]
-MODELS = {
-    "published": [*PUBLISHED, *(f"model.backbone.{setting}" for setting in DEFORMABLE)],
-    "balanced": [
-        *BALANCED,
-        "model.head_norm=group",
-        "test.smooth_outlines=true",
-        "test.class_thresholds={class 3: 0.9}",
-    ],
-    "stuff only": ["model.pixel_ranges=[[-5, 5]]", "model.learn_unlabelled=true", "test.scale=0.7"],
-    "things only": [f"model.pixel_ranges={BANDS}"],
-    "crowded": CROWDED,
-    "dinov2": ["model.backbone.name=dinov2", DINO],
-    "hybrid": ["model.backbone.name=dinov2_hybrid", "model.backbone.options={width: 64, blocks: [1, 2]}"],
-    "convnext": ["model.backbone.name=timm/test_convnext"],
-    "vit": ["model.backbone.name=timm/test_vit"],
-    "batch norm": ["model.backbone.name=timm/test_efficientnet"],
-    "swin": ["model.backbone.name=timm/swin_tiny_patch4_window7_224", SWIN],
-}
-CLASSES = {"stuff only": {"things": 0}, "things only": {"stuff": 0}, "crowded": {"stuff": 0, "things": 5}}
+
+
+def noise(predictor, shape):
+    """Return random pixels of the kind that a model takes: 8-bit colours, or floats of which one is missing."""
+    ranges = predictor.backend.config.pixel_ranges
+    pixels = np.random.default_rng(1).integers(0, 256, (*shape, len(ranges or "rgb")), np.uint8)
+    if ranges:
+        pixels = pixels.astype(np.float32) / 255 * ranges[0][1]
+        pixels[2:3, 5:6] = np.nan
+    return pixels
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_is_exported(name, tmp_path):
-    weights = save_lively_model(tmp_path / "model.safetensors", *MODELS[name], **CLASSES.get(name, {}))
-    checked = export_model(weights, tmp_path / "model.onnx")
-    assert checked.instances >= 10 or name == "stuff only"
-    assert_portable(onnx.load(tmp_path / "model.onnx"))
+def test_a_model_is_exported(name, exported):
+    if name.startswith("timm"):
+        pytest.importorskip("timm")
+    file, checked = exported(name)
+    assert_portable(onnx.load(file))
 
-    exported, model = upsnet.load(tmp_path / "model.onnx"), upsnet.load(weights, "cpu")
-    exported.backend.can_tile = model.backend.can_tile = False  # to run the whole graph
-    random, ranges, most = np.random.default_rng(1), model.backend.model.config.pixel_ranges, 0
+    graph, most = upsnet.load(file), 0
+    model = upsnet.load(file.with_suffix(".safetensors"), "cpu", {"test.tile": NO_TILES})
+    assert checked.instances >= 10 or not model.categories.num_things
     for shape in SHAPES:
-        pixels = random.integers(0, 256, (*shape, len(ranges or "rgb")), np.uint8)
-        if ranges:
-            pixels = pixels.astype(np.float32) / 255 * ranges[0][1]
-            pixels[2:3, 5:6] = np.nan
-        found, wanted = exported(pixels), reference_prediction(model, pixels)
-        assert found.ids.shape == shape and np.array_equal(
-            np.unique(found.ids[found.ids > 0]) - 1, range(len(found.scores))
-        )
+        pixels = noise(model, shape)
+        found, wanted = whole_graph_prediction(graph.backend, graph.test, pixels), reference_prediction(model, pixels)
+        assert found.ids.shape == shape
+        assert np.array_equal(np.unique(found.ids[found.ids > 0]) - 1, range(len(found.scores)))
         # One pixel becomes a flat image, on which all scores tie.
         assert shape == (1, 1) or agreeing_pixels(wanted, found) >= 0.99 * found.ids.size, shape
         most = max(most, len(found.segments))
     assert most >= (200 if name == "crowded" else 2)
+
+
+@pytest.mark.parametrize("name", ["balanced", "stuff only", "things only"])
+def test_a_file_runs_in_tiles(name, exported):
+    file, settings = exported(name)[0], ["test.scale=0.9", "test.tile=64"]
+    graph, model = (upsnet.load(path, "cpu", settings) for path in (file, file.with_suffix(".safetensors")))
+    pixels = noise(model, (110, 120))
+    if name == "things only":
+        pixels = np.nan_to_num(pixels).astype(np.uint16)
+    found, wanted = graph(pixels), model(pixels)
+    assert agreeing_pixels(wanted, found) >= 0.99 * found.ids.size and len(found.segments) >= 2
 
 
 def test_the_released_model_is_portable(released):
@@ -71,7 +62,7 @@ def test_the_released_model_is_portable(released):
 
 
 def assert_portable(model):
-    """Only standard operators, and nothing that TensorRT 10 is known to lack, to cut short or to get wrong."""
+    """Allow only standard operators that TensorRT 10 has, and keep TopK and NMS within its limits."""
     onnx.checker.check_model(model)
     assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 19)] and not model.functions
     nodes = list(all_nodes(model.graph))

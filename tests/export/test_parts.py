@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("onnx")
+
 from upsnet.config import ModelConfig, TestConfig
 from upsnet.export import operators, panoptic_head, resizing
 from upsnet.export.graph import FLOAT, UINT8, Graph
-from upsnet.inference.backends.onnx_runtime import Session
 from upsnet.inference.views import input_size
 from upsnet.io.resizing import resize
 from upsnet.model.upsnet.panoptic_head import PanopticHead
@@ -15,6 +16,7 @@ from upsnet.nms import padded_nms
 from upsnet.operators import pyramid_proposal, pyramid_roi_align
 from upsnet.structures.outputs import Detections
 from upsnet.weights.convert.classes import numbered
+from upsnet.weights.onnx_session import Session
 
 STRIDES = [4, 8, 16, 32]
 
@@ -74,8 +76,9 @@ def test_nms(count, limit, unusable):
     boxes, scores = random_boxes(count, 60, 60, longest=50), torch.rand(count)
     scores[torch.rand(count) <= unusable], boxes[3, 2] = torch.nan, torch.inf
     settings = {"candidates": count, "iou_threshold": 0.3, "limit": limit}
-    found = run(lambda *values: operators.nms(*values, **settings), boxes, scores)
-    assert [each.tolist() for each in found] == [each.tolist() for each in padded_nms(boxes, scores, 0.3, limit)]
+    found = run(lambda *values: operators.nms(*values, **settings), boxes, scores, torch.tensor(0.4))
+    wanted = padded_nms(boxes, scores.where(scores > 0.4, torch.nan), 0.3, limit)
+    assert [each.tolist() for each in found] == [each.tolist() for each in wanted]
 
 
 @pytest.mark.parametrize(("size", "count"), [((90, 120), 60), ((7, 30), 900)])

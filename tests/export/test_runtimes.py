@@ -4,16 +4,16 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+pytest.importorskip("onnx")
+
 import upsnet
-from tests.export.examples import save_lively_model
-from tests.model.examples import BALANCED
 from upsnet.export.check import agreeing_pixels
-from upsnet.export.exporter import export_model
 from upsnet.inference.prediction import Prediction
 from upsnet.io.images import read_pixels
 
@@ -31,6 +31,8 @@ for number, image in enumerate(images):
     {again}
     numpy.savez({folder!r} + f"/{{number}}.npz", ids, category_ids, scores)
 """
+# Importing it here would send telemetry.
+needs_openvino = pytest.mark.skipif(find_spec("openvino") is None, reason="needs openvino")
 
 
 def run_without_torch(code, file, images, folder, also_blocked=()):
@@ -73,12 +75,12 @@ ids, category_ids, scores = columns(predict([image])[0])"""
     assert len(list((tmp_path / "out/panoptic").glob("*.png"))) == 1
 
 
+@needs_openvino
 def test_openvino_runs_a_trained_model(released, images, tmp_path):
     instances = run_without_torch(OPENVINO, released, images, tmp_path, also_blocked=["onnxruntime"])
     assert instances[0] > 0 and instances[-1] == 0
 
 
-def test_openvino_runs_todays_options(images, tmp_path):
-    settings = [*BALANCED, "model.head_norm=group", "test.smooth_outlines=true"]
-    export_model(save_lively_model(tmp_path / "model.safetensors", *settings), tmp_path / "model.onnx")
-    assert sum(run_without_torch(OPENVINO, tmp_path / "model.onnx", images[:3], tmp_path, ["onnxruntime"])) > 5
+@needs_openvino
+def test_openvino_runs_todays_options(exported, images, tmp_path):
+    assert sum(run_without_torch(OPENVINO, exported("balanced")[0], images[:3], tmp_path, ["onnxruntime"])) > 5

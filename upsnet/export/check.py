@@ -1,20 +1,36 @@
 """Comparing an exported graph with the PyTorch model that it was made from."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from upsnet.config import ModelConfig
-from upsnet.errors import UpsnetError
+from upsnet.config import ModelConfig, TestConfig
+from upsnet.data.opening import open_validation
+from upsnet.errors import InputError, UpsnetError, is_out_of_memory
+from upsnet.evaluation.ranks import evenly_spaced
+from upsnet.inference.backends import Backend
+from upsnet.inference.backends.onnx_runtime import OnnxBackend
+from upsnet.inference.backends.pytorch import TorchBackend
+from upsnet.inference.inputs import find_inputs
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor, as_prediction
+from upsnet.io.channels import UnreadableImage, for_model, for_training
+from upsnet.io.images import read_pixels
 from upsnet.structures.arrays import to_numpy
+from upsnet.weights.model_file import StoredModel
+from upsnet.weights.onnx_file import read_exported
 
-ENOUGH_INSTANCES = 10  # with fewer in the checked images, the best detections are compared at no threshold too
-LEAST_AGREEMENT = 0.99  # of an image's pixels
+log = logging.getLogger(__name__)
+
+NO_TILES = 2**30  # a `test.tile` that no image reaches
+_GIVEN_IMAGES, _FOUND_IMAGES = 16, 4  # to check on, at most
+_ENOUGH_INSTANCES = 10  # with fewer in the checked images, the best detections are compared at no threshold too
+_LEAST_AGREEMENT = 0.99  # of an image's pixels
 _LEAST_MATCHED = 0.9  # of the detections at no threshold, among which near ties abound
 _SCORE_TOLERANCE, _BOX_TOLERANCE, _MASK_TOLERANCE = 0.02, 0.5, 0.05  # boxes in pixels, the others as probabilities
 _EXACT_STEPS = 2048  # in a logit of 1; such logits up to 128 are upsampled fourfold without rounding
@@ -39,8 +55,25 @@ class Checked:
     instances: int  # that the PyTorch model found in them
 
 
+def check_file(file: Path, stored: StoredModel, images: list[NamedImage]) -> Checked:
+    """Raise `CheckFailedError` unless the file gives what the stored model gives on the images, each run whole."""
+    model = replace(stored, unfinished=False).build()  # building it for the graph has warned of that
+    untiled = stored.config.test.model_copy(update={"tile": NO_TILES})
+    reference = Predictor(TorchBackend(model), untiled, warns=False)
+    try:
+        exported = Predictor(OnnxBackend(read_exported(file)), untiled, warns=False)
+        checked = _check_segments(reference, exported, stored.config.test, images)
+        if checked.instances >= _ENOUGH_INSTANCES or not stored.categories.num_things:
+            return checked
+        return replace(checked, instances=checked.instances + _check_detections(reference, exported, images[-2:]))
+    except Exception as error:
+        if type(cause := error.__cause__ or error).__module__.startswith("onnxruntime") and not is_out_of_memory(error):
+            raise CheckFailedError(f"ONNX Runtime cannot run it ({str(cause).strip()[:400]})") from error
+        raise
+
+
 def agreeing_pixels(wanted: Prediction, found: Prediction) -> int:
-    """The pixels that are void in both, or in segments that pair up one to one, with the same class and score."""
+    """Count the pixels that are void in both, or in segments that pair up one to one, alike in class and score."""
     columns = len(found.classes) + 1
     pairs, areas = np.unique(wanted.ids.astype(np.int64) * columns + found.ids, return_counts=True)
     paired, total = (set[int](), set[int]()), 0
@@ -59,10 +92,10 @@ def agreeing_pixels(wanted: Prediction, found: Prediction) -> int:
 
 
 def reference_prediction(predictor: Predictor, pixels: np.ndarray) -> Prediction:
-    """The PyTorch model's prediction, with the exact ties of the published panoptic head settled by its formula.
+    """Run the network and the panoptic head, with the exact ties of the published head settled by its formula.
 
-    Where all other channels are negative, "unknown" ties at 0 with the instances that lie elsewhere. PyTorch upsamples
-    the two terms of "unknown" with two kernels, so its rounding picks the winner, unless the logits need none.
+    Where all other channels are negative, "unknown" ties at 0 with the instances that lie elsewhere. The two terms of
+    "unknown" are upsampled separately, so rounding picks the winner, unless the logits need none.
     """
     output = predictor.forward(pixels)
     if not predictor.test.smooth_outlines:
@@ -70,38 +103,44 @@ def reference_prediction(predictor: Predictor, pixels: np.ndarray) -> Prediction
     return as_prediction(pixels, predictor.fuse(output, (pixels.shape[0], pixels.shape[1])), predictor.categories)
 
 
-def check_segments(
-    reference: Predictor, exported: Callable[[np.ndarray, str], Prediction], images: Iterable[NamedImage]
-) -> Checked:
-    """Raise `CheckFailedError` unless the id maps agree on each image.
+def whole_graph_prediction(backend: Backend, test: TestConfig, pixels: np.ndarray) -> Prediction:
+    """Run a file from `image` to `ids` as any other program would, however large the image. `test` is its own."""
+    found = backend.segment_whole(for_model(pixels, backend.config.pixel_ranges, "the image"), test)
+    assert found is not None
+    return as_prediction(pixels, found, backend.categories)
+
+
+def _check_segments(reference: Predictor, exported: Predictor, test: TestConfig, images: list[NamedImage]) -> Checked:
+    """Compare the id maps of the whole graph, and those of the network that is cut out of it for tiles.
 
     Rounding can tip one large instance over a threshold. That does not happen again in the mirrored image, whereas a
     fault does, so an image gets that second chance.
     """
-    count = agreeing = pixels = instances = 0
+    agreeing = pixels = instances = 0
     for name, image in images:
         for view in (image, np.ascontiguousarray(image[:, ::-1])):
             wanted = reference_prediction(reference, view)
-            same = agreeing_pixels(wanted, exported(view, name))
+            both = whole_graph_prediction(exported.backend, test, view), reference_prediction(exported, view)
+            same = min(agreeing_pixels(wanted, found) for found in both)
             agreeing, pixels = agreeing + same, pixels + wanted.ids.size
-            if same >= LEAST_AGREEMENT * wanted.ids.size:
+            if same >= _LEAST_AGREEMENT * wanted.ids.size:
                 break
         else:
             raise CheckFailedError(
-                f"on {name} only {same / wanted.ids.size:.1%} of the pixels agree, and {LEAST_AGREEMENT:.0%} must"
+                f"on {name} only {same / wanted.ids.size:.1%} of the pixels agree, and {_LEAST_AGREEMENT:.0%} must"
             )
-        count, instances = count + 1, instances + int((wanted.classes >= wanted.categories.num_stuff).sum())
-    return Checked(count, agreeing / pixels, instances)
+        instances += int((wanted.classes >= wanted.categories.num_stuff).sum())
+    return Checked(len(images), agreeing / pixels, instances)
 
 
-def check_detections(reference: Predictor, exported: Predictor, images: Iterable[NamedImage]) -> int:
-    """Raise `CheckFailedError` unless boxes, scores, classes and masks agree, and return how many were compared.
+def _check_detections(reference: Predictor, exported: Predictor, images: list[NamedImage]) -> int:
+    """Compare the boxes, scores, classes and masks of the best detections, and return how many those are.
 
-    It is for images on which the model finds too little to go by, so it takes the best detections at no threshold.
+    It is for images on which the model finds too little to go by, so no score threshold applies.
     """
     matched = total = 0
     for _, image in images:
-        wanted = reference.forward(image, 0).instances[0].above()[:ENOUGH_INSTANCES].map(to_numpy)
+        wanted = reference.forward(image, 0).instances[0].above()[:_ENOUGH_INSTANCES].map(to_numpy)
         boxes, scores, classes, masks = exported.forward(image, 0).instances[0].columns
         for box, score, class_, mask in zip(*wanted.columns, strict=True):
             is_alike = (np.abs(boxes - box).max(1) <= _BOX_TOLERANCE) & (classes == int(class_))
@@ -113,8 +152,42 @@ def check_detections(reference: Predictor, exported: Predictor, images: Iterable
     return total
 
 
-def generated_images(model: ModelConfig, side: float) -> Iterator[NamedImage]:
-    """Ovals on a textured ground, of the model's depth and channels, in shapes around `side` pixels."""
+def trial_images(stored: StoredModel, paths: Sequence[Path], output: Path) -> list[NamedImage]:
+    """Choose the images for the check: some under `paths`, or else of the validation data, and three generated ones."""
+    model, test, images = stored.config.model, stored.config.test, []
+    # The side of an image that the network is used to seeing at once, in the image's own pixels.
+    side = test.size if test.resize_factor is None else min(test.tile or test.size, test.size) / test.resize_factor
+    most = None if test.resize_factor is None else max(1, round(2 * side))  # to run whole in modest memory
+    for name, pixels in _given_images(paths, output) if paths else _validation_images(stored):
+        for_training(pixels, model.pixel_ranges, name)  # refuses an image that the model cannot take
+        images.append(NamedImage(name, pixels[:most, :most].copy()))
+    return [*images, *_generated_images(model, side)]
+
+
+def _given_images(paths: Sequence[Path], output: Path) -> Iterator[NamedImage]:
+    inputs = find_inputs(paths, output)
+    files = [item.path for item in inputs.media if not item.is_video]
+    if inputs.problems or not files:
+        raise InputError("\n".join(inputs.problems) or "The check takes images, not videos. Give some, or none.")
+    return (NamedImage(str(files[i]), read_pixels(files[i])) for i in evenly_spaced(len(files), _GIVEN_IMAGES))
+
+
+def _validation_images(stored: StoredModel) -> Iterator[NamedImage]:
+    try:
+        split = open_validation(stored.config.data, stored.categories, stored.config.data)
+    except InputError as error:
+        log.debug("%s", error)
+        log.info("The model's data is not here. To check the file on your own images too, name some.")
+        return
+    for index in evenly_spaced(len(split), _FOUND_IMAGES):
+        try:
+            yield NamedImage(split.info(index).file_name, split.read(index).image)
+        except UnreadableImage as error:
+            log.warning("%s", error)
+
+
+def _generated_images(model: ModelConfig, side: float) -> Iterator[NamedImage]:
+    """Draw ovals on a textured ground, with the model's depth and channels, in shapes around `side` pixels."""
     random, ranges = np.random.default_rng(0), model.pixel_ranges
     side, channels = min(side, _MOST_SIDE), model.image_channels
     for shape in _GENERATED_SHAPES:

@@ -52,7 +52,7 @@ class Value:
         return self.op("Not")
 
     def __getitem__(self, key: Any) -> Value:
-        """Slices, new axes, and indices. Unlike NumPy's, several tensors of indices each act on their own axis."""
+        """Apply slices, new axes and indices. Unlike in NumPy, each tensor of indices acts on its own axis."""
         key = key if isinstance(key, tuple) else (key,)
         old_axes, result = [part for part in key if part is not None], self
         if slices := {
@@ -72,7 +72,7 @@ class Value:
         return self.graph.op(operator, self, *inputs, **attributes)
 
     def like(self, other: Any) -> Value:
-        """A number or an array as a constant of this value's type. A value stays as it is."""
+        """Turn a number or an array into a constant of this value's type. A value stays as it is."""
         return other if isinstance(other, Value) else self.graph.constant(other, self.dtype)
 
     def to(self, dtype: int) -> Value:
@@ -88,23 +88,23 @@ class Value:
         return self.op("Transpose", perm=axes)
 
     def reduce(self, kind: str, *axes: int) -> Value:
-        """The `Sum`, `Max` or `Min` over some axes, or else over all."""
+        """Take the `Sum`, `Max` or `Min` over some axes, or else over all."""
         return self.op(f"Reduce{kind}", *([list(axes)] if axes else []), keepdims=0)
 
     def where(self, condition: Value, other: Any) -> Value:
-        """This value where the condition holds, and `other` elsewhere."""
+        """Take this value where the condition holds, and `other` elsewhere."""
         return self.graph.op("Where", condition, self, self.like(other), dtype=self.dtype)
 
     def nonzero(self) -> Value:
-        """int64 [N]: the places of a vector that are true."""
+        """Return the int64 [N] places of a vector that are true."""
         return self.op("NonZero").reshape(-1)
 
     def padded(self, count: int | Value, fill: float = 0) -> Value:
-        """This value with `count` more entries at the end of its first axis."""
+        """Append `count` entries of `fill` to the first axis."""
         return self.op("Pad", self.graph.vector(0, count), self.like(fill), [0])
 
     def top(self, count: int) -> tuple[Value, Value]:
-        """The largest entries along the last axis, and their indices. Of equal ones the earlier comes first."""
+        """Return the largest entries along the last axis, and their indices. Of equal ones the earlier comes first."""
         values, indices = self.graph.node("TopK", [self, [count]], [self.dtype, INT64])
         return values, indices
 
@@ -117,6 +117,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
+        self.weights: list[TensorProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._constants: dict[object, Value] = {}
         self._numbers = itertools.count()
@@ -127,7 +128,7 @@ class Graph:
         return value
 
     def constant(self, content: Any, dtype: int | None = None) -> Value:
-        """Unless `dtype` is given, Python's integers become int64 and its floats float32."""
+        """Add a constant. Unless `dtype` is given, Python's integers become int64 and its floats float32."""
         array = np.asarray(content, None if dtype is None else helper.tensor_dtype_to_np_dtype(dtype))
         array = array.astype(np.float32) if dtype is None and array.dtype == np.float64 else array
         if (key := (array.dtype, array.shape, array.tobytes())) not in self._constants:
@@ -136,7 +137,7 @@ class Graph:
         return self._constants[key]
 
     def vector(self, *numbers: int | Value) -> Value:
-        """int64 [N], from N integers and scalars."""
+        """Join N integers and scalars into an int64 [N] vector."""
         if not any(isinstance(number, Value) for number in numbers):
             return self.constant(numbers, INT64)
         return self.concat([n.reshape(1) if isinstance(n, Value) else self.constant([n]) for n in numbers])
@@ -151,7 +152,7 @@ class Graph:
         return self.constant(fill, dtype).op("Expand", self.vector(*shape))
 
     def op(self, operator: str, *inputs: Any, dtype: int | None = None, **attributes: Any) -> Value:
-        """An operator with one result, which has the type of the first input unless the operator or `dtype` says."""
+        """Add an operator with one result, whose type is the first input's unless the operator or `dtype` says."""
         values = [self._as_value(each) for each in inputs]
         return self.node(operator, values, [dtype or _RESULT_TYPES.get(operator) or values[0].dtype], **attributes)[0]
 
@@ -181,16 +182,16 @@ class Graph:
         return self.node("Loop", [count, True, *(value for value, _ in state)], dtypes[1:], body=graph)
 
     def branch(self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
-        """The result of one of two functions. The other is not run."""
+        """Return the result of one of two functions. The other is not run."""
         first, dtypes = self._subgraph(lambda: [then()], [])
         second, _ = self._subgraph(lambda: [otherwise()], [])
         return self.node("If", [condition], dtypes, then_branch=first, else_branch=second)[0]
 
     def model(self, outputs: dict[str, tuple[Value, Sequence[int | str | None] | None]]) -> onnx.ModelProto:
-        """The finished model, with outputs of these names and shapes."""
+        """Return the finished model, with outputs of these names and shapes."""
         results = [self.rename(value, name).described(shape) for name, (value, shape) in outputs.items()]
         opsets = [helper.make_opsetid("", OPSET)]
-        graph = helper.make_graph(self.nodes, "upsnet", self._inputs, results)
+        graph = helper.make_graph(self.nodes, "upsnet", self._inputs, results, self.weights)
         return helper.make_model(graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
 
     def _subgraph(

@@ -21,7 +21,7 @@ _UNUSED = -1e30  # a score below all real ones
 def roi_align(
     boxes: Value, *levels: Value, strides: Sequence[int], channels: int, size: int, inclusive: bool
 ) -> list[Value]:
-    """[R, C, size, size] crops of [R, 4] boxes, each from its own one of the [1, C, H, W] levels.
+    """Crop [R, 4] boxes to [R, C, size, size], each from the one of the [1, C, H, W] levels that suits its area.
 
     A bin is a weighted sum of 16 cells. Gathering those from one table of all levels, all channels at once, takes a
     third of the time of ONNX Runtime's RoiAlign.
@@ -49,7 +49,7 @@ def roi_align(
 
 
 def _taps(low: Value, high: Value, length: Value, size: int, inclusive: bool, order: np.ndarray) -> tuple[Value, Value]:
-    """Along one axis of [R] boxes, the four cells that each bin reads and their weights, as [R, size, len(order)]."""
+    """Return the cells that each bin of [R] boxes reads along one axis, and their weights: [R, size, len(order)]."""
     graph, last = low.graph, (length - 1).to(FLOAT)[:, None]
     extent = (high - low).maximum(1) if inclusive else high - low
     position = low[:, None] + (extent / size)[:, None] * ((np.arange(2 * size) + 0.5) / 2)  # two samples a bin
@@ -61,12 +61,15 @@ def _taps(low: Value, high: Value, length: Value, size: int, inclusive: bool, or
     return cells.to(INT64), weights
 
 
-def nms(boxes: Value, scores: Value, *, candidates: int, iou_threshold: float, limit: int) -> list[Value]:
-    """Indices [limit] of the kept ones of [candidates, 4] boxes, padded with zeros, and their count.
+def nms(
+    boxes: Value, scores: Value, min_score: Value, *, candidates: int, iou_threshold: float, limit: int
+) -> list[Value]:
+    """Suppress [candidates, 4] boxes above `min_score`. Return the kept indices [limit], zero-padded, and their count.
 
     Of more candidates than TensorRT takes, only the best `MAX_TOP_K` are looked at, unless `limit` asks for more.
     """
-    scores, order = scores.where(_is_finite(scores) & _is_finite(boxes, axis=1), _UNUSED), None
+    usable = (scores > min_score) & _is_finite(scores) & _is_finite(boxes, axis=1)
+    scores, order = scores.where(usable, _UNUSED), None
     if candidates > MAX_NMS_BOXES and limit <= MAX_TOP_K:
         scores, order = scores.top(MAX_TOP_K)
         boxes, candidates = boxes[order], MAX_TOP_K
@@ -87,7 +90,7 @@ def pyramid_proposal(
     iou_threshold: float,
     min_size: float,
 ) -> list[Value]:
-    """Boxes [1, post_nms, 4], their logits and their count [1]. `maps` are each level's logits, then the deltas."""
+    """Return boxes [1, post_nms, 4], their logits and their count [1]. `maps` are the levels' logits, then deltas."""
     graph, levels = anchor_shapes.graph, len(strides)
     found = [
         _candidates(maps[level], maps[levels + level], anchor_shapes[level], stride, anchors, pre_nms)
@@ -109,7 +112,7 @@ def pyramid_proposal(
 def _candidates(
     logits: Value, deltas: Value, shapes: Value, stride: int, anchors: int, count: int
 ) -> tuple[Value, Value, Value]:
-    """Unclipped boxes [count, 4] and logits of a level's best anchors, and whether each is real and finite."""
+    """Decode a level's best anchors into unclipped boxes [count, 4], logits, and whether each is real and finite."""
     graph, width = logits.graph, logits.size(3)
     flat = logits.permute(0, 2, 3, 1).reshape(-1)
     scores, order = flat.padded(count, _UNUSED).top(count)  # padded, as a small level has fewer anchors
@@ -123,7 +126,7 @@ def _candidates(
 
 
 def _is_finite(values: Value, axis: int | None = None) -> Value:
-    """Whether each value is finite, or all along an axis."""
+    """Test whether each value is finite, or whether all along an axis are."""
     finite = values.op("Abs") < np.inf
     return finite if axis is None else finite.to(FLOAT).reduce("Min", axis) > 0
 

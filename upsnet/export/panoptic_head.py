@@ -36,7 +36,7 @@ class _Spans(NamedTuple):
         return _Spans(*(column[rows] for column in self))
 
     def at(self, length: Value) -> tuple[Value, Value]:
-        """float32 [N, length] each: 1 in the pixels that an instance covers, and where each pixel lies in its mask.
+        """Return whether each instance covers each pixel, and where that lies in its mask, as float32 [N, length].
 
         A pixel that the mask does not cover lies so far outside it that `_weights` gives it none.
         """
@@ -119,12 +119,12 @@ def _spans(boxes: Value, axis: int, side: Value, length: Value, inclusive: bool)
 
 
 def _weights(positions: Value, cells: Value) -> Value:
-    """[..., cells]: the weights of linear interpolation at `positions` [..., 1] between the float32 `cells`."""
+    """Return the weights [..., cells] of linear interpolation at `positions` [..., 1] between float32 `cells`."""
     return (1 - (positions - cells).op("Abs")).op("Relu")
 
 
 def _apply_overlap_rule(found: Detections, spans: list[_Spans], passes: Value, grid: Size, test: TestConfig) -> Value:
-    """bool [D]: those of `passes` whose masks are neither empty nor too far covered by better ones of their class.
+    """Keep those of `passes` [D] whose masks are neither empty nor too far covered by better ones of their class.
 
     The instances come class by class, so one map of the pixels that are taken serves all classes.
     """
@@ -176,7 +176,7 @@ def _argmax(
     has_unlabelled: bool,
     smooth: bool,
 ) -> Value:
-    """int32 [H, W]: each pixel's cell in the table of votes, which is its channel * (S + 1) + its vote."""
+    """Return each pixel's cell in the table of votes, as int32 [H, W]: its channel * (S + 1) + its vote."""
     graph, num_stuff = semantic.graph, categories.num_stuff
     blocks = [(length + (side - 1)) / side for length, side in zip(grid, _BLOCK, strict=True)]
     lengths = [count * side for count, side in zip(blocks, _BLOCK, strict=True)]
@@ -213,7 +213,7 @@ def _argmax(
 
 
 def _upsampled(semantic: Value, y: Value, x: Value) -> Value:
-    """[K, rows, columns]: the logits at the rising positions of a block's rows and columns, counted in cells."""
+    """Interpolate the logits to [K, rows, columns], at a block's rising positions `y` and `x`, counted in cells."""
     (top, bottom), (left, right) = ((each[0].to(INT64), each[-1].to(INT64) + 2) for each in (y, x))
     window = semantic[:, top:bottom, left:right]
     rows, columns = (
@@ -226,7 +226,7 @@ def _upsampled(semantic: Value, y: Value, x: Value) -> Value:
 def _best_instance(
     logits: Value, instances: _Instances, down: list[Value], across: list[Value], smooth: bool
 ) -> tuple[Value, Value, Value]:
-    """For each pixel of a block: the largest Z[i], its i, and the largest S[i]."""
+    """Return, for each pixel of a block, the largest Z[i], its i, and the largest S[i]."""
     graph = logits.graph
     is_away = (down[0].reduce("Max", 1) * across[0].reduce("Max", 1)).equals(0)
     # All instances that lie elsewhere have the same channel here, so the first stands for them all.
@@ -245,7 +245,7 @@ def _best_instance(
 
 
 def _peak(channels: Value, numbers: Value) -> tuple[Value, Value]:
-    """The maximum over [N, rows, columns] channels, and as int32 the least of the `numbers` [N] of those that have it.
+    """Return the maximum over [N, rows, columns] channels, and the least of their `numbers` [N] that has it.
 
     This takes a fraction of the time of ONNX Runtime's ArgMax.
     """
@@ -254,14 +254,14 @@ def _peak(channels: Value, numbers: Value) -> tuple[Value, Value]:
 
 
 def _count(cells: Value, rows: Value, columns: int) -> Value:
-    """int64 [rows, columns]: how many pixels each cell has."""
+    """Count the pixels in each cell of the table of votes, as int64 [rows, columns]."""
     graph, flat = cells.graph, cells.reshape(-1)
     ones, zeros = graph.full([flat.size(0)], 1, INT32), graph.full([rows * columns], 0, INT32)
     return zeros.op("ScatterElements", flat, ones, reduction="add").reshape(-1, columns).to(INT64)
 
 
 def _yield_to_stuff(votes: Value, num_stuff: int) -> Value:
-    """The channel that gets each channel's pixels. An instance yields to a stuff class that has half of its votes."""
+    """Return the channel that gets each one's pixels. An instance yields to a stuff class with half of its votes."""
     own = votes.graph.arange(votes.size(0))
     if not num_stuff:
         return own

@@ -15,7 +15,7 @@ _SLIVER = 1e-3  # OpenCV leaves a pixel out of an area that covers no more of it
 
 
 def input_size(size: Size, test: TestConfig) -> Size:
-    """The size that an image is resized to, by `test.scale` or else by `test.size`."""
+    """Return the size that an image is resized to, by `test.scale` or else by `test.size`."""
     height, width = (side.to(DOUBLE) for side in size)
     factor = test.resize_factor or (test.size / height.minimum(width)).minimum(test.max_size / height.maximum(width))
     height, width = ((side * factor).op("Round").to(INT64).maximum(1) for side in (height, width))
@@ -23,7 +23,7 @@ def input_size(size: Size, test: TestConfig) -> Size:
 
 
 def resize(image: Value, old: Size, new: Size) -> Value:
-    """[H, W, C] -> float32 [h, w, C], in whole numbers for an 8-bit image."""
+    """Resize [H, W, C] pixels to float32 [h, w, C], which are whole numbers for an 8-bit image."""
     graph, is_8_bit, pixels = image.graph, image.dtype == UINT8, image.to(FLOAT)
     return graph.branch(
         AVERAGED_FROM * new[0].to(DOUBLE) < old[0].to(DOUBLE),
@@ -34,7 +34,7 @@ def resize(image: Value, old: Size, new: Size) -> Value:
 
 def _bilinear(pixels: Value, old: Size, new: Size, is_8_bit: bool) -> Value:
     def neighbours(axis: int) -> list[tuple[Value, Value]]:
-        """The index and the weight of the pixel before each new one's centre, and of the pixel after it."""
+        """Return the index and the weight of the pixel before each new one's centre, and of the pixel after it."""
         step = old[axis].to(DOUBLE) / new[axis].to(DOUBLE)
         position = ((pixels.graph.arange(new[axis]).to(DOUBLE) + 0.5) * step - 0.5).to(FLOAT)
         before, after = position.op("Floor"), position.op("Ceil")
@@ -63,7 +63,7 @@ def _area_means(pixels: Value, old: Size, new: Size, is_8_bit: bool) -> Value:
 
 
 def _area_means_along(pixels: Value, axis: int, old: Value, new: Value) -> Value:
-    """Each step adds one more old pixel to every new one, so that only arrays of the new size are made."""
+    """Shrink one axis by area means. Each step adds one old pixel to every new one, so all arrays are small."""
     graph, step = pixels.graph, old.to(DOUBLE) / new.to(DOUBLE)
     start = graph.arange(new).to(DOUBLE) * step
     stop = start + step
@@ -79,7 +79,7 @@ def _area_means_along(pixels: Value, axis: int, old: Value, new: Value) -> Value
 
 
 def _along(weights: Value, axis: int, pixels: Value) -> Value:
-    """A weight for each row or column, ready to multiply [H, W, C] pixels. Broadcasting over few channels is slow."""
+    """Shape the weights of rows or columns to multiply [H, W, C] pixels. Broadcasting over few channels is slow."""
     if axis == 0:
         return weights[:, None, None]
     return weights[:, None].op("Expand", pixels.graph.vector(1, pixels.size(2)))

@@ -2,9 +2,10 @@
 
 Each of our own operators becomes one node of the domain `upsnet`, which `operators.py` then spells out.
 
-This uses PyTorch's TorchScript exporter, which records one real pass. The newer one, on `torch.export`, reasons about
-every size symbolically, and takes over ten times as long. Neither notices all code that depends on the example's size,
-so `check.py` tries others.
+This uses PyTorch's deprecated TorchScript exporter, which records one real pass; `pyproject.toml` bounds torch for it.
+Its successor reasons about every size symbolically. On torch 2.14 it takes 38 CPU seconds for `small` where this takes
+5, and still 30 for a plain ResNet-18, which every test of an export would pay. Neither notices all code that depends on
+the example's size, so `check.py` tries others.
 Shapes: H x W padded pixels with C channels, K classes.
 """
 
@@ -16,19 +17,44 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import torch
+from onnx import helper
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from upsnet.config import TestConfig
 from upsnet.errors import UpsnetError, is_out_of_memory
-from upsnet.export.graph import OPSET
-from upsnet.export.operators import DOMAIN
+from upsnet.export.graph import FLOAT, OPSET, Value
+from upsnet.export.operators import DOMAIN, OPERATORS
 from upsnet.model import PanopticModel
 from upsnet.model.backbones.vit import bicubic_weights
 
 _EXAMPLE_SIDES = (288, 352)  # pixels at least
 _EXAMPLE_BOXES = 3
+
+
+def add_network(model: PanopticModel, test: TestConfig, image: Value, min_score: Value) -> list[Value]:
+    """Add a model's network to the graph of a resized float32 [h, w, C] image. This folds the model's frozen norms.
+
+    Returns the semantic logits [K, H / 4, W / 4] and, if the model has things, the four columns of its `Detections`.
+    Only instances above the scalar `min_score` fill a slot.
+    """
+    graph, network = image.graph, _trace(model, test).graph
+    size, multiple = (image.size(0), image.size(1)), model.size_multiple
+    pixels = image.op("Pad", graph.vector(0, 0, 0, *((multiple - side % multiple) % multiple for side in size), 0))
+    for value, wanted in zip((pixels, graph.vector(*size)), network.input, strict=True):
+        graph.rename(value[None], wanted.name)
+    graph.weights.extend(network.initializer)
+    for node in network.node:
+        if node.domain != DOMAIN:
+            graph.nodes.append(node)
+            continue
+        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        values = [Value(graph, name, FLOAT) for name in node.input]
+        results = OPERATORS[node.op_type](*values, *([min_score] if node.op_type == "nms" else []), **attributes)
+        for result, name in zip(results, node.output, strict=True):
+            graph.rename(result, name)
+    return [Value(graph, output.name, output.type.tensor_type.elem_type) for output in network.output]
 
 
 class _Network(nn.Module):
@@ -42,13 +68,8 @@ class _Network(nn.Module):
         return output.semantic[0], *(output.instances[0].columns if self.model.categories.num_things else ())
 
 
-def trace(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
-    """The network as a graph. The model's frozen norms are folded into its convolutions on the way.
-
-    It takes float32 [1, H, W, C] pixels and their int64 [1, 2] size before padding. It gives the semantic logits
-    [K, H / 4, W / 4] and, if the model has things, the four columns of its `Detections` for that one image. It has no
-    score threshold, so that the caller can apply any before NMS.
-    """
+def _trace(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
+    """Record the network, with no score threshold, on [1, H, W, C] pixels and their [1, 2] size before padding."""
     model.fold_norms()
     test = test.model_copy(update={"score_threshold": 0})
     sides, file = [side + -side % model.size_multiple for side in _EXAMPLE_SIDES], io.BytesIO()
@@ -63,7 +84,6 @@ def trace(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
                 input_names=["pixels", "sizes"],
                 dynamic_axes={"pixels": {1: "rows", 2: "columns"}},
                 opset_version=OPSET,
-                custom_opsets={DOMAIN: 1},
             )
     except Exception as error:
         if is_out_of_memory(error):
@@ -88,7 +108,7 @@ class _Output(NamedTuple):
 
 
 class _Node(torch.autograd.Function):
-    """Is exported as one node of an operator. The names of attributes end in `_i` for integers and `_f` for floats."""
+    """A call that is exported as one node. The names of attributes end in `_i` for integers and `_f` for floats."""
 
     @staticmethod
     def forward(ctx: Any, operator: str, attributes: dict[str, Any], outputs: list[_Output], *inputs: Tensor) -> Any:
@@ -155,7 +175,7 @@ def _sort(tensor: Tensor, dim: int = -1, descending: bool = False) -> Any:
 
 
 def _interpolate(input: Tensor, size: Any = None, **named: Any) -> Tensor:
-    """Antialiased bicubic resizing, which timm's transformers apply to their position embedding, as matrix products."""
+    """Write antialiased bicubic resizing, which timm applies to position embeddings, as two matrix products."""
     if not (named.get("antialias") and named.get("mode") == "bicubic" and size and not named.get("align_corners")):
         return F.interpolate(input, size, **named)
     sides = zip(input.shape[2:], size, strict=True)
