@@ -82,6 +82,9 @@ def assert_portable(model):
     for node in nodes:
         if node.op_type == "TopK":
             assert constant(node.input[1]) < 3840
+        elif node.op_type == "ScatterElements" and any(each.name == "reduction" for each in node.attribute):
+            # onnxruntime-gpu before 1.32 adds up integers wrongly
+            assert makers[node.input[0]].op_type == "Expand" and constant(makers[node.input[0]].input[0]).dtype == "f4"
         elif node.op_type == "NonMaxSuppression":  # its boxes are reshaped to [images, boxes, 4]
             assert (
                 makers[node.input[0]].op_type == "Reshape" and 0 < constant(makers[node.input[0]].input[1])[1] <= 5000

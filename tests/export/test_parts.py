@@ -107,7 +107,8 @@ def test_proposals(size, count):
         (4, 0, 0, True, (70, 900)),
     ],
 )
-def test_the_panoptic_head(kind, stuff, things, count, unlabelled, original):
+def test_the_panoptic_head(kind, stuff, things, count, unlabelled, original, monkeypatch):
+    monkeypatch.setattr(panoptic_head, "_EXACT_COUNT", 7000)  # so that the pixels are counted in several bands
     size, slots, categories = (150, 301), count + 5, numbered(stuff, things)
     model = ModelConfig(inclusive_boxes=kind != "plain", learn_unlabelled=unlabelled)
     test = TestConfig(smooth_outlines=kind == "smooth", score_threshold=0.1, max_instances=slots, stuff_area_limit=900)

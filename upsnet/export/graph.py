@@ -99,7 +99,7 @@ class Value:
         """Return the int64 [N] places of a vector that are true."""
         return self.op("NonZero").reshape(-1)
 
-    def padded(self, count: int | Value, fill: float = 0) -> Value:
+    def padded(self, count: int | Value, fill: float | Value = 0) -> Value:
         """Append `count` entries of `fill` to the first axis."""
         return self.op("Pad", self.graph.vector(0, count), self.like(fill), [0])
 

@@ -21,6 +21,7 @@ from upsnet.structures.outputs import SEMANTIC_STRIDE, Detections
 
 _BLOCK = (64, 128)  # rows and columns
 _NEVER = -1e30  # a logit that cannot win; unlike minus infinity, it may be multiplied by 0
+_EXACT_COUNT = 1 << 24  # float32 holds every whole number up to this
 
 
 class _Spans(NamedTuple):
@@ -92,8 +93,7 @@ def fuse(
         y, x = ((2 * graph.arange(new) + 1) * old / (2 * new) for old, new in zip(size, original, strict=True))
         cells = cells.permute(1, 0)[x].permute(1, 0)[y]  # whole rows are gathered far quicker than single values
         counts = _count(cells, channels, num_stuff + 1)
-    owner = _yield_to_stuff(votes, num_stuff)
-    areas = (owner * 0).op("ScatterElements", owner, counts.reduce("Sum", 1), reduction="add")[1:]
+    owner, areas = _yield_to_stuff(votes, counts.reduce("Sum", 1), num_stuff)
     present = (areas > 0) & ((classes >= num_stuff) | (areas >= test.stuff_area_limit))
     numbers = (present.to(INT64).op("CumSum", 0) * present.to(INT64)).op("Pad", [1, 0])
     id_of_cell = numbers[owner][:, None].op("Expand", [1, num_stuff + 1]).reshape(-1).to(INT32)
@@ -254,17 +254,29 @@ def _peak(channels: Value, numbers: Value) -> tuple[Value, Value]:
 
 
 def _count(cells: Value, rows: Value, columns: int) -> Value:
-    """Count the pixels in each cell of the table of votes, as int64 [rows, columns]."""
-    graph, flat = cells.graph, cells.reshape(-1)
-    ones, zeros = graph.full([flat.size(0)], 1, INT32), graph.full([rows * columns], 0, INT32)
-    return zeros.op("ScatterElements", flat, ones, reduction="add").reshape(-1, columns).to(INT64)
+    """Count the pixels in each cell of the table of votes, as int64 [rows, columns].
+
+    ONNX Runtime's CUDA provider before 1.32 adds up int32 wrongly in ScatterElements. So this counts in float32, in
+    bands of so few pixels that it is exact.
+    """
+    graph, flat, spare = cells.graph, cells.reshape(-1), rows * columns
+    bands = (flat.size(0) + (_EXACT_COUNT - 1)) / _EXACT_COUNT
+    banded = flat.padded((bands - flat.size(0) % bands) % bands, spare.to(INT32)).reshape(bands, -1)
+    ones, zeros = graph.full([bands, banded.size(1)], 1, FLOAT), graph.full([bands, spare + 1], 0, FLOAT)
+    counts = zeros.op("ScatterElements", banded, ones, axis=1, reduction="add")
+    return counts.to(INT64).reduce("Sum", 0)[:-1].reshape(-1, columns)
 
 
-def _yield_to_stuff(votes: Value, num_stuff: int) -> Value:
-    """Return the channel that gets each one's pixels. An instance yields to a stuff class with half of its votes."""
+def _yield_to_stuff(votes: Value, areas: Value, num_stuff: int) -> tuple[Value, Value]:
+    """Return the channel that gets each one's pixels, and what then becomes of their `areas`, without void's.
+
+    An instance yields to a stuff class that has half of its votes.
+    """
     own = votes.graph.arange(votes.size(0))
     if not num_stuff:
-        return own
+        return own, areas[1:]
     for_stuff = votes[:, :num_stuff]
-    favourite = for_stuff.to(FLOAT).op("ArgMax", axis=1, keepdims=0)
-    return (favourite + 1).where((own > num_stuff) & (2 * for_stuff.reduce("Max", 1) >= votes.reduce("Sum", 1)), own)
+    yields = (own > num_stuff) & (2 * for_stuff.reduce("Max", 1) >= votes.reduce("Sum", 1))
+    owner = (for_stuff.to(FLOAT).op("ArgMax", axis=1, keepdims=0) + 1).where(yields, own)
+    stuff_areas = (owner.equals(own[1 : 1 + num_stuff, None]).to(INT64) * areas).reduce("Sum", 1)
+    return owner, votes.graph.concat([stuff_areas, areas.where(~yields, 0)[1 + num_stuff :]])
