@@ -167,3 +167,31 @@ def test_a_file_of_release_0_2_is_recognised_and_keeps_its_settings(photos, tmp_
     given = {"test.size": stored.config.test.size}
     with pytest.raises(InputError, match=r"`test\.size` also changes `test\.scale`"):
         scaled.check_settings(override(scaled.config, given), given)
+
+
+@pytest.mark.parametrize("starts", [True, False])
+def test_a_gpu_that_was_asked_for_is_used_or_refused(released, stub, onnxruntime, monkeypatch, photos, starts):
+    """The mock drops the CUDA provider without an error unless it can start, as ONNX Runtime does."""
+    events, cpu, cuda = [], "CPUExecutionProvider", "CUDAExecutionProvider"
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, graph, options, providers, **named):
+            super().__init__(graph, options, [cpu], **named)
+            self.is_on_gpu = starts and "preloaded" in events and providers[0] != cpu
+            events.append(providers[0])
+
+        def get_providers(self):
+            return [cuda, cpu] if self.is_on_gpu else [cpu]
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cpu])
+    with pytest.raises(InputError, match="install `onnxruntime-gpu`"):
+        read_exported(stub, "cuda")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda, cpu])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: events.append("preloaded"))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    if starts:
+        assert upsnet.load(released, "cuda:1", TILES)(photos[0]).segments
+        assert events.count((cuda, {"device_id": 1})) == 2  # the whole graph, and the network for tiles
+    else:
+        with pytest.raises(InputError, match="could not start on `cuda`"):
+            upsnet.load(stub, "cuda")

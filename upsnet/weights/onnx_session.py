@@ -37,6 +37,11 @@ class Session:
                 described = self._session.get_modelmeta()
                 self.producer: str = described.producer_name
                 self.metadata: dict[str, str] = described.custom_metadata_map
+        if self.gpu is not None and _CUDA not in self._session.get_providers():  # it drops a provider without an error
+            raise InputError(
+                f"ONNX Runtime could not start on `{device}`. Check the GPU's driver, and install CUDA and cuDNN with "
+                "`pip install 'onnxruntime-gpu[cuda,cudnn]'`. Or choose `cpu`."
+            )
 
     def __call__(self, **inputs: np.ndarray) -> list[np.ndarray]:
         with _explained(None):
@@ -57,6 +62,7 @@ def _providers(onnxruntime: ModuleType, gpu: int | None) -> list[object]:
         return [_CPU]
     if _CUDA not in onnxruntime.get_available_providers():
         raise InputError("ONNX Runtime has no device `cuda` here. Choose `cpu`, or install `onnxruntime-gpu`.")
+    onnxruntime.preload_dlls()  # or it does not find the CUDA libraries that pip has installed
     return [(_CUDA, {"device_id": gpu}), _CPU]
 
 
