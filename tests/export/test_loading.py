@@ -122,7 +122,9 @@ def test_damage_is_refused(stub, tmp_path):
         b"": "no ONNX file",
         content[: read_exported(stub).checked_bytes.stop]: "lacks upsnet's metadata",
         content.replace(b'"max_size": 96', b'"max_size": 97'): "checksum",
+        content.replace(b'"isthing": true', b'"isthing": null', 1): "checksum",  # in the list for other programs
         content.replace(b'{"format_version": 2, "categories"', b'{"format_version": 9, "categories"'): "Upgrade",
+        changed_copy(stub, path).read_bytes(): "checksum.*on purpose",
     }
     for damaged, message in cases.items():
         path.write_bytes(damaged)
@@ -155,6 +157,8 @@ def test_a_file_of_release_0_2_is_recognised_and_keeps_its_settings(photos, tmp_
     file = RELEASE.with_name("0.2.0") / "model.onnx"
     stored = read_exported(file)
     assert not stored.is_changed
+    with pytest.raises(InputError, match="checksum"):
+        read_exported(changed_copy(file, tmp_path / "m.onnx"))
     changed = read_exported(changed_copy(file, tmp_path / "m.onnx", producer="a tool"))
     assert changed.is_changed and changed.checksum != stored.checksum
 

@@ -98,7 +98,7 @@ def file_content(model: "onnx.ModelProto", config: Config, categories: Categorie
 
 
 def read_exported(path: Path, device: object = None) -> ExportedModel:
-    """Open a file on `device`, or else on the CPU."""
+    """Open a file on `device`, or else on the CPU. A changed file is refused, unless another tool has signed it."""
     _read(path, size=0)  # ONNX Runtime does not say why it cannot open a file
     session = Session(path, device)
     if (text := session.metadata.get("upsnet")) is None:
@@ -116,6 +116,11 @@ def read_exported(path: Path, device: object = None) -> ExportedModel:
     except (ValueError, LookupError, TypeError) as error:
         reason = error if isinstance(error, ChecksumError) else "its metadata cannot be read"
         raise InputError(f"{path}: the file is damaged ({reason}). Copy it again, or export it anew.") from error
+    if is_changed and session.producer == _PRODUCER:
+        raise InputError(
+            f"{path}: the file is damaged ({ChecksumError()}). Copy it again, or export it anew. If you changed the "
+            "graph on purpose, give the model a `producer_name` of your own."
+        )
     if is_changed:
         checked, checksum = slice(None), _checksum(content)
     return ExportedModel(path.absolute(), session, config, categories, checksum, checked, is_changed, has_network)
