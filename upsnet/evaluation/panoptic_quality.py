@@ -145,6 +145,3 @@ def match_segments(truth: Labelled, prediction: Prediction) -> Matching:
 def pq_stat(truth: Labelled, prediction: Prediction) -> PQStat:
     """Return the sums for PQ of one image."""
     return match_segments(truth, prediction).stat()
-
-
-tally = pq_stat
