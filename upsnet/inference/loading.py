@@ -26,13 +26,14 @@ def load(path: str | os.PathLike[str], device: Device = None, overrides: Overrid
     Unless that is given, a model file goes to a GPU where there is one, and an ONNX file to the CPU. `overrides` are
     like `["test.size=512"]` or `{"test.size": 512}`.
     """
-    stored = read_weights(Path(path))
+    stored = read_weights(Path(path), device)
     return build_predictor(stored, configure(stored, stored.config, overrides), device)
 
 
-def read_weights(path: Path) -> StoredModel | ExportedModel:
+def read_weights(path: Path, device: Device = None) -> StoredModel | ExportedModel:
+    """Read a file of weights. An ONNX file's session is opened on the way, on `device`."""
     if is_exported(path):
-        return read_exported(path.expanduser())
+        return read_exported(path.expanduser(), device)
     from upsnet.weights.model_file import read_model
 
     return read_model(path)
@@ -49,7 +50,7 @@ def configure(stored: StoredModel | ExportedModel, config: Config, overrides: Ov
     config = updated(config, {key: trained[key] for key in config.auto})
     check_changes(stored.config, config, stored.source)
     if isinstance(stored, ExportedModel):
-        stored.check_settings(config)
+        stored.check_settings(config, overrides)
     return config
 
 
