@@ -83,10 +83,10 @@ class Loop:
         health = self._state.progress.health
         if health.last_good_step < 0 or not all_finite(self._state.tensors()):
             return False
-        return health.bad_steps == 0 or self._attempt(health.last_good_step)[2] in (
-            StepVerdict.GOOD,
-            StepVerdict.OVERFLOW,
-        )
+        if health.bad_steps == 0:
+            return True
+        _, _, verdict = self._attempt(health.last_good_step)
+        return verdict in (StepVerdict.GOOD, StepVerdict.OVERFLOW)
 
 
 def _report_skipped(run: Context, micro_batches: list[MicroBatch], verdict: StepVerdict) -> None:

@@ -24,6 +24,7 @@ from upsnet.weights.initial import adopt_conventions
 
 log = logging.getLogger(__name__)
 _ANEW = "Choose another `output` to start anew; `train.init_from` can carry a model's weights over."
+# Keys that may differ from host to host. The data is compared by its identity, and not by its paths.
 _LOCAL_KEYS = {
     *("output", "data.root", "data.train_labels", "data.train_images", "data.val_labels", "data.val_images"),
     *("data.encoding", "data.workers", "data.cache_megabytes"),
@@ -113,9 +114,6 @@ def _check_source_is_elsewhere(config: Config, folder: RunFolder) -> None:
     source = config.train.init_from and config.train.init_from.expanduser().resolve()
     if source in [path.resolve() for path in (folder.model, folder.best, *folder.bad_steps.weights())]:
         raise InputError(f"`train.init_from`: {config.train.init_from} is a file that this run would replace. {_ANEW}")
-
-
-# Keys that may differ from host to host. The data is compared by its identity, and not by its paths.
 
 
 def _with_derived_values(config: Config, checkpoint: Checkpoint) -> Config:
