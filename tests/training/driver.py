@@ -25,8 +25,8 @@ def serve():
     import torch._inductor.config  # noqa: F401
     from tensorboard.summary.writer import record_writer  # noqa: F401
 
+    import upsnet.api
     import upsnet.inference.files
-    import upsnet.report.evaluate
     import upsnet.training.run  # noqa: F401
     from upsnet.report import templates
 

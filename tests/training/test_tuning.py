@@ -11,7 +11,7 @@ from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
 from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
-from upsnet.report.evaluate import Evaluation, Request
+from upsnet.evaluation.request import Evaluation, Request
 from upsnet.training import tuning, validation
 from upsnet.weights.model_file import read_model
 

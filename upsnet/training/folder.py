@@ -11,6 +11,7 @@ from upsnet.config import Config
 from upsnet.errors import InputError
 from upsnet.storage.atomic import remove_partial_files
 from upsnet.storage.integrity import tensor_checksum
+from upsnet.storage.migrations.results import migrate_validations
 from upsnet.storage.ownership import RUN_FILES, OutputFolder, is_run_folder, set_aside
 from upsnet.training.bad_steps import BadStepRecords
 from upsnet.training.checkpoint import Checkpoints
@@ -54,20 +55,21 @@ class RunFolder:
         """The list of the files that we wrote. It is read each time, because `upsnet eval` may write here too."""
         return OutputFolder(self.path)
 
-    def begin(self, config: Config, step: int) -> None:
-        """Prepare to train on from `step`, and clear what an earlier attempt left beyond it."""
+    def begin(self, state: TrainingState) -> None:
+        """Prepare to train on from the state's step, and clear what an earlier attempt left beyond it."""
+        step = state.progress.step
         remove_partial_files(self.path, RUN_FILES.__contains__)
         self.checkpoints.remove_partial_files()
         self.bad_steps.remove_partial_files()
         files = self.files
-        files.write_text("config.yaml", config.to_yaml())
+        files.write_text("config.yaml", state.config.to_yaml())
         for name in ("train.log", "metrics.jsonl", "events.jsonl"):
             files.claim(name)
         self.rewind(step)
         if step == 0 and not self.best.exists():
             self.bad_steps.remove_records()
             self.events.records = []
-        self.events.replace(self.events.records)
+        self.events.replace(migrate_validations(self.events.records, state.categories))
 
     def rewind(self, step: int) -> None:
         """Drop the lines of `metrics.jsonl` after `step`."""

@@ -170,7 +170,7 @@ class Trainer:
             self.state = first_state(self.config, self.train, self.data, folder, self.cluster)
         if result := earlier_result(self.state, folder):
             return result
-        folder.begin(self.state.config, self.state.progress.step)
+        folder.begin(self.state)
         self.cluster.watchdog.log_file = (folder.path / "train.log").resolve()
         self.train_log.open(self.cluster.watchdog.log_file)
         self.colors = _inherited_colors(self.config.train.init_from, self.train.categories, folder)
