@@ -249,7 +249,7 @@ def test_json_as_windows_saves_it(tmp_path, encoding):
     content["categories"][2]["name"] = "chiot à vendre"
     text = json.dumps(content, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     write(tmp_path, content).write_bytes(text.encode(encoding))
-    assert ("chiot à vendre", 24) in picture(open_train(tmp_path))
+    assert ("chiot à vendre", 24) in picture(open_train(tmp_path, encoding="cp1252"))
 
 
 @pytest.mark.parametrize(

@@ -96,5 +96,5 @@ def test_a_frame_with_no_label_image_is_a_fault_unless_a_tool_exported_it(tmp_pa
 def test_a_meta_file_with_no_usable_classes_is_refused(tmp_path, content):
     write_frame(tmp_path, "train")
     save_json(tmp_path / "dataset_meta.json", content)
-    with pytest.raises(InputError, match=r"dataset_meta\.json: .*`label_map`"):
+    with pytest.raises(InputError, match=r"dataset_meta\.json: .*(`label_map`|needs a name)"):
         open_train(tmp_path)

@@ -79,7 +79,7 @@ def test_without_meaningful_flags_all_are_things_and_the_log_says_so(tmp_path, c
     split = open_train(tmp_path)
     assert [c.name for c in split.categories if c.isthing] == ["road", "car", "dog"]
     assert picture(split) == [("background", 4 * WIDTH), *PICTURE]
-    (message,) = caplog.messages
+    (message,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert "`data.stuff" in message and "`data.background" in message
 
     caplog.clear()

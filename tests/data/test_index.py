@@ -21,7 +21,7 @@ def builds(monkeypatch):
     """The label files that get parsed."""
     parsed, read = [], coco.read_json
 
-    def slow_read(path):
+    def slow_read(path, encoding):
         parsed.append(path)
         time.sleep(0.05)
         return read(path)

@@ -20,6 +20,8 @@ MEMORY_ADVICE = "Check one export or one split at a time."
 READING_KEYS = (
     "label_values",
     "label_frame",
+    "encoding",
+    "connected_parts",
     "class_names",
     "rename",
     "drop",
@@ -33,16 +35,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     output_help = "where to put the sheet of labelled samples; if it is a folder, the disputed labels go there too"
     parser.add_argument("--output", type=Path, metavar="PATH", help=output_help)
+    describe_help = "write how the data is read as a file to edit, which `data.root` and ROOT accept"
+    parser.add_argument("--describe", type=Path, metavar="FILE.yaml", help=describe_help)
     parser.add_argument("--weights", type=Path, metavar="W", help="also rank the labels that this model most disputes")
     parser.add_argument("--device", help="for --weights, such as cpu or cuda:1; unless given, a GPU where there is one")
-    add_paths_and_settings(parser, "ROOT", "the data set's folder, or several to join")
+    add_paths_and_settings(parser, "ROOT", "the data set's folder or description, or several to join")
 
 
 def run(args: Namespace) -> int:
     check_settings(args.settings, RECIPE)
     if not args.paths:
         args.parser.error("give the data set's folder as ROOT")
-    return check_data(args.paths, args.settings, args.json, args.output, args.weights, args.device)
+    return check_data(args.paths, args.settings, args.json, args.output, args.weights, args.device, args.describe)
 
 
 def check_data(
@@ -52,12 +56,13 @@ def check_data(
     output: Path | None,
     weights: Path | None = None,
     device: str | None = None,
+    describe: Path | None = None,
 ) -> int:
     """Print the findings. The exit code is 1 if the data cannot be trained on."""
     from upsnet.commands.data_findings import collect_findings, print_findings
     from upsnet.commands.data_sheet import is_sheet_name, write_sheet
     from upsnet.commands.disputes import report_disputes
-    from upsnet.console import progress
+    from upsnet.console import console, progress
     from upsnet.data.cache import writable_cache
     from upsnet.data.inspection import Inspection
     from upsnet.weights.model_file import read_model
@@ -68,12 +73,17 @@ def check_data(
     is_measured = model is None and "model.pixel_ranges" in config.auto
     with writable_cache() as cache:
         inspection = Inspection(config.data, cache, model.categories if model else None)
+        catalogue = inspection.opener.catalogue
+        described = _write_descriptions(catalogue.descriptions(describe.expanduser())) if describe else []
         with progress(sum(len(index) for index in inspection.indexes.values()), "Checking") as bar:
             inspection.run(bar.advance, "auto" if is_measured else ranges)
         findings = collect_findings(inspection, config)
+        findings["description"] = catalogue.summary()
         if inspection.train and (sheet := write_sheet(inspection.train, roots, output)):
             findings["sheet"] = str(sheet)
     if not as_json:
+        for line in (*findings["description"], *(f"Description: {file}" for file in described)):
+            console.print(line, soft_wrap=True, markup=False)
         print_findings(findings)
     if weights and inspection.trainable:
         folder = None if output is None or is_sheet_name(output) else output
@@ -81,6 +91,24 @@ def check_data(
     if as_json:
         print(json.dumps(findings, indent=1))
     return 0 if inspection.trainable else 1
+
+
+def _write_descriptions(texts: dict[Path, str]) -> list[Path]:
+    """Write each text to its file, but never over another, which may hold the user's edits."""
+    from upsnet.errors import InputError
+    from upsnet.storage.atomic import replacing
+
+    for file, text in texts.items():
+        if file.suffix.lower() not in (".yaml", ".yml"):
+            raise InputError(f"{file}: `--describe` takes the name of a file that ends in .yaml.")
+        try:
+            if file.exists() and file.read_bytes() != text.encode():
+                raise InputError(f"{file}: exists, and is kept. Give `--describe` another name, or remove the file.")
+            with replacing(file) as partial:
+                partial.write_bytes(text.encode())
+        except OSError as error:
+            raise InputError(f"{file}: cannot be written ({error.strerror}). Choose another place.") from error
+    return list(texts)
 
 
 def _config(roots: Sequence[Path], settings: Sequence[str], trained: Config | None) -> Config:

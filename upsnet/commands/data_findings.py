@@ -64,7 +64,7 @@ def _seen(inspection: Inspection, split: Split | None) -> dict[str, Any] | None:
         np.add.at(objects, image.classes, image.is_object)
         np.add.at(pixels, image.classes, image.areas)
     void_pixels = sum(image.void_pixels for image in images)
-    root = Path(os.path.commonpath([export.root or Path.cwd() for export in inspection.opener.catalogue.exports]))
+    root = Path(os.path.commonpath([export.root for export in inspection.opener.catalogue.exports]))
     return {
         "files": [_relative_name(image, root, inspection.cache) for image in images],
         "pixels": int(pixels.sum()) + void_pixels,

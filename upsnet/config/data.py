@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import webencodings
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from upsnet.config.section import Count, Fraction, Natural, OneOrMany, Positive, Section, Weight
@@ -26,12 +27,21 @@ def _ordered(factors: tuple[float, float]) -> tuple[float, float]:
     return factors
 
 
+def _known_encoding(name: str) -> str:
+    if webencodings.lookup(name) is None:
+        raise ValueError("Input should be an encoding, such as utf-8, cp1252, cp1251, gbk, big5, shift_jis or euc-kr")
+    return name
+
+
+TextEncoding = Annotated[str, AfterValidator(_known_encoding)]
 Factors = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
 
 
 class DataConfig(Section):
     root: Annotated[Path | tuple[Path, ...] | None, BeforeValidator(_as_folders)] = None
-    """The data set's folder, or a list of folders to join. The format and the splits of each are recognised."""
+    """The data set's folder, or its description from `upsnet check-data --describe`, or a list of these to join."""
+    encoding: TextEncoding | None = None
+    """The encoding of label files and lists that are not Unicode, such as `cp1252` or `gbk`. Unless set, UTF-8."""
     format: str | None = None
     """The label format to read `data.root` in, such as `coco` or `yolo`. Unless set, it is recognised."""
     train_split: str | None = None
@@ -65,6 +75,8 @@ class DataConfig(Section):
     """Names of classes to leave out, as if they had never been labelled."""
     ignore: Names = ()
     """Names of classes whose pixels are neither learnt nor scored."""
+    connected_parts: Names = ()
+    """Names of classes in whose labels each connected part is one object, as where all wheels were drawn as one."""
     stuff: Names | None = None
     """Names of the stuff classes, which are regions like road; all others are things, which are counted like cars.
     Unless set, the labels decide."""

@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -42,10 +43,9 @@ def writable_cache() -> Iterator[Path]:
 
 
 def open_index(source: Source, afresh: bool = False, cache: Path | None = None) -> Index:
-    """The source's index. It is built if it is missing, damaged or stale, and with `afresh` in any case."""
+    """Return the source's index. It is built if it is missing, damaged or stale, and with `afresh` in any case."""
     cache = cache or cache_folder()
-    place = source.format, source.labels, source.image_folders, source.details, source.settings, source.predicted
-    key = hashlib.sha256(ascii((FORMAT_VERSION, *place)).encode()).hexdigest()[:24]
+    key = hashlib.sha256(ascii((FORMAT_VERSION, replace(source, export=0))).encode()).hexdigest()[:24]
     path = cache / "indexes" / f"{key}.index"
     if not afresh and (index := _fresh(path)) is not None:
         return index

@@ -1,30 +1,29 @@
 """From the categories that files list to a model's classes, and which of them are stuff."""
 
 import difflib
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from upsnet.config import DataConfig
+from upsnet.data.filenames import folded
 from upsnet.data.index import Index
 from upsnet.data.labels import DROPPED
-from upsnet.data.records import ListedCategory
+from upsnet.data.records import BACKGROUND, ListedCategory
 from upsnet.errors import InputError
 from upsnet.structures.categories import VOID, Categories, Category
 
-BACKGROUND = "background"
 _PLACEHOLDERS = (BACKGROUND, "_background_", "__background__", "__ignore__")  # tools list these of their own accord
 
 
 def derive_classes(indexes: Sequence[Index], config: DataConfig) -> tuple[Categories, list[str]]:
-    """The classes to train on, and what had to be assumed about them."""
+    """Return the classes to train on, and what had to be assumed about them."""
     listed, overruled = _listed(indexes, config)
     if not listed:
         raise InputError(f"{indexes[0].labels}: `data.drop` and `data.ignore` leave no class. Keep at least one.")
     stuff, assumptions = _stuff_names(listed, overruled, config, indexes)
-    members = [Category(c.id, c.name, _folded(c.name) not in stuff, c.color) for c in listed]
+    members = [Category(c.id, c.name, folded(c.name) not in stuff, c.color) for c in listed]
     has_stuff = not all(category.isthing for category in members)
     wants_background = not has_stuff if config.background is None else config.background
     if wants_background and background_class(members) == VOID:
@@ -37,19 +36,19 @@ def derive_classes(indexes: Sequence[Index], config: DataConfig) -> tuple[Catego
 
 
 def match_classes(index: Index, categories: Categories, config: DataConfig) -> np.ndarray:
-    """The class of each category that a file lists, or VOID or DROPPED. Names decide, as ids differ between files."""
+    """Return each listed category's class, or VOID or DROPPED. Names decide, as ids differ between files."""
     exact = {(c.id, c.name): i for i, c in enumerate(categories)}
     by_name = {c.name: i for i, c in enumerate(categories)}
-    loosely = {_folded(c.name): i for i, c in enumerate(categories)}
+    loosely = {folded(c.name): i for i, c in enumerate(categories)}
     matches = [
-        fate or exact.get((c.id, c.name), by_name.get(c.name, loosely.get(_folded(c.name), VOID)))
+        fate or exact.get((c.id, c.name), by_name.get(c.name, loosely.get(folded(c.name), VOID)))
         for c, fate in zip(_renamed(index, config), fates(index, config), strict=True)
     ]
     return np.array(matches, np.int64)
 
 
 def with_ids_of(index: Index, categories: Categories, config: DataConfig) -> Categories:
-    """The same classes under this file's ids, so that results can be scored against it."""
+    """Return the same classes under this file's ids, so that results can be scored against it."""
     members, classes = list(categories), match_classes(index, categories, config).tolist()
     # Where two categories give one class, the one in use comes last and wins, or else the one with the same id.
     ranked = sorted(
@@ -63,32 +62,29 @@ def with_ids_of(index: Index, categories: Categories, config: DataConfig) -> Cat
 
 
 def fates(index: Index, config: DataConfig) -> list[int]:
-    """For each category, DROPPED or VOID if `data.drop` or `data.ignore` has its old or its new name, and else 0."""
-    chosen = {_folded(name): VOID for name in config.ignore} | {_folded(name): DROPPED for name in config.drop}
+    """Return DROPPED for each category in `data.drop`, VOID for each in `data.ignore`, and 0 for the others."""
+    chosen = {folded(name): VOID for name in config.ignore} | {folded(name): DROPPED for name in config.drop}
     return [
-        chosen.get(_folded(old.name)) or chosen.get(_folded(new.name), 0)
+        chosen.get(folded(old.name)) or chosen.get(folded(new.name), 0)
         for old, new in zip(index.categories, _renamed(index, config), strict=True)
     ]
 
 
-def check_class_keys(indexes: Sequence[Index], config: DataConfig) -> None:
-    """Refuse a name in `data.rename`, `data.drop` or `data.ignore` that none of these files has."""
+def check_class_keys(indexes: Sequence[Index], config: DataConfig, parted: Sequence[str] = ()) -> None:
+    """Refuse a name in `data.rename`, `data.drop`, `data.ignore` or `parted` that none of these files has."""
     known = [category.name for index in indexes for category in index.categories]
     _check_names("rename", list(config.rename), known, indexes[0])
+    _check_names("connected_parts", parted, known, indexes[0])
     for key in ("drop", "ignore"):
         _check_names(key, getattr(config, key), [*known, *config.rename.values()], indexes[0])
 
 
 def is_background(name: str) -> bool:
-    return _folded(name) in _PLACEHOLDERS[:3]
+    return folded(name) in _PLACEHOLDERS[:3]
 
 
 def background_class(categories: Sequence[Category] | Categories) -> int:
-    return next((i for i, c in enumerate(categories) if _folded(c.name) == BACKGROUND and not c.isthing), VOID)
-
-
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
+    return next((i for i, c in enumerate(categories) if folded(c.name) == BACKGROUND and not c.isthing), VOID)
 
 
 def _with_distinct_ids(members: list[Category], keep: Sequence[int]) -> list[Category]:
@@ -104,20 +100,20 @@ def _with_distinct_ids(members: list[Category], keep: Sequence[int]) -> list[Cat
 
 
 def _renamed(index: Index, config: DataConfig) -> list[ListedCategory]:
-    """A file's categories after `data.rename`. Merged ones become the category that has the new name, or the first."""
-    new_names = {_folded(old): new for old, new in config.rename.items()}
-    targets = {_folded(c.name): c for c in reversed(index.categories) if _folded(c.name) not in new_names}
+    """Return a file's categories after `data.rename`. Merged ones become the one with the new name, or the first."""
+    new_names = {folded(old): new for old, new in config.rename.items()}
+    targets = {folded(c.name): c for c in reversed(index.categories) if folded(c.name) not in new_names}
     renamed = []
     for category in index.categories:
-        if (name := new_names.get(_folded(category.name))) is not None:
+        if (name := new_names.get(folded(category.name))) is not None:
             isthing = False if category.isthing and is_background(name) else category.isthing
-            category = targets.setdefault(_folded(name), category._replace(name=name, isthing=isthing))
+            category = targets.setdefault(folded(name), category._replace(name=name, isthing=isthing))
         renamed.append(category)
     return renamed
 
 
 def _listed(indexes: Sequence[Index], config: DataConfig) -> tuple[list[ListedCategory], bool]:
-    """The real categories of these files, and whether a file's `isthing` had to be overruled.
+    """Return the real categories of these files, and whether a file's `isthing` had to be overruled.
 
     Left out are the unused extras of tools, like Roboflow's parent category.
     """
@@ -129,17 +125,17 @@ def _listed(indexes: Sequence[Index], config: DataConfig) -> tuple[list[ListedCa
         kept: dict[ListedCategory, bool] = {}  # whether an image has several segments of it
         for category, usage, fate in rows:
             is_root = category.is_parent and category.id == 0 and category.isthing is None
-            is_extra = is_root or category.name in used or _folded(category.name) in _PLACEHOLDERS
+            is_extra = is_root or category.name in used or folded(category.name) in _PLACEHOLDERS
             if not fate and (usage.segments or not is_extra):
                 used.add(category.name)
                 kept[category] = usage.repeats or kept.get(category, False)
         # CVAT writes `isthing` 0 whatever the class.
         meaningless = index.coco_flags and all(category.isthing is False for category in kept) and any(kept.values())
         overruled |= meaningless
-        earlier = {_folded(category.name): i for i, category in enumerate(merged)}
+        earlier = {folded(category.name): i for i, category in enumerate(merged)}
         for category in kept:
             isthing = None if meaningless else category.isthing
-            if (i := earlier.get(_folded(category.name))) is None:
+            if (i := earlier.get(folded(category.name))) is None:
                 merged.append(category._replace(isthing=isthing))
             elif merged[i].isthing is None:
                 merged[i] = merged[i]._replace(isthing=isthing)
@@ -147,9 +143,9 @@ def _listed(indexes: Sequence[Index], config: DataConfig) -> tuple[list[ListedCa
 
 
 def _check_names(key: str, names: Sequence[str], known: Sequence[str], index: Index) -> None:
-    by_folded = {_folded(name): name for name in known}
+    by_folded = {folded(name): name for name in known}
     for name in names:
-        if _folded(name) not in by_folded:
+        if folded(name) not in by_folded:
             nearest = difflib.get_close_matches(name, by_folded.values(), n=20, cutoff=0)
             raise InputError(
                 f"{index.labels}: `data.{key}` names `{name}`, which is not a class here. "
@@ -161,18 +157,18 @@ def _stuff_names(
     listed: list[ListedCategory], overruled: bool, config: DataConfig, indexes: Sequence[Index]
 ) -> tuple[set[str], list[str]]:
     if config.stuff is not None:
-        named = [name for name in config.stuff if _folded(name) != BACKGROUND]
+        named = [name for name in config.stuff if folded(name) != BACKGROUND]
         _check_names("stuff", named, [category.name for category in listed], indexes[0])
-        return {_folded(name) for name in config.stuff}, []
+        return {folded(name) for name in config.stuff}, []
     how, is_coco = "name the stuff classes with `data.stuff=[a,b]`", any(index.coco_flags for index in indexes)
     unflagged = [category.name for category in listed if category.isthing is None]
-    stuff = {_folded(category.name) for category in listed if category.isthing is False}
-    stuff |= set(map(_folded, unflagged)) & set(_PLACEHOLDERS)
+    stuff = {folded(category.name) for category in listed if category.isthing is False}
+    stuff |= set(map(folded, unflagged)) & set(_PLACEHOLDERS)
     if len(unflagged) == len(listed):
         reason = "as the labels have no `isthing`" if is_coco else "as the labels do not say which are stuff"
         reason = "despite `isthing` 0, as images have several of one" if overruled else reason
         return stuff, [f"all classes are things, {reason} ({how})"]
-    if things := [name for name in unflagged if _folded(name) not in stuff]:
+    if things := [name for name in unflagged if folded(name) not in stuff]:
         return stuff, [f"classes that are not marked as stuff are things: {', '.join(things)} ({how})"]
     if is_coco and not any(category.isthing for category in listed):
         return stuff, [f"all classes are stuff, as `isthing` is 0 for each, so no objects are learnt ({how}, or `[]`)"]

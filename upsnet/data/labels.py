@@ -1,4 +1,4 @@
-"""The one form of labels: an id map and a table of segments."""
+"""Painting an image's annotations into the form that training and scoring take: an id map and its segments."""
 
 import math
 from typing import NamedTuple
@@ -75,7 +75,7 @@ class Interpretation(NamedTuple):
         return VOID if annotation.category == NO_CATEGORY else int(self.classes[annotation.category])
 
     def segments(self, entry: Entry, mark_ignored: bool = False) -> Segments:
-        """The segments of one image; see `Split.read` for `mark_ignored`."""
+        """Return the segments of one image; see `Split.read` for `mark_ignored`."""
         regions, owners = self.regions(entry)
         unlisted = (VOID, False, mark_ignored)
         rows = []
@@ -88,7 +88,7 @@ class Interpretation(NamedTuple):
         return arrange(regions, classes, crowd.astype(bool), rank, self.num_stuff, apart.astype(bool))
 
     def regions(self, entry: Entry) -> tuple[Regions, list[int | None]]:
-        """The image's regions after painting, and for each the position of its annotation, if it has one."""
+        """Return the image's regions after painting, and the position of each one's annotation, if it has one."""
         annotations, first = entry.annotations, _PAINTED if entry.label_path else 1
         classes = [self.class_of(annotation) for annotation in annotations]
         drawn = [i for i, a in enumerate(annotations) if a.shape and classes[i] != DROPPED]
@@ -116,7 +116,7 @@ class Interpretation(NamedTuple):
         return regions, [owners.get(value) for value in regions.values.tolist()]
 
     def _painted(self, entry: Entry, drawn: list[int], wide: bool) -> np.ndarray:
-        """[H, W]: the drawn annotations, numbered from 1, or from `_PAINTED` where they lie on a label image."""
+        """Return [H, W]: the drawn annotations, numbered from 1, or from `_PAINTED` where they lie on a label image."""
         if entry.label_path and not wide:
             return read_label(entry)
         annotations = [entry.annotations[i] for i in drawn]
@@ -125,7 +125,7 @@ class Interpretation(NamedTuple):
         return np.where(ids, ids.astype(np.int64) + (_PAINTED - 1), read_label(entry)) if entry.label_path else ids
 
     def _meaning(self, entry: Entry, annotation: Annotation, mark_ignored: bool) -> tuple[int, bool, bool]:
-        """An annotation's class, its crowd flag, and whether it stays apart from its like."""
+        """Return an annotation's class, its crowd flag, and whether it stays apart from its like."""
         class_ = self.class_of(annotation)
         if class_ == DROPPED or annotation.role == Role.UNLABELLED:
             return self.unlabelled, False, False
@@ -139,7 +139,7 @@ class Interpretation(NamedTuple):
 
 
 def may_be_an_object(entry: Entry, annotation: Annotation) -> bool:
-    """Whether an annotation with no class is to be ignored by the detector too. A large one is taken for stuff."""
+    """Tell whether the detector too must ignore an annotation that has no class. A large one is taken for stuff."""
     x1, y1, x2, y2 = annotation.box
     is_small = 4 * (x2 - x1) * (y2 - y1) < entry.height * entry.width
     return annotation.role == Role.BOX or (is_small and (annotation.crowd or annotation.category != NO_CATEGORY))

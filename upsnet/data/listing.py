@@ -4,35 +4,32 @@ import hashlib
 import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from upsnet.data import shapes
-from upsnet.data.filenames import Finder, best_finder, stamp, walk
-from upsnet.data.image_labels import Id, ImageLabels, Meaning, Name
-from upsnet.data.label_images import decode_label, number_components
-from upsnet.data.records import (
-    UNREADABLE,
-    Annotation,
-    Box,
-    Entry,
-    ListedCategory,
-    Problems,
-    Role,
-    Source,
-    read_each,
-    spread,
-)
+from upsnet.data.annotations import Id, ImageLabels, SplitRecord
+from upsnet.data.filenames import Finder, Pattern, files_matching, folded, pair, role_of, split_name, suffix_of, walk
+from upsnet.data.label_images import compare_with_pixels, connected_parts, decode_label, number_components, read_label
+from upsnet.data.records import Annotation, Box, Entry, Role, Source, read_each, spread
+from upsnet.data.split_lists import find_listed, read_split_lists
+from upsnet.errors import InputError
 from upsnet.io.channels import UnreadableImage
 from upsnet.io.images import IMAGE_SUFFIXES, Header, read_header
 from upsnet.storage.atomic import replacing
 from upsnet.structures.regions import Regions
 
-__all__ = ["ImageLabels", "Listing", "Meaning", "Name", "hidden_text"]
-
 PAINTED_IMAGES = 500  # of a split, that are painted up front to find hidden objects; `check-data` does the rest
 _PAINTED_PIXELS = 500_000_000  # or fewer images, if they are large
 
 
-class Listing:
+class LabelFile(NamedTuple):
+    path: str
+    category: str  # empty unless its pattern gives its class
+
+
+class Listing(SplitRecord):
     """One split's categories, images and annotations.
 
     A faulty image or shape is reported and left out, so a reader raises only for a file that it cannot read at all.
@@ -40,52 +37,21 @@ class Listing:
 
     def __init__(self, source: Source, scratch: Path) -> None:
         """`scratch` is the folder that embedded images are written to."""
-        self.source, self.layout = source, source.layout
+        super().__init__(source.settings.label_frame)
+        self.source, self.layout, self.encoding = source, source.layout, source.settings.encoding
         self.image_folder = source.image_folders[0] if source.image_folders else source.labels.parent
         self.ordered = False
         """Set it if later shapes lie on top. Otherwise stuff is painted first, then things, from large to small."""
         self.coco_flags = False
         """`isthing` and `iscrowd` were read from fields that tools fill in without meaning them."""
-        self.frame = source.settings.label_frame
-        """Whether labels were drawn on photos turned `upright` by their EXIF tag, or as `stored`, if that is known."""
-        self.categories: list[ListedCategory] = []
-        self.problems = Problems()
-        self.assumptions: list[str] = []
-        self.stamps: dict[str, str] = {}  # of the files and folders whose change makes this listing stale
         self.images: list[ImageLabels] = []
         self._scratch = scratch
-        self._positions: dict[str | int, int] = {}  # of the categories, by name and by id
-        self._without_id: list[int] = []
+        self._lists_applied = False
         self.watch(source.labels)
 
     @property
     def entries(self) -> list[Entry]:
         return [image.entry for image in self.images if image]
-
-    def add_category(
-        self,
-        name: str,
-        id: int | None = None,
-        isthing: bool | None = None,
-        color: tuple[int, int, int] | None = None,
-        is_parent: bool = False,
-    ) -> None:
-        """Declare a category. Results carry its `id`; those without one are numbered in the order of their names."""
-        if (name if id is None else id) in self._positions:
-            return
-        position = len(self.categories)
-        self.categories.append(ListedCategory(id or 0, name, isthing, color, is_parent))
-        self._positions.setdefault(name, position)
-        if id is None:
-            self._without_id.append(position)
-        else:
-            self._positions[id] = position
-
-    def position(self, category: str | int) -> int | None:
-        """Where a category is in `categories`. A new name is declared, and an unknown id gives None."""
-        if isinstance(category, str):
-            self.add_category(category)
-        return self._positions.get(category)
 
     def add_image(
         self,
@@ -128,53 +94,75 @@ class Listing:
     def find_images(
         self, names: Sequence[str], base: Path | None = None, skip: Collection[Path] = ()
     ) -> list[str | UnreadableImage]:
-        """The file of each name, or why there is none.
+        """Return the file of each name, or why there is none.
 
-        Names are matched leniently under the source's image folders, but for those in `skip`. They may also be paths
-        from `base`, which defaults to the labels' folder.
+        Names are matched leniently under the first of the source's image folders that holds most of them, but not in
+        `skip`. They may also be paths from `base`, which defaults to the labels' folder.
         """
-        labels = self.source.labels
-        finder = best_finder(self.source.image_folders or (self.image_folder,), names, skip)
+        labels, sample, finders = self.source.labels, spread(names, 200), []
+        for folder in self.source.image_folders or (self.image_folder,):
+            finders.append(self.finder(folder, skip))
+            if 2 * sum(map(finders[-1].knows, sample)) > len(sample):
+                break
+        finder = max(finders, key=lambda f: (sum(map(f.knows, sample)), sum(map(f.nearly_knows, sample))))
         self.image_folder = finder.top
         bases = [base or (labels if labels.is_dir() else labels.parent)]
         if self.source.predicted:  # `predict` names its inputs as it was given them
-            return self.find_files(finder, names, [*bases, Path.cwd(), *bases[0].parents])
-        return self.find_files(finder, names, bases)
+            bases += [Path.cwd(), *bases[0].parents]
+        found = self.find_files(finder, names, bases)
+        return [self._of_own_split(name, path) for name, path in zip(names, found, strict=True)]
+
+    def finder(self, top: Path, skip: Collection[Path] = ()) -> Finder:
+        """Return a finder of the files under a folder, which is watched from now on."""
+        return Finder(top, (f"{folder}{os.sep}{name}" for folder, names in self.walk(top, skip) for name in names))
 
     def find_files(self, finder: Finder, names: Sequence[str], bases: Sequence[Path]) -> list[str | UnreadableImage]:
-        """As `Finder.find_all`, and watch the folders that were searched."""
-        self.watch(finder.top, *finder.folders)
+        """Call `Finder.find_all`, and report the names that only nearly fit their files."""
         paths = finder.find_all(names, bases)
         for name, path in zip(names, paths, strict=True) if finder.guessed else ():
-            if name in finder.guessed and isinstance(path, str) and Path(name).suffix.lower() in IMAGE_SUFFIXES:
+            is_upload = self.source.format == "label-studio" and "/upload/" in name  # which renames every file
+            if name in finder.guessed and isinstance(path, str) and suffix_of(name) in IMAGE_SUFFIXES and not is_upload:
                 self.report("other_file_name", self.source.labels, f"{name} is missing, so {path} is used.", name)
         return paths
 
-    def walk(self, top: Path) -> Iterator[tuple[str, list[str]]]:
-        """Each folder under `top` with its files' names. The folders are watched, so that a new file is noticed."""
+    def paired(self, suffixes: Collection[str], objects: bool = False) -> dict[str, list[LabelFile]]:
+        """Return each image that the source's patterns and split lists give, with its label files, which may be none.
+
+        Label files have one of `suffixes`. With `objects`, they are those of each pattern's `objects`.
+        """
+        root = os.path.join(self.source.root, "")
+        found: dict[str, dict[LabelFile, None]] = {}
+        is_label = set()
+        for files in self.source.files:
+            images, labels = Pattern(files.images), Pattern(files.objects if objects else files.labels)
+            label_paths = self.matching(labels, suffixes) if labels.text else []
+            pairs = pair(images, labels, self.matching(images, IMAGE_SUFFIXES), label_paths)
+            is_label.update(pairs.matches.keys() - pairs.labels.keys())
+            for image, paths in pairs.labels.items():
+                for path in paths:
+                    category = files.category or pairs.matches[path].groupdict().get("class", "")
+                    found.setdefault(image, {})[LabelFile(_joined(root, path), category)] = None
+                found.setdefault(image, {})
+        order = sorted(found, key=lambda image: (image.split("/")[:-1], image))
+        by_path = {_joined(root, image): list(found[image]) for image in order if found[image] or image not in is_label}
+        return by_path if objects else {path: by_path[path] for path in self._listed(list(by_path))}
+
+    def matching(self, pattern: Pattern, suffixes: Collection[str]) -> list[str]:
+        """Return the files with these suffixes that fit a pattern, spelt from the source's root as it is."""
+        return files_matching(self.source.root, pattern, suffixes, self.walk)
+
+    def walk(self, top: Path, skip: Collection[Path] = (), depth: int = 16) -> Iterator[tuple[str, list[str]]]:
+        """Yield each folder under `top` with its files' names. They are watched, so that a new file is noticed."""
         self.watch(top)
-        for folder, names in walk(top):
+        for folder, names in walk(top, skip, depth):
             self.watch(folder)
             yield folder, names
 
-    def watch(self, *paths: str | Path) -> None:
-        """Have the split read again when one of these files or folders changes, appears or goes."""
-        for path in map(str, paths):
-            if path not in self.stamps:
-                self.stamps[path] = stamp(path)
-
-    def assume(self, text: str) -> None:
-        """State a guess at every start, after the words "Assuming that". It should name the key that changes it."""
-        if text not in self.assumptions:
-            self.assumptions.append(text)
-
-    def report(self, kind: str, file: str | Path, text: str, id: Id = None) -> None:
-        """Record a fault that was repaired. Faults are counted by `kind`, and `text` follows the file's name."""
-        self.problems.add(kind, file, id, text)
-
-    def skip_image(self, name: str, message: str | UnreadableImage, id: Id = None) -> None:
-        """Record an image that cannot be used. It counts against `data.max_unreadable`."""
-        self.problems.add(UNREADABLE, name, name if id is None else id, str(message))
+    def leave_out(self, names: Sequence[str], lacking: str) -> None:
+        """Say that images are left out for want of labels. Keeping them would teach their objects as background."""
+        if names:
+            count = "1 image" if len(names) == 1 else f"{len(names)} images"
+            self.assume(f"{count} with no {lacking}, such as {names[0]}, are not labelled yet, so they are left out")
 
     def read_label_images(self) -> None:
         """Decode the label images added so far, in threads. A reader need only call this if it wants the outcome."""
@@ -190,12 +178,70 @@ class Listing:
 
     def finish(self) -> None:
         """Do what has to wait until the reader is done."""
+        if not self._lists_applied:
+            listed = set(self._listed([image.entry.path for image in self.images]))
+            self.images = [image for image in self.images if image.entry.path in listed]
         self.read_label_images()
+        self._split_into_parts()
         self.images = [image for image in self.images if image]
+        if (stuff := self.source.stuff) is not None:
+            self.categories[:] = [c._replace(isthing=c.name not in stuff) for c in self.categories]
+        self._drop_boxes_around_masks()
         self._number_categories()
         self._choose_frame()
         self._report_repeated_files()
         self._find_hidden_objects()
+
+    def _listed(self, paths: list[str]) -> list[str]:
+        """Return the images that the source's split lists leave it, in the order of its own list."""
+        source, self._lists_applied = self.source, True
+        if not source.only and not source.without:
+            return paths
+        finder = Finder(source.root, paths)
+        self.watch(*filter(None, [source.only, *source.without]))
+        if source.only:
+            lists = read_split_lists(source.only, self.encoding)
+            if len(lists) != 1 and source.name not in lists:
+                raise InputError(f"{source.only}: has no list called `{source.name}`. Give the split its list's name.")
+            found = find_listed(finder, lists[source.name] if len(lists) > 1 else next(iter(lists.values())))
+            for name in (name for name, path in found.items() if path is None):
+                self.skip_image(name, f"{source.only}: {name} names no one image of {source.labels}.")
+            paths = list(dict.fromkeys(filter(None, found.values())))
+        others = [lines for file in source.without for lines in read_split_lists(file, self.encoding).values()]
+        taken = {path for lines in others for path in find_listed(finder, lines).values()}
+        return [path for path in paths if path not in taken]
+
+    def _of_own_split(self, name: str, path: str | UnreadableImage) -> str | UnreadableImage:
+        """Refuse `train/1.jpg` for a missing `val/1.jpg`, unless the labels or the user name that folder."""
+        source, own = self.source, role_of(self.source.name)
+        if not isinstance(path, str) or not own or source.format not in ("labelme", "label-studio"):
+            return path
+        split = split_name(os.path.dirname(path)[len(os.path.commonpath([path, source.labels])) :])
+        is_named = len(source.image_folders) == 1 and source.image_folders[0] not in source.labels.parents
+        if role_of(split) in (None, own) or is_named or split in name:
+            return path
+        return UnreadableImage(f"{name}: no such file under {self.image_folder}, but for one in `{split}`.")
+
+    def _split_into_parts(self) -> None:
+        """Make an object of each connected part of the labels of the classes in `connected_parts`."""
+        names = set(map(folded, self.source.settings.connected_parts))
+        chosen = {i for i, category in enumerate(self.categories) if folded(category.name) in names}
+        for image in filter(None, self.images) if chosen else ():
+            try:
+                if any(annotation.category in chosen for annotation in image.entry.annotations):
+                    _split_into_parts(image.entry, chosen)
+            except UnreadableImage as error:
+                image.discard(error)
+
+    def _drop_boxes_around_masks(self) -> None:
+        """A box around a mask of its class is the same object again, and must not make the pixels around it void."""
+        for entry in self.entries:
+            if boxes := [a for a in entry.annotations if a.role == Role.BOX]:
+                masks = [a for a in entry.annotations if a.role == Role.MASK]
+                twins = {
+                    b for b in boxes for m in masks if m.category == b.category and shapes.box_iou(b.box, m.box) > 0.7
+                }
+                entry.annotations = [annotation for annotation in entry.annotations if annotation not in twins]
 
     def _name(self, path: str | Path) -> str:
         inside = Path(path).is_relative_to(self.image_folder)
@@ -269,8 +315,29 @@ class Listing:
                     self.report("hidden_object", image.file, text, entry.id)
 
 
+def _joined(root: str, path: str) -> str:
+    return os.path.normpath(os.path.join(root, path)) if path.startswith((".", "/")) else root + path
+
+
+def _split_into_parts(entry: Entry, categories: set[int]) -> None:
+    """Replace the masks of these categories that have several parts by a shape for each part."""
+    if entry.label_path and not entry.compared:
+        entry.annotations, entry.compared = compare_with_pixels(entry)[0], True
+    ids, annotations, size = read_label(entry) if entry.label_path else 0, [], (entry.height, entry.width)
+    for annotation in entry.annotations:
+        parts = []
+        if annotation.category in categories and annotation.role == Role.MASK and not annotation.crowd:
+            mask = shapes.paint([annotation.shape], None, *size) if annotation.shape else np.equal(ids, annotation.id)
+            parts = list(connected_parts(mask))
+        for origin, crop in parts if len(parts) > 1 else ():
+            packed = shapes.pack({"size": list(size), "counts": shapes.mask_runs(crop, origin, *size)}, None, *size)
+            annotations.append(Annotation(0, annotation.category, False, packed.box, packed.shape))
+        annotations += [annotation] * (len(parts) < 2)
+    entry.annotations = annotations
+
+
 def hidden_text(entry: Entry, annotation: Annotation, name: str) -> str:
-    """Why painting leaves an annotation without a pixel, and what becomes of it."""
+    """Say why painting leaves an annotation without a pixel, and what becomes of it."""
     twins = [other for other in entry.annotations if other.shape == annotation.shape and other is not annotation]
     if not shapes.area(annotation.shape, entry.height, entry.width):
         fate = "is thinner than a pixel. The pixels along it are ignored"
@@ -285,8 +352,8 @@ def hidden_text(entry: Entry, annotation: Annotation, name: str) -> str:
 
 
 def _measure(entry: Entry) -> tuple[tuple[int, int], list[tuple[int, int, Box, int]]]:
-    """The size of an entry's label image, and the id, value, box and area of each region in it."""
+    """Return the size of an entry's label image, and the id, value, box and area of each region in it."""
     values = decode_label(entry)
-    regions = Regions(number_components(values) if entry.components else values)
+    regions = Regions(number_components(values, entry.parted) if entry.components else values)
     columns = regions.values.tolist(), regions.sample(values).tolist(), regions.boxes.tolist(), regions.areas.tolist()
     return values.shape, [(id_, value, tuple(box), area) for id_, value, box, area in zip(*columns, strict=True)]

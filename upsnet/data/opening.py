@@ -66,6 +66,11 @@ def open_validation(config: DataConfig, categories: Categories | None, trained: 
     return val
 
 
+def descriptions(config: DataConfig, file: Path) -> dict[Path, str]:
+    """Return the description of each export in `data.root` as YAML, by the file that is to hold it."""
+    return Catalogue(config).descriptions(file)
+
+
 class Opener:
     """Makes splits of the sources that a config chooses. It logs what it assumes, and leaves repairs to its caller."""
 
@@ -85,15 +90,15 @@ class Opener:
         """The training and validation splits, under a model's classes or else those of the training labels."""
         config, sources, val_sources = self.config, self.catalogue.training(), self.catalogue.validation()
         if categories is None:
-            check_class_keys([self.index(source) for source in (*sources, *val_sources)], config)
+            parted = [name for source in sources for name in source.settings.connected_parts]
+            check_class_keys([self.index(source) for source in (*sources, *val_sources)], config, parted)
         self._check_usable(sources, val_sources)
         train = self.join(sources, categories)
         if len(self.catalogue.exports) > 1:
             checks.note_unlisted_classes(train, self.notes)
-        if unused := ", ".join(map(str, self.catalogue.unused_predictions)):
-            self.notes.add(
-                f"Predictions are labels only when `data.root` lists their folder. These are not used: {unused}"
-            )
+        for export in self.catalogue.exports:
+            for warning in export.description.warnings:
+                self.notes.add(warning)
         if val_sources and not self._trains_on_validation():
             scored = self._with_instances(self.join(val_sources, train.categories))
             train = self._without_repeats(train, scored.parts)
@@ -121,7 +126,7 @@ class Opener:
         for index in indexes:
             checks.check_images(index, config)
             checks.check_masks(index, needed=classes is None and not has_masks)
-        assumptions = [text for index in indexes for text in index.assumptions]
+        assumptions = [text for source in sources for text in (*source.notes, *self.index(source).assumptions)]
         if classes is None:
             classes, about_classes = derive_classes(indexes, config)
             assumptions += about_classes

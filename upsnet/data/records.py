@@ -16,6 +16,9 @@ from upsnet.io.channels import UnreadableImage
 Box = tuple[float, float, float, float]  # continuous x1 y1 x2 y2
 NO_BOX: Box = (0, 0, 0, 0)
 NO_CATEGORY = -1
+BACKGROUND, IGNORE = "background", "ignore"  # as names of classes
+AUTO = "auto"  # names a class after its value or colour
+UNSPLIT = "default"  # the name of the split where a data set has no others
 UNREADABLE = "unreadable_image"  # the one kind of problem that costs a whole image
 MAX_LISTED = 1000  # problems of one kind that are kept word for word; all are counted
 _WORTH_THREADS = 5e-4  # seconds a call
@@ -24,27 +27,87 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+Encoding = Literal["colors", "values", "binary"]  # how a label image's pixels are decoded; see `label_images`
+# What one segment is in label images: a value, a class, a connected part of a mask, or a whole mask file.
+LabelValues = Literal["objects", "classes", "parts", "files"]
+Columns = Literal["outline", "outline+confidence+track", "box+outline", "box+keypoints"]  # of a YOLO line
+
+
 class Settings(NamedTuple):
     """The keys under `data` that change what a reader gives. Each combination has an index of its own."""
 
     label_values: Literal["objects", "classes"] | None = None
     class_names: tuple[str, ...] | None = None
     label_frame: Literal["upright", "stored"] | None = None
+    encoding: str = "utf-8"
+    connected_parts: tuple[str, ...] = ()
+
+
+class Files(NamedTuple):
+    """Two file patterns that pair images with their label files; see `filenames.pair`."""
+
+    images: str
+    labels: str
+    category: str = ""  # the class of these masks, where each class has its own files
+    objects: str = ""  # the pattern of Pascal VOC's second PNG
+
+
+class NamedValue(NamedTuple):
+    """A class, with the number or colour by which labels give it."""
+
+    value: int
+    name: str
+    color: tuple[int, int, int] | None = None
+
+    @property
+    def is_background(self) -> bool:
+        return self.name.strip("_").lower() == BACKGROUND
+
+    @property
+    def is_void(self) -> bool:
+        return self.name.strip("_").lower() in ("void", IGNORE, "ignored", "unlabeled", "unlabelled")
+
+    @property
+    def is_class(self) -> bool:
+        return not self.is_background and not self.is_void
+
+    @property
+    def packed_color(self) -> int | None:
+        """The colour as a colour image is decoded: `R + 256 G + 65536 B`."""
+        return None if self.color is None else int.from_bytes(self.color, "little")
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where one split is. A format's `detect` gives the first five fields, and the catalogue fills in the rest."""
+    """Where one split is, and how to read it. A plugin's `detect` gives the first five fields."""
 
     name: str  # like `train`; `default` where the data set is not split
     labels: Path  # a file or a folder
     image_folders: tuple[Path, ...] = ()  # to try, in this order
-    details: tuple[Any, ...] = ()  # whatever else `read` needs, as plain values such as texts and paths
+    details: tuple[Any, ...] = ()  # whatever else a plugin's `read` needs, as plain values such as texts and paths
     layout: str = ""  # as shown to the user; the format's name unless the format has several layouts
     format: str = ""
     settings: Settings = field(default_factory=Settings)
     predicted: bool = False  # `upsnet predict` wrote these labels, though a user may have corrected them
     export: int = 0  # its folder's position in `data.root`
+    root: Path = Path()  # where `files` start
+    files: tuple[Files, ...] = ()  # for the formats that have a label file for each image
+    only: Path | None = None  # a split list, which names the images to take
+    without: tuple[Path, ...] = ()  # split lists that name images to leave to other splits
+    labelled_only: bool = False  # leave out the images with no label file, which to YOLO show nothing
+    classes: tuple[NamedValue, ...] = ()
+    class_list: str = ""  # in place of `classes`, the name of the list that lies nearest above each label file
+    other_values: str = IGNORE  # the class of the values that `classes` lacks, or AUTO
+    stuff: tuple[str, ...] | None = None
+    label_values: LabelValues | None = None
+    pixels: Encoding = "values"
+    columns: Columns = "outline"
+    question: str = ""  # what the user must decide before this split can be read
+    # These tell what discovery saw, and do not change the reading.
+    joins: str = field(default="", repr=False, compare=False)  # the split that this one is more of
+    kind: str = field(default="", repr=False, compare=False)  # names labels that are not the first choice
+    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)  # what was assumed
+    shares: tuple[tuple[int, float], ...] = field(default=(), repr=False, compare=False)  # of the pixels, by value
 
 
 class Ignored(Enum):
@@ -89,9 +152,6 @@ class Annotation(NamedTuple):
     role: int = Role.MASK
 
 
-Encoding = Literal["colors", "values", "binary"]
-
-
 @dataclass
 class Entry:
     """One readable image."""
@@ -108,6 +168,8 @@ class Entry:
     compared: bool = False  # its annotations are known to agree with its label image
     encoding: Encoding = "colors"  # of the label image; see `label_images`
     components: bool = False  # the label image is a class map, whose connected parts are numbered on reading
+    parted: bool = False  # with `components`, a slanting line one pixel wide parts two objects
+    ground: int = 0  # this value of the label image and 0 change places on decoding
     as_stored: bool = False  # the labels fit the pixels before their EXIF rotation, though sizes cannot show it
 
 
@@ -133,7 +195,7 @@ class Problems:
 
 
 def spread(items: Sequence[T], count: int) -> Sequence[T]:
-    """At most `count` of the items, evenly spaced."""
+    """Return at most `count` of the items, evenly spaced."""
     return items[:: max(-(-len(items) // count), 1)]
 
 

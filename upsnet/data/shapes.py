@@ -67,23 +67,29 @@ def pack(segmentation: Any, stated_box: Box | None, height: int, width: int) -> 
 
 
 def to_rle(shape: bytes, height: int, width: int) -> dict[str, Any]:
-    """A packed shape as a compressed COCO mask."""
+    """Return a packed shape as a compressed COCO mask."""
     if shape[:1] == _RLE:
         return {"size": [height, width], "counts": shape[1:]}
     return coco_mask.merge(coco_mask.frPyObjects([polygon.tolist() for polygon in _unpacked(shape)], height, width))
 
 
 def outlines(shapes: Sequence[bytes], height: int, width: int) -> np.ndarray:
-    """bool [H, W]: the pixels within about one of these polygons' edges."""
+    """Return bool [H, W]: the pixels within about one of these polygons' edges."""
     canvas = np.zeros((height, width), np.uint8)
     corners = [np.floor(polygon).astype(np.int32).reshape(-1, 2) for shape in shapes for polygon in _unpacked(shape)]
     return cv2.polylines(canvas, corners, isClosed=True, color=(1,), thickness=2).astype(bool)
 
 
 def rectangle(box: Box) -> bytes:
-    """A box that lies in its image, as a packed shape."""
+    """Return a box that lies in its image, as a packed shape."""
     x1, y1, x2, y2 = box
     return _POLYGONS + array("d", [x1, y1, x2, y1, x2, y2, x1, y2]).tobytes() + _END
+
+
+def box_iou(first: Box, second: Box) -> float:
+    width, height = (max(min(first[i + 2], second[i + 2]) - max(first[i], second[i]), 0) for i in range(2))
+    total = sum((x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (first, second))
+    return width * height / (total - width * height) if total else 0.0
 
 
 def area(shape: bytes, height: int, width: int) -> int:
@@ -91,7 +97,7 @@ def area(shape: bytes, height: int, width: int) -> int:
 
 
 def paint(shapes: Sequence[bytes], is_thing: Sequence[bool] | None, height: int, width: int) -> np.ndarray:
-    """int32 [H, W] with `i + 1` on shape i.
+    """Return int32 [H, W] with `i + 1` on shape i.
 
     Stuff goes first and then things, each from large to small. Without `is_thing`, shapes go in their own order.
     """
@@ -111,7 +117,7 @@ def paint(shapes: Sequence[bytes], is_thing: Sequence[bool] | None, height: int,
 
 
 def mask_runs(mask: np.ndarray, origin: tuple[int, int], height: int, width: int) -> np.ndarray:
-    """COCO's `counts` for a crop [h, w] whose top left pixel is at `origin`, (x, y). What lies outside is cut off."""
+    """Return COCO's `counts` for a crop [h, w] with its top left pixel at `origin`, (x, y), cut to the image."""
     x, y = origin
     inside = mask[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)] != 0
     columns, rows = np.nonzero(np.diff(inside.T, axis=1, prepend=False, append=False))
@@ -120,7 +126,7 @@ def mask_runs(mask: np.ndarray, origin: tuple[int, int], height: int, width: int
 
 
 def scaled(segmentation: Any, x: float, y: float) -> Any:
-    """Polygons with their coordinates multiplied. Anything else is left for `pack` to judge."""
+    """Multiply the coordinates of polygons. Anything else is left for `pack` to judge."""
     if not isinstance(segmentation, list) or not segmentation or isinstance(segmentation[0], dict):
         return segmentation
 
@@ -131,7 +137,7 @@ def scaled(segmentation: Any, x: float, y: float) -> Any:
 
 
 def coordinates(segmentation: Any) -> Iterator[tuple[float, float]]:
-    """The points of a `segmentation` that are pairs of finite numbers."""
+    """Yield the points of a `segmentation` that are pairs of finite numbers."""
     for polygon in _as_polygons(segmentation) if isinstance(segmentation, list) else ():
         numbers = [as_number(value) for value in polygon] if isinstance(polygon, list) else []
         for x, y in zip(numbers[::2], numbers[1::2], strict=False):
@@ -140,7 +146,7 @@ def coordinates(segmentation: Any) -> Iterator[tuple[float, float]]:
 
 
 def extent(segmentation: Any, height: int, width: int) -> Box | None:
-    """The box around those points of unusable polygons that lie in the image."""
+    """Return the box around those points of unusable polygons that lie in the image."""
     points = [(x, y) for x, y in coordinates(segmentation) if 0 <= x <= width and 0 <= y <= height]
     if not points:
         return None
@@ -248,7 +254,7 @@ def _without_quotes(counts: str) -> str:
 
 
 def _without_empty_runs(runs: np.ndarray) -> list[int]:
-    """The same mask with no run of 0 but the first. pycocotools sizes its buffers for at most a run a pixel."""
+    """Return the mask with no run of 0 but the first. pycocotools sizes its buffers for at most a run a pixel."""
     if runs[1:].all():
         return runs.tolist()
     edges, repeats = np.unique(np.cumsum(runs), return_counts=True)

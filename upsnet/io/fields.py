@@ -1,4 +1,4 @@
-"""JSON files and their values, as leniently as real tools write them."""
+"""Reading text and JSON files, and their values as leniently as real tools write them."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pydantic_core
+import webencodings
 
 from upsnet.errors import InputError
 
@@ -14,22 +15,39 @@ LFS_POINTER = b"version https://git-lfs"
 _FLAGS = {"": False, "false": False, "no": False, "true": True, "yes": True}
 
 
-def read_json(path: Path) -> Any:
+class EncodingError(InputError):
+    """A file is not text in the encoding that it was read with."""
+
+
+def read_text(path: str | Path, encoding: str = "utf-8") -> str:
+    """Return a file's text. A byte order mark overrules `encoding`."""
     try:
-        content = path.read_bytes()
-        if not content.startswith(LFS_POINTER):
-            return _parse(content)
+        content = Path(path).read_bytes()
+        if content.startswith(LFS_POINTER):
+            raise InputError(f"{path}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        return str(webencodings.decode(content, encoding, "strict")[0])
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise EncodingError(
+            f"{path}: line {line} is not {encoding.upper()} text. Save the file as UTF-8, or name its encoding, as in "
+            "`data.encoding=cp1252`, `gbk`, `shift_jis` or `cp1251`."
+        ) from error
+
+
+def read_json(path: Path, encoding: str = "utf-8") -> Any:
+    text = read_text(path, encoding)
+    try:
+        return _parse(text)
     except RecursionError as error:
         raise InputError(f"{path}: nested far too deeply to hold labels. Export it again.") from error
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON ({error}). Mend that place, or export it again.") from error
-    raise InputError(f"{path}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
 def glimpse(file: Path, size: int = 1 << 16) -> bytes:
-    """The first and last `size` bytes of a text file, which are enough to tell what it is. A BOM is taken off."""
+    """Return the first and last `size` bytes of a text file, without a BOM. They are enough to tell what it is."""
     try:
         with file.open("rb") as stream:
             head = stream.read(size)
@@ -40,19 +58,15 @@ def glimpse(file: Path, size: int = 1 << 16) -> bytes:
     return text.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
-def _parse(content: bytes) -> Any:
+def _parse(text: str) -> Any:
     try:
-        return pydantic_core.from_json(content)  # twice as fast as `json`, but for plain UTF-8 only
+        return pydantic_core.from_json(text)  # twice as fast as `json`, but it refuses control characters in strings
     except ValueError:
-        try:
-            text = content.decode(json.detect_encoding(content))
-        except UnicodeDecodeError:
-            text = content.decode("cp1252")  # what Python writes by default on Windows
         return json.loads(text, strict=False)
 
 
 def as_number(value: Any) -> float | None:
-    """A finite number, written as one or as text."""
+    """Return a finite number, whether it is written as one or as text."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -75,7 +89,7 @@ def as_flag(value: Any) -> bool | None:
 
 
 def as_key(value: Any) -> str | None:
-    """An id in a form under which 7, 7.0 and "7" are the same."""
+    """Return an id in a form under which 7, 7.0 and "7" are the same."""
     if isinstance(value, str):
         return value.strip().removesuffix(".0")
     if isinstance(value, int | float):

@@ -14,7 +14,7 @@ from upsnet.config import Config
 from upsnet.config.loading import updated
 from upsnet.data.dataset.loader import Loader
 from upsnet.data.dataset.reuse import ReusedSamples
-from upsnet.data.opening import open_training
+from upsnet.data.opening import descriptions, open_training
 from upsnet.data.split import Split
 from upsnet.distributed.cluster import Cluster
 from upsnet.distributed.devices import peak_memory
@@ -171,6 +171,9 @@ class Trainer:
         if result := earlier_result(self.state, folder):
             return result
         folder.begin(self.state)
+        for file, text in descriptions(self.config.data, folder.path / "data-description.yaml").items():
+            if folder.files.is_free(file.name):  # one that the user has edited stays
+                folder.files.write_text(file.name, text)
         self.cluster.watchdog.log_file = (folder.path / "train.log").resolve()
         self.train_log.open(self.cluster.watchdog.log_file)
         self.colors = _inherited_colors(self.config.train.init_from, self.train.categories, folder)

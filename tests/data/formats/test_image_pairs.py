@@ -79,7 +79,7 @@ def test_files_without_a_partner(tmp_path):
         save_image(tmp_path / name, painted())
     train = open_train(tmp_path)
     assert [picture(train, i) for i in range(len(train))] == [NAMELESS] * 2
-    assert train.repairs == {"unreadable_image": 1} and "later.png" in notes(train)
+    assert "a_2_mask.png: no image has that name" in notes(train) and "later.png" in notes(train)
 
 
 def test_several_kinds_of_labels(tmp_path):
@@ -234,7 +234,7 @@ def test_colours_in_tiffs(tmp_path):
 @pytest.fixture
 def judges_a_and_c(monkeypatch):
     """Of the label images a to d."""
-    monkeypatch.setattr("upsnet.data.formats.label_meanings.JUDGED_IMAGES", 2)
+    monkeypatch.setattr("upsnet.data.discovery.values.JUDGED_IMAGES", (2, 2))
 
 
 def blurred_mask():

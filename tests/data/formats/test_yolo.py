@@ -130,7 +130,7 @@ def test_files_without_a_partner(tmp_path):
     save_text(tmp_path / "labels/train/classes.txt", "car\ndog")
     train = open_train(tmp_path)
     assert [picture(train, i) for i in range(3)] == [PICTURE, PICTURE, [("background", 768)]]
-    assert train.repairs == {"unreadable_image": 1}
+    assert "gone.txt: no image has that name" in notes(train)
     save_text(tmp_path / "labels/train/empty.txt", YOLO_TEXT)
     assert picture(open_train(tmp_path), 2) == PICTURE
 

@@ -5,16 +5,11 @@ A pixel there is a label id, or `1000 x label id + n` for the n-th object. A thi
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
 
-from upsnet.data.filenames import role_of
-from upsnet.data.formats import coco_layouts
-from upsnet.data.listing import Listing, Meaning
+from upsnet.data.annotations import Meaning
+from upsnet.data.filenames import name_below
+from upsnet.data.listing import Listing
 from upsnet.data.records import IGNORED, Crowd, ListedCategory, Source
-from upsnet.errors import InputError
-from upsnet.io.fields import as_color, as_integer, read_json
-from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage
 from upsnet.structures.categories import Categories, Category
 
 # The 19 evaluated classes in the order of their train ids, under their label ids. All other labels are void.
@@ -44,25 +39,8 @@ CITYSCAPES = Categories(
 LABEL_SUFFIX = "_gtFine_instanceIds.png"
 
 
-def detect(root: Path) -> list[Source]:
-    """The two archives may be unpacked into one folder, or each into its own."""
-    images = next((p for pattern in ("", "*/") for p in sorted(root.glob(f"{pattern}leftImg8bit"))), None)
-    labels = next((p for pattern in ("", "*/") for p in sorted(root.glob(f"{pattern}gtFine"))), root / "gtFine")
-    if images is None:
-        if next(labels.rglob(f"*{LABEL_SUFFIX}"), None) and not coco_layouts.detect(root):
-            raise InputError(f"{root}: has Cityscapes' labels but not its images. Unpack leftImg8bit beside gtFine.")
-        return []
-    return [
-        Source(folder.name, labels / folder.name, (folder,))
-        for folder in sorted(images.glob("*"))
-        if folder.is_dir() and (role_of(folder.name) == "test" or any((labels / folder.name).rglob(f"*{LABEL_SUFFIX}")))
-    ]
-
-
 def read(source: Source, listing: Listing) -> None:
-    home = source.labels.parents[1]
-    listing.watch(home / "label_colors.txt", home / "dataset_meta.json")
-    exported = _exported_categories(home)
+    exported = [ListedCategory(entry.value, entry.name, None, entry.color) for entry in source.classes]
     is_own = bool(exported) and not _has_the_standard_classes(exported)
     categories = exported if is_own else [ListedCategory(c.id, c.name, c.isthing, c.color) for c in CITYSCAPES]
     for category in categories:
@@ -78,85 +56,25 @@ def read(source: Source, listing: Listing) -> None:
             with_objects.add(label)
         return Crowd(label) if value < 1000 and by_id[label].isthing is not False else label
 
-    for id_, path, label_path in _pairs(source, listing):
-        name = os.path.basename(path) if isinstance(path, str) else f"{id_}_leftImg8bit.png"
-        image = listing.add_image(path, name=name, id=id_)
-        image.entry.label_name = f"{id_}_gtFine_panoptic.png"
-        if isinstance(label_path, str):
-            image.add_label_image(label_path, meaning, encoding="colors")
-        elif label_path and not exported:  # CVAT writes no mask for an image that has no objects
-            image.discard(label_path)
-        elif label_path and is_own and 0 in by_id:
+    paired = listing.paired((".png",))
+    stems = {path: os.path.splitext(name_below(path, listing.image_folder))[0] for path in paired}
+    stems = {path: stem.removesuffix("_leftImg8bit") for path, stem in stems.items()}
+    counts = Counter(map(os.path.basename, stems.values()))
+    # A frame's folder joins its id only where its name alone is not enough.
+    ids = {path: name if counts[name := os.path.basename(stem)] == 1 else stem for path, stem in stems.items()}
+    is_labelled = any(paired.values())  # the test split may not be
+    for path in sorted(paired, key=ids.__getitem__):
+        image = listing.add_image(path, name=os.path.basename(path), id=ids[path])
+        image.entry.label_name = f"{ids[path]}_gtFine_panoptic.png"
+        if paired[path]:
+            image.add_label_image(paired[path][0].path, meaning, encoding="colors")
+        elif is_labelled and not exported:  # CVAT writes no mask for an image that has no objects
+            image.discard(f"{ids[path]}{LABEL_SUFFIX}: no such file under {source.labels}.")
+        elif is_labelled and is_own and 0 in by_id:
             image.add_polygons(0, [[0, 0, image.width, 0, image.width, image.height, 0, image.height]])
     listing.read_label_images()
     if is_own:
         listing.categories = [c._replace(isthing=c.id in with_objects) for c in listing.categories]
-
-
-def _pairs(
-    source: Source, listing: Listing
-) -> Iterator[tuple[str, str | UnreadableImage, str | UnreadableImage | None]]:
-    """Each frame's id, image and label image. In a split with no labels at all, none is missing."""
-    images: dict[tuple[str, str], str] = {}  # by stem and subfolder
-    labels: dict[tuple[str, str], str] = {}
-    for folder, names in listing.walk(listing.image_folder):
-        for name in names:
-            stem, suffix = os.path.splitext(name)
-            if suffix.lower() in IMAGE_SUFFIXES and not name.startswith("."):
-                key = stem.removesuffix("_leftImg8bit"), os.path.relpath(folder, listing.image_folder)
-                images[key] = os.path.join(folder, name)
-    for folder, names in listing.walk(source.labels):
-        for name in names:
-            if name.endswith(LABEL_SUFFIX) and not name.startswith("."):
-                key = name.removesuffix(LABEL_SUFFIX), os.path.relpath(folder, source.labels)
-                labels[key] = os.path.join(folder, name)
-    counts = Counter(stem for stem, _ in images) | Counter(stem for stem, _ in labels)
-
-    def by_id(files: dict[tuple[str, str], str]) -> dict[str, str]:
-        """A frame's folder joins its id only where its name alone is not enough."""
-        return {
-            stem if counts[stem] == 1 else Path(folder, stem).as_posix(): path for (stem, folder), path in files.items()
-        }
-
-    image_paths, label_paths = by_id(images), by_id(labels)
-    for id_ in sorted(image_paths.keys() | label_paths.keys()):
-        no_image = UnreadableImage(f"{id_}_leftImg8bit.png: no such file under {listing.image_folder}.")
-        no_label = UnreadableImage(f"{id_}{LABEL_SUFFIX}: no such file under {source.labels}.") if labels else None
-        yield id_, image_paths.get(id_, no_image), label_paths.get(id_, no_label)
-
-
-def _exported_categories(home: Path) -> list[ListedCategory]:
-    """The classes that CVAT or Datumaro listed beside the labels, if they did."""
-    if (table := home / "label_colors.txt").is_file():
-        return _read_color_table(table)
-    return _read_meta(meta) if (meta := home / "dataset_meta.json").is_file() else []
-
-
-def _read_color_table(table: Path) -> list[ListedCategory]:
-    lines = [line.strip() for line in table.read_text("utf-8-sig", errors="replace").splitlines()]
-    categories = []
-    for id_, line in enumerate(line for line in lines if line and not line.startswith("#")):
-        *color, name = line.split(maxsplit=3)
-        if len(color) != 3 or not all(channel.isdecimal() for channel in color):
-            raise InputError(f"{table}: the line `{line}` should read `R G B name`.")
-        categories.append(ListedCategory(id_, name, None, as_color(color)))
-    return categories
-
-
-def _read_meta(meta: Path) -> list[ListedCategory]:
-    content = read_json(meta)
-    content = content if isinstance(content, dict) else {}
-    names, colors = content.get("label_map") or content.get("labels"), content.get("segmentation_colors")
-    numbered = list(names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else []))
-    colors = colors if isinstance(colors, list) and len(colors) == len(numbered) else [None] * len(numbered)
-    categories = []
-    for (key, name), color in zip(numbered, colors, strict=True):
-        if (id_ := as_integer(key)) is None or not isinstance(name, str):
-            raise InputError(f"{meta}: `label_map` gives {key!r:.40} to {name!r:.40}. It must give numbers to names.")
-        categories.append(ListedCategory(id_, name, None, as_color(color)))
-    if not categories:
-        raise InputError(f"{meta}: has no `label_map`, so the classes are unknown. Export again, or remove this file.")
-    return sorted(categories, key=lambda category: category.id)
 
 
 def _has_the_standard_classes(categories: list[ListedCategory]) -> bool:

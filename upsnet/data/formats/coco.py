@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from upsnet.data import shapes
-from upsnet.data.filenames import Finder, path_parts, role_of, walk
-from upsnet.data.formats.coco_layouts import IMAGES, INSTANCES, PANOPTIC, detect
+from upsnet.data.annotations import ImageLabels
+from upsnet.data.filenames import path_parts, role_of, walk
 from upsnet.data.label_images import compare_with_pixels
-from upsnet.data.listing import ImageLabels, Listing
+from upsnet.data.listing import Listing
 from upsnet.data.records import IGNORED, NO_BOX, Annotation, Box, ListedCategory, Role, Source, read_each, spread
 from upsnet.errors import InputError
 from upsnet.io.fields import as_color, as_flag, as_integer, as_key, as_number, read_json
 from upsnet.io.images import Header, UnreadableImage, read_header
 
-__all__ = ["detect", "read", "read_document"]
-
+PANOPTIC, INSTANCES, IMAGES = LAYOUTS = "coco_panoptic", "coco_instances", "coco_images"  # the richest first
 COMPARED_IMAGES = 500  # label PNGs of a split that are decoded up front; `check-data` does the rest
 _NO_MASK: tuple[Any, ...] = (None, [], [[]], {}, "")
 
@@ -25,7 +24,7 @@ File = tuple[str | UnreadableImage, Header | UnreadableImage]  # a path and its 
 
 
 def read(source: Source, listing: Listing) -> None:
-    read_document(source, listing, read_json(source.labels))
+    read_document(source, listing, read_json(source.labels, listing.encoding))
 
 
 def read_document(source: Source, listing: Listing, content: Any, label_folder: Path | None = None) -> None:
@@ -67,7 +66,9 @@ class _Reader:
         if self.layout == PANOPTIC:
             label_names = self._label_names(by_image)
             label_folder = label_folder or _label_folder(self.source, list(label_names.values()), names)
-            paths = self.listing.find_files(Finder(label_folder), list(label_names.values()), [self.file.parent])
+            paths = self.listing.find_files(
+                self.listing.finder(label_folder), list(label_names.values()), [self.file.parent]
+            )
             self.listing.watch(*(path for path in paths if isinstance(path, str)))
             labels = dict(zip(label_names, _with_headers(paths), strict=True))
             # The folder above may hold the label PNGs of other splits, which must not be taken for images.
@@ -88,7 +89,7 @@ class _Reader:
         return values
 
     def _original(self, image: Json) -> str:
-        """An image's name. `predict` also records where it found the image, which holds if it is still there."""
+        """Return an image's name, or the path at which `predict` found it if it is still there."""
         path = image.get("path") if self.source.predicted else None
         return path if isinstance(path, str) and os.path.isfile(path) else image["file_name"]
 
@@ -193,7 +194,7 @@ class _Reader:
         return field in info and bool(_flag(info, field, self.file))
 
     def _ignores(self, info: Json) -> bool:
-        """Whether `ignore` is set. Some converters set it on every crowd too, and those stay crowds."""
+        """Tell whether `ignore` is set. Some converters set it on every crowd too, and those stay crowds."""
         return "ignore" in info and bool(as_flag(info["ignore"])) and not self._flag(info, "iscrowd")
 
     def _report_box(self, info: Json, image: ImageLabels) -> None:
@@ -224,7 +225,7 @@ def _with_headers(paths: list[str | UnreadableImage]) -> list[File]:
 
 
 def _is_normalised(annotations: list[Json]) -> bool:
-    """Whether there are polygons, and all of them lie within the first pixel."""
+    """Tell whether there are polygons, and all of them lie within the first pixel."""
     points = (point for annotation in annotations for point in shapes.coordinates(annotation.get("segmentation")))
     largest = 0.0
     for point in points:
@@ -246,7 +247,7 @@ def _flag(info: Json, field: str, file: Path) -> bool | None:
 
 
 def _stated_box(info: Json) -> Box | None:
-    """The `bbox` as corners, if it is four finite numbers with a positive size."""
+    """Return the `bbox` as corners, if it is four finite numbers with a positive size."""
     try:
         x, y, width, height = map(float, info["bbox"])
     except (KeyError, TypeError, ValueError, OverflowError):
@@ -284,8 +285,14 @@ def _categories(listed: list[Json], file: Path) -> list[ListedCategory]:
     return sorted(by_id.values(), key=lambda category: category.id)
 
 
+def home_of(file: Path) -> Path:
+    """Return the folder of the data set that a JSON file belongs to."""
+    is_apart = file.parent.name.lower() in ("annotations", "annotation", "labels", "gtfine")
+    return file.parent.parent if is_apart else file.parent
+
+
 def _label_folder(source: Source, label_names: list[str], image_names: list[str]) -> Path:
-    """The folder of a panoptic file's PNGs.
+    """Return the folder of a panoptic file's PNGs.
 
     COCO names it after the file and puts it beside it, and Detectron2 a level up. Failing those, it is the one folder
     of the data set that holds most of them.
@@ -297,7 +304,7 @@ def _label_folder(source: Source, label_names: list[str], image_names: list[str]
     wanted = {path_parts(name)[-1] for name in spread(label_names, 200)}
     found = [
         Path(folder)
-        for folder, names in walk(source.details[0] if source.details else file.parent, depth=4)
+        for folder, names in walk(home_of(file), depth=4)
         if 2 * len(wanted & {path_parts(name)[-1] for name in names}) > len(wanted)
     ]
     if wanted & {path_parts(name)[-1] for name in image_names}:  # the images have the same names

@@ -1,140 +1,147 @@
-"""Label images: beside each image, or in a folder of their own, an image whose values are objects or classes."""
+"""Label images: for each image an image whose values are objects or classes, or a mask for each class or object."""
 
-import os
-from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
 
-from upsnet.data.filenames import role_of, walk
-from upsnet.data.formats.folders import (
-    common_folder,
-    name_below,
-    split_name,
-    state_unlabelled,
-    with_suffix,
-)
-from upsnet.data.formats.label_meanings import JUDGED_IMAGES, judge, object_class
-from upsnet.data.formats.pairing import (
-    EACH_OBJECT,
-    LABEL_SUFFIXES,
-    Pairing,
-    divide,
-    find_pairings,
-    marker_of,
-    match,
-    own_words,
-)
-from upsnet.data.listing import Listing
-from upsnet.data.records import Source, read_each, spread
+from upsnet.data.annotations import ImageLabels, Meaning
+from upsnet.data.filenames import name_below, suffix_of
+from upsnet.data.formats.class_lists import NearestLists
+from upsnet.data.label_images import JPEG_SUFFIXES, LABEL_SUFFIXES, is_soft_mask, pixel_kind
+from upsnet.data.listing import LabelFile, Listing
+from upsnet.data.records import AUTO, BACKGROUND, IGNORE, IGNORED, Encoding, NamedValue, Source, read_each
 from upsnet.io.images import UnreadableImage
 
-
-class _Details(NamedTuple):
-    root: Path
-    pairings: tuple[Pairing, ...]
-    judged: tuple[Pairing, ...]  # of all the splits, so that they are read alike
-    note: str = ""  # what was assumed
+WHITE = frozenset({255, 0xFFFFFF})  # as a grey value and as a colour
 
 
-class _Labelled(NamedTuple):
-    image: str
-    labels: list[str]  # one label image, or a mask for each object
+def auto_named(value: int, pixels: Encoding) -> NamedValue:
+    """Return the class of a value or a packed colour that no list names."""
+    if pixels != "colors":
+        return NamedValue(value, f"class_{value}")
+    red, green, blue = (value & 0xFFFFFF).to_bytes(3, "little")
+    return NamedValue(value, f"color_{red}_{green}_{blue}" if value else BACKGROUND, (red, green, blue))
 
 
-def detect(root: Path) -> list[Source]:
-    """Where images have several kinds of label images, the others are splits with names like `train-semantic`."""
-    kinds: defaultdict[str, defaultdict[str, list[Pairing]]] = defaultdict(lambda: defaultdict(list))
-    for images, (best, *rest) in find_pairings(root).items():
-        kinds[""][split_name(images, root)].append(best)
-        for pairing in rest:
-            kinds["-".join(own_words(pairing)) or "plain"][split_name(images, root)].append(pairing)
-    sources = []
-    for kind, splits in kinds.items():
-        judged = tuple(spread([pairing for pairings in splits.values() for pairing in pairings], JUDGED_IMAGES))
-        for split, pairings in splits.items():
-            others = [other for other in kinds if other and split in kinds[other]]
-            name = "train" if others and not role_of(split) and set(kinds[""]) == {split} else split
-            note = ""
-            if others and not kind:
-                chosen, choices = "-".join(own_words(pairings[0])), ", ".join(f"`{name}-{other}`" for other in others)
-                note = (
-                    f"the labels are those called `{chosen}` (`data.train_split` and `data.val_split` take {choices})"
-                )
-            details = _Details(root, tuple(pairings), judged, note)
-            labels, images = common_folder(p.labels for p in pairings), common_folder(p.images for p in pairings)
-            sources.append(Source(f"{name}-{kind}" if kind else name, labels, (images,), tuple(details)))
-    return sources
+def key_of(entry: NamedValue, pixels: Encoding) -> int | None:
+    """Return what the pixels of a class decode to."""
+    return entry.packed_color if pixels == "colors" else entry.value
 
 
 def read(source: Source, listing: Listing) -> None:
-    root, pairings, judged, note = _Details(*source.details)
-    if note:
-        listing.assume(note)
-    top = listing.image_folder
-    usual_top = common_folder(pairing.images for pairing in pairings)  # `data.train_images` may have replaced it
-    labelled, unlabelled = [], []
-    for pairing in pairings:
-        moved = pairing._replace(images=top / pairing.images.relative_to(usual_top))
-        for path, labels in _pairs(listing, moved):
-            if path is None:
-                listing.skip_image(os.path.basename(labels[0]), f"{labels[0]}: has no image in {moved.images}.")
-            elif labels:
-                labelled.append(_Labelled(path, labels))
-            else:
-                unlabelled.append(name_below(path, top))
-    state_unlabelled(listing, unlabelled, "label image")
-    sample = [labels for pairing in judged for image, labels in _pairs(listing, pairing) if image and labels]
-    homes = [home for home in (source.labels, *source.labels.parents) if home.is_relative_to(root)]
-    if any(pairing.marker == EACH_OBJECT for pairing in judged) or any(len(labels) > 1 for labels in sample):
-        _read_masks(listing, labelled, homes)
-    elif labelled:
-        reading_of = judge(listing, [labels[0] for labels in sample], own_words(pairings[0]), homes)
-        readings = read_each(reading_of, [labels[0] for _, labels in labelled])
-        for (path, labels), reading in zip(labelled, readings, strict=True):
-            if image := listing.add_image(path, name=name_below(path, top)):
-                if len(labels) > 1:
-                    image.discard(f"{path}: both {labels[0]} and {labels[1]} could be its label. Keep one.")
-                elif isinstance(reading, UnreadableImage):
-                    listing.watch(labels[0])
-                    image.discard(reading)
-                else:
-                    image.add_label_image(
-                        labels[0], reading.meaning, components=reading.parts, encoding=reading.encoding
+    paired = listing.paired(LABEL_SUFFIXES)
+    names = {path: name_below(path, listing.image_folder) for path in paired}
+    listing.leave_out([names[path] for path, labels in paired.items() if not labels], "label image")
+    labelled = {path: labels for path, labels in paired.items() if labels}
+    reader = _Reader(listing)
+    if source.label_values == "files" or any(label.category for labels in labelled.values() for label in labels):
+        for path, labels in labelled.items():
+            reader.add_masks(listing.add_image(path, name=names[path]), labels)
+        return
+    encodings = read_each(reader.encoding_of, [labels[0].path for labels in labelled.values()])
+    for (path, (label, *others)), encoding in zip(labelled.items(), encodings, strict=True):
+        image = listing.add_image(path, name=names[path])
+        if others:
+            image.discard(f"{path}: both {label.path} and {others[0].path} could be its label. Keep one.")
+        elif isinstance(encoding, UnreadableImage):
+            listing.watch(label.path)
+            image.discard(encoding)
+        elif image:
+            image.entry.ground = min(reader.ground, 1) if encoding == "binary" else reader.ground
+            meaning = reader.meanings(label.path, encoding, image.entry.ground)
+            image.add_label_image(label.path, meaning, components=source.label_values != "objects", encoding=encoding)
+            image.entry.parted = source.label_values == "parts" and not source.stuff
+
+
+class _Reader:
+    def __init__(self, listing: Listing) -> None:
+        self.listing, self.source, self.lists = listing, listing.source, NearestLists(listing)
+        source = self.source
+        self.has_classes = source.label_values == "classes"
+        self.table = {key_of(entry, source.pixels): entry for entry in reversed(source.classes)}
+        grounds = [key or 0 for key, entry in self.table.items() if entry.is_background]
+        self.ground = min(grounds, default=0)
+        if self.has_classes:
+            for entry in source.classes:
+                if not entry.is_void and not self._is_made_up(entry):
+                    listing.add_category(
+                        BACKGROUND if entry.is_background else entry.name, entry.value, False, entry.color
                     )
+            return
+        names = [entry.name for entry in source.classes if entry.is_class] + [files.category for files in source.files]
+        names += [source.other_values] * (source.other_values not in (IGNORE, AUTO))
+        for id_, name in enumerate(dict.fromkeys(filter(None, names)), 1):
+            listing.add_category(name, id_, isthing=True)
+        if BACKGROUND in (source.stuff or ()):
+            listing.add_category(BACKGROUND, 0, isthing=False)
 
+    def encoding_of(self, file: str) -> Encoding:
+        """Return how to decode a file. Among black and white masks, one with blurred edges is cut at mid-grey."""
+        pixels = self.source.pixels
+        if pixels == "binary":
+            is_cut = suffix_of(file) in JPEG_SUFFIXES or pixel_kind(file) == "palette" or is_soft_mask(file)
+            return "binary" if is_cut else "values"
+        is_binary = self.source.label_values == "parts" and not WHITE.isdisjoint(self.table)
+        return "binary" if is_binary and is_soft_mask(file) else pixels
 
-def _read_masks(listing: Listing, labelled: list[_Labelled], homes: list[Path]) -> None:
-    listing.assume("each of an image's mask files is one object")
-    name = object_class(listing, homes)
-    for path, masks in labelled:
-        image = listing.add_image(path, name=name_below(path, listing.image_folder))
-        for mask in masks:
-            image.add_mask_file(name, mask)
+    def add_masks(self, image: ImageLabels, labels: list[LabelFile]) -> None:
+        source = self.source
+        default = next((entry.name for entry in source.classes if entry.is_class), source.other_values)
+        for label in labels:
+            entry = NamedValue(0, label.category or default)
+            if entry.is_class:
+                self.listing.add_category(entry.name, isthing=not self.has_classes)
+            if not entry.is_background:
+                category = IGNORED if entry.is_void else entry.name
+                image.add_mask_file(category, label.path, ground=self.ground, parts=source.label_values != "files")
 
+    def meanings(self, file: str, encoding: Encoding, ground: int) -> Callable[[int], Meaning]:
+        """Return the function that gives the meaning of each value in a file, where `ground` and 0 are swapped."""
+        source, table, is_reported, previous = self.source, self.table, False, 0
+        if source.class_list:
+            own = self.lists.of(file)
+            first = int(source.pixels != "colors" and all(entry.is_class and entry.value < len(own) for entry in own))
+            table = table | {key_of(entry._replace(value=entry.value + first), source.pixels): entry for entry in own}
 
-def _pairs(listing: Listing, pairing: Pairing) -> Iterator[tuple[str | None, list[str]]]:
-    """Each image with its label files, which may be none; and None with each label file that has no image."""
+        def meaning(value: int) -> Meaning:
+            nonlocal is_reported, previous
+            value = {0: ground, ground: 0}.get(value, value)
+            if encoding == "binary" and value:
+                value = next((white for white in WHITE if white in table), 255)
+            entry, counts_on, previous = (
+                table.get(value),
+                value == previous + 1,
+                value,
+            )  # values come in ascending order
+            if entry and entry.is_void and value in (255, 65535) and source.label_values == "objects":
+                if counts_on:  # this image has that many objects
+                    return source.other_values
+                self.listing.assume(f"the value {value} marks pixels to ignore, and no object")
+            if entry is None and value > 0 and source.other_values == IGNORE and not is_reported:
+                is_reported = True
+                shown = ",".join(map(str, auto_named(value, "colors").color or ())) if encoding == "colors" else value
+                text = (
+                    f"holds the value {shown}, which is no known class. Those pixels are ignored. If they are objects, "
+                    "set `data.label_values=objects`; if they are a class, add it to the list of classes."
+                )
+                self.listing.report("unknown_category", file, text, value)
+            if entry is None and value >= 0:
+                is_auto = source.other_values == AUTO or (not value and source.pixels == "colors")
+                name = source.other_values if value else BACKGROUND
+                entry = auto_named(value, source.pixels) if is_auto else NamedValue(value, name)
+            return IGNORED if entry is None or entry.is_void else self._category(entry)
 
-    def names_in(folder: Path) -> list[str]:
-        listing.watch(folder)
-        return [name for _, names in walk(folder, depth=0) for name in with_suffix(names, LABEL_SUFFIXES)]
+        return meaning
 
-    images, beside = divide(names_in(pairing.images))
-    labels = beside if pairing.images == pairing.labels else names_in(pairing.labels)
-    strays = []
-    if pairing.per_image:
-        files = {
-            name: [f"{Path(name).stem}/{mask}" for mask in names_in(pairing.labels / Path(name).stem)]
-            for name in images
-        }
-    elif pairing.marker == EACH_OBJECT:
-        files = dict.fromkeys(images[:1], labels)
-    else:
-        matches = match(images, labels)
-        files = matches.by_marker[pairing.marker]
-        strays = [name for name in matches.strays if marker_of(name) == marker_of(f"{pairing.marker}.")]
-    for name in images:
-        yield str(pairing.images / name), [str(pairing.labels / label) for label in files.get(name, ())]
-    for name in strays:
-        yield None, [str(pairing.labels / name)]
+    def _category(self, entry: NamedValue) -> Meaning:
+        source, name = self.source, BACKGROUND if entry.is_background else entry.name
+        if not self.has_classes:
+            return None if entry.is_background and BACKGROUND not in (source.stuff or ()) else name
+        is_listed = entry in source.classes and not self._is_made_up(entry)
+        has_id = is_listed or (source.pixels != "colors" and not source.class_list)
+        self.listing.add_category(name, entry.value if has_id else None, False, entry.color)
+        return entry.value if has_id else name
+
+    def _is_made_up(self, entry: NamedValue) -> bool:
+        """Tell whether a class is named after its value. Such a class is declared only where it occurs."""
+        pixels = self.source.pixels
+        is_ground = entry.is_background and pixels == "colors" and self.source.other_values == AUTO
+        return is_ground or entry.name == auto_named(key_of(entry, pixels) or 0, pixels).name != BACKGROUND

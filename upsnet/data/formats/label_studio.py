@@ -4,41 +4,25 @@ Coordinates are percentages of the image as the browser showed it, so of the upr
 """
 
 import base64
-import os
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from upsnet.data.filenames import role_of, walk
+from upsnet.data.annotations import ImageLabels, Name
+from upsnet.data.filenames import name_below
 from upsnet.data.formats import curves
 from upsnet.data.formats.brush import decode_brush
 from upsnet.data.formats.class_lists import as_name
-from upsnet.data.formats.folders import (
-    files_under,
-    find_images,
-    folded,
-    image_folders_near,
-    name_below,
-    other_split,
-    split_name,
-    state_unlabelled,
-    with_suffix,
-)
-from upsnet.data.label_values import read_embedded_mask
-from upsnet.data.listing import ImageLabels, Listing, Name
-from upsnet.data.records import IGNORED, Source, spread
+from upsnet.data.label_images import read_embedded_mask
+from upsnet.data.listing import Listing
+from upsnet.data.records import IGNORED, Source
 from upsnet.data.shapes import BadShape
 from upsnet.errors import InputError
-from upsnet.io.fields import as_integer, as_key, as_number, glimpse, read_json
-from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage, size_mismatch
+from upsnet.io.fields import as_integer, as_key, as_number, read_json
+from upsnet.io.images import IMAGE_SUFFIXES, size_mismatch
 
-_FIELDS = (
-    rb'"(from_name|original_width|polygonlabels|brushlabels|was_cancelled|total_annotations|lead_time|file_upload)"\s*:'
-)
 _GEOMETRY = {"rle", "imageDataURL", "points", "vertices", "x"}
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 Json = dict[str, Any]
 
@@ -49,22 +33,12 @@ class _Task(NamedTuple):
     regions: list[Json] | None  # None if nobody has annotated it
 
 
-def detect(root: Path) -> list[Source]:
-    sources = []
-    for folder, names in walk(root, depth=2):
-        for file in (Path(folder, name) for name in spread(with_suffix(names, (".json",)), 100)):
-            if file.is_file() and not (text := glimpse(file)).startswith(b"{") and re.search(_FIELDS, text):
-                name = role_of(file.stem) or split_name(file.parent, root)
-                sources.append(Source(name, file, image_folders_near(file.parent, name, root)))
-    return sources
-
-
 def read(source: Source, listing: Listing) -> None:
     listing.frame = listing.frame or "upright"
     tasks = _tasks(listing)
-    state_unlabelled(listing, [_file_name(t.address)[:100] for t in tasks if t.regions is None], "annotation")
+    listing.leave_out([_file_name(t.address)[:100] for t in tasks if t.regions is None], "annotation")
     tasks = [task for task in tasks if task.regions is not None]
-    paths = iter(_find_images(listing, [task.address for task in tasks if not task.address.startswith("data:")]))
+    paths = iter(listing.find_images([task.address for task in tasks if not task.address.startswith("data:")]))
     for task in tasks:
         if task.address.startswith("data:"):
             name = f"task_{task.id}.{'png' if task.address.startswith('data:image/png') else 'jpg'}"
@@ -84,7 +58,7 @@ def read(source: Source, listing: Listing) -> None:
 
 def _tasks(listing: Listing) -> list[_Task]:
     file = listing.source.labels
-    listed = _objects(read_json(file), "the file", file)
+    listed = _objects(read_json(file, listing.encoding), "the file", file)
     is_annotated = any(task.get("annotations") or task.get("completions") or "data" not in task for task in listed)
     if not is_annotated and not listing.source.predicted:
         raise InputError(
@@ -92,7 +66,7 @@ def _tasks(listing: Listing) -> list[_Task]:
             "Submit the tasks in Label Studio, and export them again."
         )
     tasks = []
-    for number, task in enumerate(listed, 1):
+    for number, task in enumerate(_newest_rows(listed, listing), 1):
         id_ = as_integer(task.get("id")) or number
         if isinstance(task.get("data"), dict):
             results = _chosen_results(task, listing, "annotations" if is_annotated else "predictions")
@@ -109,6 +83,21 @@ def _tasks(listing: Listing) -> list[_Task]:
     return tasks
 
 
+def _newest_rows(listed: list[Json], listing: Listing) -> list[Json]:
+    """Return one row for each task. JSON-MIN has a row for each annotation, so it may list a task several times."""
+    rows: dict[object, Json] = {}
+    for number, row in enumerate(listed):
+        key = (as_key(row.get("id")), _address(row)) if "annotation_id" in row and "data" not in row else number
+        if key in rows:
+            listing.assume("of a task's several annotations, the one marked as ground truth counts, or else the newest")
+        rows[key] = max(row, rows.get(key, row), key=_precedence)
+    return list(rows.values())
+
+
+def _precedence(annotation: Json) -> tuple[bool, str]:
+    return bool(annotation.get("ground_truth")), str(annotation.get("updated_at") or "")
+
+
 def _chosen_results(task: Json, listing: Listing, field: str) -> list[Json] | None:
     file = listing.source.labels
     annotations = _objects(task.get(field) or task.get("completions") or [], f"`{field}`", file)
@@ -117,12 +106,12 @@ def _chosen_results(task: Json, listing: Listing, field: str) -> list[Json] | No
         return None
     if len(annotations) > 1:
         listing.assume("of a task's several annotations, the one marked as ground truth counts, or else the newest")
-    best = max(reversed(annotations), key=lambda a: (bool(a.get("ground_truth")), str(a.get("updated_at") or "")))
+    best = max(reversed(annotations), key=_precedence)
     return _objects(best.get("result") or [], "`result`", file)
 
 
 def _regions(results: list[Json], file: Path) -> list[Json]:
-    """The results that have a shape. A shape and its label may be two results with one id, which are joined."""
+    """Return the results that have a shape. A shape and its label may be two results with one id, which are joined."""
     regions: defaultdict[str | int, Json] = defaultdict(dict)
     for number, result in enumerate(results, 1):
         value = result.get("value")
@@ -202,7 +191,7 @@ def _check_size(image: ImageLabels, region: Json, exactly: bool) -> None:
 
 
 def _address(fields: Json) -> str | None:
-    """The one field of a task that holds an image's address."""
+    """Return the one field of a task that holds an image's address."""
     if isinstance(fields.get("image"), str):
         return fields["image"]
     texts = [text for text in fields.values() if isinstance(text, str)]
@@ -215,31 +204,8 @@ def _file_name(address: str) -> str:
     return unquote(path).replace("\\", "/").rpartition("/")[2]
 
 
-def _find_images(listing: Listing, addresses: list[str]) -> list[str | UnreadableImage]:
-    """An uploaded file gets a random prefix and loses its odd characters, but the user has it under its old name."""
-    paths = find_images(listing, addresses)
-    if all(isinstance(path, str) for path in paths):
-        return paths
-    by_name: defaultdict[str, list[str]] = defaultdict(list)
-    for folder in listing.source.image_folders:
-        known = set(by_name)
-        for _, path in files_under(listing, folder):
-            name = _as_uploaded(os.path.basename(path))
-            if name not in known and not other_split(path, listing.source):
-                by_name[name].append(path)
-    for i, address in enumerate(addresses):
-        if not isinstance(paths[i], str) and "/upload/" in address:
-            matches = by_name.get(_as_uploaded(_UPLOAD_PREFIX.sub("", _file_name(address))), [])
-            paths[i] = matches[0] if len(matches) == 1 else paths[i]
-    return paths
-
-
-def _as_uploaded(name: str) -> str:
-    return re.sub(r"[^-\w.]", "", folded(name).strip().replace(" ", "_"))
-
-
 def _embedded(address: Any) -> bytes:
-    """The bytes of a `data:` address. Empty if it holds none."""
+    """Return the bytes of a `data:` address, which are empty if it holds none."""
     try:
         return base64.b64decode(str(address).partition(",")[2])
     except ValueError:

@@ -6,7 +6,6 @@ Shapes with one label and one `group_id` are one object, and later shapes lie on
 import base64
 import math
 import os
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,28 +16,16 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from upsnet.data import shapes
-from upsnet.data.filenames import walk
+from upsnet.data.annotations import ImageLabels, Name
+from upsnet.data.filenames import Pattern, folded, name_below, pair
 from upsnet.data.formats import curves
 from upsnet.data.formats.class_lists import as_name
-from upsnet.data.formats.folders import (
-    DEPTH,
-    FilesByStem,
-    common_folder,
-    files_under,
-    find_images,
-    folded,
-    image_folders_near,
-    name_below,
-    split_name,
-    state_unlabelled,
-    with_suffix,
-)
-from upsnet.data.label_values import read_embedded_mask
-from upsnet.data.listing import ImageLabels, Listing, Name
-from upsnet.data.records import IGNORED, Source, spread
+from upsnet.data.label_images import read_embedded_mask
+from upsnet.data.listing import Listing
+from upsnet.data.records import IGNORED, NO_BOX, Source
 from upsnet.errors import InputError
-from upsnet.io.fields import as_flag, as_integer, as_key, as_number, glimpse, read_json
-from upsnet.io.images import UnreadableImage, read_header
+from upsnet.io.fields import EncodingError, as_flag, as_integer, as_key, as_number, read_json
+from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage, read_header
 
 LINE_WIDTH = 10  # pixels, as in labelme's own converters
 
@@ -55,37 +42,36 @@ class _Shape:
     group: tuple[str, str | int]  # the same for the shapes of one object
     segmentation: Any  # in one of COCO's forms
     flags: set[str]
-
-
-def detect(root: Path) -> list[Source]:
-    by_split = defaultdict(list)
-    for folder, names in walk(root, depth=DEPTH):
-        if any(_is_labelme(Path(folder, name)) for name in spread(with_suffix(names, _JSON), 8)):
-            by_split[split_name(Path(folder), root)].append(Path(folder))
-    tops = {name: common_folder(folders) for name, folders in by_split.items()}
-    return [Source(name, top, image_folders_near(top, name, root), tuple(by_split[name])) for name, top in tops.items()]
+    is_rectangle: bool
 
 
 def read(source: Source, listing: Listing) -> None:
     listing.ordered = True
     reader = _Reader(listing)
-    # The folders that `detect` gives include the labels' own, so any other was named by `data.train_images`.
-    is_elsewhere = source.labels not in source.image_folders
+    is_elsewhere = source.labels not in source.image_folders  # the user has named the images' folder
     nearby, lost = [], []
-    for folder in source.details:
-        images = FilesByStem(files_under(listing, folder, deep=False))
-        nearby += [path for _, path in images.items() if not is_elsewhere]
-        for stem, file in files_under(listing, folder, _JSON, deep=False):
-            document = reader.document(file)
-            if document and (is_elsewhere or not reader.add_nearby(file, document, images.get(stem))):
+    for files in source.files:
+        images, labels = Pattern(files.images), Pattern(files.labels)
+        documents = listing.matching(labels, _JSON)
+        pairs = pair(images, labels, listing.matching(images, IMAGE_SUFFIXES), documents)
+        paths = {name: os.path.normpath(source.root / name) for name in (*pairs.labels, *documents)}
+        namesakes = {name: paths[image] for image, names in pairs.labels.items() for name in names}
+        nearby += [paths[image] for image in pairs.labels]
+        for name in documents:
+            file, namesake = paths[name], namesakes.get(name)
+            if not (document := reader.document(file)):
+                continue
+            if is_elsewhere and namesake:
+                reader.add(file, document, namesake)
+            elif is_elsewhere or not reader.add_nearby(file, document, namesake):
                 lost.append((file, document))
     taken = set(reader.paths)
-    found = find_images(listing, [_written_name(file, document) for file, document in lost])
+    found = listing.find_images([_written_name(file, document) for file, document in lost]) if lost else []
     for (file, document), path in zip(lost, found, strict=True):
         is_free = path not in taken  # a namesake in another folder, with its own file, is not this file's image
         reader.add(file, document, path if is_free else UnreadableImage(f"{file}: its image is missing."))
     unlabelled = [name_below(path, source.labels) for path in nearby if path not in reader.paths]
-    state_unlabelled(listing, unlabelled, "JSON file")
+    listing.leave_out(unlabelled, "JSON file")
     if reader.marks_stuff:
         listing.categories[:] = [c._replace(isthing=not reader.is_stuff(c.name)) for c in listing.categories]
 
@@ -98,15 +84,17 @@ class _Reader:
         self.marks_stuff = False  # some shape has the flag `stuff`, set or not
 
     def document(self, file: str) -> Json | None:
-        """None for a file of another kind, and for a damaged one, which costs its image."""
+        """Parse a file. Return None for one of another kind, and for a damaged one, which costs its image."""
         self.listing.watch(file)
         try:
-            document = read_json(Path(file))
+            document = read_json(Path(file), self.listing.encoding)
             if not isinstance(document, dict) or not document.keys() & {"shapes", "imagePath"}:
                 return None
             listed = document.get("shapes")
             if not isinstance(listed, list) or not all(isinstance(shape, dict) for shape in listed):
                 raise InputError(f"{file}: `shapes` must be a list of objects. Save it again in labelme.")
+        except EncodingError:
+            raise
         except InputError as error:
             self.listing.skip_image(os.path.basename(file), str(error))
             return None
@@ -135,13 +123,35 @@ class _Reader:
         image = self.listing.add_image(path, name=name, size=_size(document), label_file=file, content=content)
         drawn = [self._shape(image, number, shape) for number, shape in enumerate(document["shapes"], 1) if image]
         if image:
-            usable = [shape for shape in drawn if shape]
+            usable = self._without_boxes([shape for shape in drawn if shape], image)
             flagged = {shape.group for shape in usable if "stuff" in shape.flags}
             self.votes.update((group[0], group in flagged) for group in {shape.group for shape in usable})
             _add_shapes(image, usable)
 
+    def _without_boxes(self, drawn: list[_Shape], image: ImageLabels) -> list[_Shape]:
+        """Leave out each rectangle that is the box around other shapes of its label, and so no region itself."""
+        outlines = defaultdict(list)
+        for shape in drawn if any(shape.is_rectangle for shape in drawn) else ():
+            if not shape.is_rectangle and (packed := _packed(shape, image)).shape:
+                outlines[shape.group].append(packed.box)
+        extents = {group: (*np.min(boxes, 0)[:2], *np.max(boxes, 0)[2:]) for group, boxes in outlines.items()}
+
+        def is_box(shape: _Shape) -> bool:
+            box = _packed(shape, image).box
+            return any(
+                group[0] == shape.label and shapes.box_iou(box, extent) > (0.3 if group == shape.group else 0.6)
+                for group, extent in extents.items()
+            )
+
+        kept = [shape for shape in drawn if not (shape.is_rectangle and is_box(shape))]
+        if len(kept) < len(drawn):
+            self.listing.assume("a rectangle around a shape of its own label is that object's box, and is left out")
+        if any(shape.is_rectangle for shape in kept):
+            self.listing.assume("rectangles are filled regions, as labelme reads them, and not boxes around objects")
+        return kept
+
     def is_stuff(self, label: str) -> bool:
-        """By the majority, since a shape keeps its flags when it is given another label."""
+        """Decide by the majority, since a shape keeps its flags when it is given another label."""
         stuff, things = self.votes[label, True], self.votes[label, False]
         if stuff and things:
             self.listing.assume(
@@ -155,6 +165,9 @@ class _Reader:
         if kind in ("point", "points"):
             image.report("no_mask", number, "is a point, which has no area. It is dropped.")
             return None
+        if shape.get("points") == []:
+            image.report("bad_shape", number, "has no `points`, so it draws nothing. It is dropped.")
+            return None
         try:
             segmentation = self._segmentation(kind, shape, image.height, image.width)
         except shapes.BadShape as error:  # its place is unknown, so it cannot be ignored
@@ -166,12 +179,11 @@ class _Reader:
         written = shape["flags"] if isinstance(shape.get("flags"), dict) else {}
         flags = {flag.lower() for flag, value in written.items() if as_flag(value)}
         self.marks_stuff |= "stuff" in written
-        return _Shape(number, label or _VOID, (label, as_key(shape.get("group_id")) or number), segmentation, flags)
+        group = label, as_key(shape.get("group_id")) or number
+        return _Shape(number, label or _VOID, group, segmentation, flags, kind == "rectangle")
 
     def _segmentation(self, kind: str, shape: Json, height: int, width: int) -> Any:
         points: Any = shape.get("points")
-        if kind == "rectangle":
-            self.listing.assume("rectangles are filled regions, as labelme reads them, and not boxes around objects")
         if kind in ("polygon", "oriented_rectangle", "rotation") or (kind == "rectangle" and _count(points) == 4):
             if not _count(points):
                 raise shapes.BadShape("has no `points`")
@@ -225,7 +237,7 @@ def _add_shapes(image: ImageLabels, drawn: list[_Shape]) -> None:
 
 
 def _visible(packed: list[bytes], is_part: np.ndarray, height: int, width: int) -> Json | None:
-    """The RLE of what the parts show when all these shapes are painted in order, or None if others cover them."""
+    """Return the RLE of what the parts show when these shapes are painted in order, or None if they are covered."""
     if is_part.all():
         merged = coco_mask.merge([shapes.to_rle(shape, height, width) for shape in packed])
         return {"size": [height, width], "counts": merged["counts"].decode()}
@@ -241,15 +253,16 @@ def _add_object(image: ImageLabels, parts: list[_Shape], segmentation: Any) -> N
 
 
 def _packed(shape: _Shape, image: ImageLabels) -> shapes.Packed:
-    """Its `shape` is empty if it is faulty."""
+    """Pack a shape. The result's `shape` is empty if it is faulty."""
     try:
         return shapes.pack(shape.segmentation, None, image.height, image.width)
     except shapes.ShapeTooLarge as error:
-        raise InputError(f"{image.file}: shape {shape.number} {error}. Simplify it.") from error
+        image.discard(f"{image.file}: shape {shape.number} {error}. Simplify it.")
+        return shapes.Packed(b"", NO_BOX, [])
 
 
 def _stroke(corners: list[tuple[float, float]], height: int, width: int) -> tuple[np.ndarray, tuple[int, int]]:
-    """A line as the crop of a mask, and the crop's top left pixel."""
+    """Return a line as the crop of a mask, and the crop's top left pixel."""
     points = np.floor(corners).astype(np.int32)
     low = np.clip(points.min(axis=0) - LINE_WIDTH, 0, (width - 1, height - 1))
     high = np.clip(points.max(axis=0) + LINE_WIDTH, low + 1, (width, height))
@@ -273,12 +286,6 @@ def _corners(points: Any) -> list[tuple[float, float]]:
     return corners
 
 
-def _is_labelme(file: Path) -> bool:
-    """By its fields alone, so that reading can name the fault in a file that is not valid JSON."""
-    fields = rb'"imagePath"\s*:|"shapes"\s*:\s*\[\s*\{\s*"(label|points)"'
-    return file.is_file() and bool(re.search(fields, text := glimpse(file, 4096))) and not text.startswith(b"[")
-
-
 def _written_name(file: str, document: Json) -> str:
     written = document.get("imagePath")
     return written.replace("\\", "/") if isinstance(written, str) and written else f"{Path(file).stem}.jpg"
@@ -294,7 +301,7 @@ def _size(document: Json) -> tuple[int, int] | None:
 
 
 def _fits(path: str, size: tuple[int, int] | None) -> bool:
-    """Whether a file is still the image that was labelled, as far as its size shows."""
+    """Tell whether a file is still the image that was labelled, as far as its size shows."""
     try:
         header = read_header(path)
     except UnreadableImage:
@@ -303,7 +310,7 @@ def _fits(path: str, size: tuple[int, int] | None) -> bool:
 
 
 def _decoded(text: Any) -> bytes:
-    """The bytes of a base64 field. Empty if it holds none."""
+    """Return the bytes of a base64 field, which are empty if it holds none."""
     try:
         return base64.b64decode(text) if isinstance(text, str) else b""
     except ValueError:

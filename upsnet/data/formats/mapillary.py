@@ -3,81 +3,35 @@
 A pixel of those is `256 x class + n` for the n-th object, where classes count from 0 in `config.json`.
 """
 
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from upsnet.data.filenames import walk
+from upsnet.data.annotations import Meaning
+from upsnet.data.filenames import name_below
 from upsnet.data.formats import coco
-from upsnet.data.formats.folders import UNSPLIT, FilesByStem, files_under, name_below, state_unlabelled
-from upsnet.data.listing import Listing, Meaning
+from upsnet.data.listing import Listing
 from upsnet.data.records import IGNORED, Source
 from upsnet.errors import InputError
 from upsnet.io.fields import as_color, as_flag, as_key, read_json
 
-_VERSION = re.compile(r"v\d+\.\d+")
-
 Json = dict[str, Any]
 
 
-class _Details(NamedTuple):
-    config: Path | None
-    note: str = ""  # what was assumed
-
-
-def detect(root: Path) -> list[Source]:
-    """The newest version has the split's own name, and an older one is called like `training-v1.2`."""
-    sources = []
-    for split in (Path(folder) for folder, _ in walk(root, depth=2)):
-        if not (split / "images").is_dir():
-            continue
-        versions = sorted((folder for folder in split.glob("v*.*") if _VERSION.fullmatch(folder.name)), reverse=True)
-        found = [(home, labels) for home in versions or [split] if (labels := _labels(home, split))]
-        name = UNSPLIT if split == root else split.name
-        for home, labels in found:
-            note, is_newest = "", home == found[0][0]
-            if is_newest and len(found) > 1:
-                older = f"{name}-{found[1][0].name}"
-                note = f"the labels of {home.name} are meant (the split `{older}` has the older ones)"
-            details = _Details(_config(home, split), note)
-            sources.append(
-                Source(name if is_newest else f"{name}-{home.name}", labels, (split / "images",), (*details,))
-            )
-    return sources
-
-
 def read(source: Source, listing: Listing) -> None:
-    config, note = _Details(*source.details)
-    if note:
-        listing.assume(note)
     classes = []
-    if config:
-        listing.watch(config)
-        classes = _classes(config)
-    if source.labels.is_file():
-        content = read_json(source.labels)
+    if source.class_list:
+        listing.watch(config := source.root / source.class_list)
+        classes = _classes(config, listing.encoding)
+    if source.files:
+        _read_instances(listing, classes)
+    else:
+        content = read_json(source.labels, listing.encoding)
         _ignore_unscored(content, classes)
         coco.read_document(source, listing, content, source.labels.parent)
-    else:
-        _read_instances(source, listing, classes)
 
 
-def _labels(home: Path, split: Path) -> Path | None:
-    files = sorted(home.glob("panoptic/panoptic_20[0-9][0-9].json"))
-    if files and any(files[-1].parent.glob("*.png")):
-        return files[-1]
-    config = _config(home, split)
-    is_vistas = config and (home != split or b'"readable"' in config.read_bytes()) and (home / "instances").is_dir()
-    return home / "instances" if is_vistas else None
-
-
-def _config(home: Path, split: Path) -> Path | None:
-    name = "config.json" if home == split else f"config_{home.name}.json"
-    return next((file for file in (split.parent / name, split / name) if file.is_file()), None)
-
-
-def _classes(config: Path) -> list[Json]:
-    content = read_json(config)
+def _classes(config: Path, encoding: str) -> list[Json]:
+    content = read_json(config, encoding)
     classes = content.get("labels") if isinstance(content, dict) else None
     if not isinstance(classes, list) or not all(
         isinstance(c, dict) and isinstance(c.get("name"), str) for c in classes
@@ -112,7 +66,7 @@ def _ignore_unscored(content: Any, classes: list[Json]) -> None:
                 segment |= {"category_id": scored[0].get("id"), "ignore": 1, "iscrowd": 0}
 
 
-def _read_instances(source: Source, listing: Listing, classes: list[Json]) -> None:
+def _read_instances(listing: Listing, classes: list[Json]) -> None:
     for number, class_ in enumerate(classes):
         if _is_scored(class_):
             isthing = bool(as_flag(class_.get("instances")))
@@ -122,12 +76,11 @@ def _read_instances(source: Source, listing: Listing, classes: list[Json]) -> No
         number = value >> 8
         return IGNORED if 0 <= number < len(classes) and not _is_scored(classes[number]) else number + 1
 
-    labels = FilesByStem(files_under(listing, source.labels, (".png",)))
     unlabelled = []
-    for stem, path in files_under(listing, listing.image_folder):
+    for path, labels in listing.paired((".png",)).items():
         name = name_below(path, listing.image_folder)
-        if not (file := labels.get(stem)):
+        if not labels:
             unlabelled.append(name)
         elif image := listing.add_image(path, name=name):
-            image.add_label_image(file, meaning)
-    state_unlabelled(listing, unlabelled, "PNG in `instances`")
+            image.add_label_image(labels[0].path, meaning)
+    listing.leave_out(unlabelled, "PNG in `instances`")

@@ -1,10 +1,11 @@
 """The table of label formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from upsnet.data.formats import cityscapes, coco, image_pairs, label_studio, labelme, mapillary, voc, yolo
+from upsnet.data.label_images import LABEL_SUFFIXES
 from upsnet.data.listing import Listing
 from upsnet.data.records import Source
 from upsnet.errors import InputError
@@ -13,21 +14,21 @@ from upsnet.plugins import ADVICE, load_plugins
 
 class Format(NamedTuple):
     name: str  # as `data.format` takes it
-    detect: Callable[[Path], list[Source]]
     read: Callable[[Source, Listing], None]
-    exclusive: bool = True  # once it has found splits in a folder, the formats after it are not asked
+    detect: Callable[[Path], list[Source]] | None = None  # a plugin's; `discovery` finds the built-in formats
+    suffixes: Collection[str] = ()  # of its label files, if it has one for each image
 
 
 # Where a folder holds several, a labelling tool's own files go before those that are usually converted from them.
 BUILT_IN = (
-    Format("mapillary", mapillary.detect, mapillary.read),  # COCO would claim its JSON files
-    Format("cityscapes", cityscapes.detect, cityscapes.read, exclusive=False),  # its tools add COCO files to it
-    Format("coco", coco.detect, coco.read),
-    Format("labelme", labelme.detect, labelme.read),
-    Format("label-studio", label_studio.detect, label_studio.read),
-    Format("voc", voc.detect, voc.read),
-    Format("yolo", yolo.detect, yolo.read),
-    Format("label-images", image_pairs.detect, image_pairs.read),  # last, as the others have such images too
+    Format("mapillary", mapillary.read, suffixes=(".png",)),  # COCO would claim its JSON files
+    Format("cityscapes", cityscapes.read, suffixes=(".png",)),
+    Format("coco", coco.read),
+    Format("labelme", labelme.read, suffixes=(".json",)),
+    Format("label-studio", label_studio.read),
+    Format("voc", voc.read, suffixes=(".png",)),
+    Format("yolo", yolo.read, suffixes=(".txt",)),
+    Format("label-images", image_pairs.read, suffixes=LABEL_SUFFIXES),  # last, as the others have such images too
 )
 _registered: dict[str, Format] = {}
 
@@ -38,11 +39,11 @@ def register_format(name: str, detect: Callable[[Path], list[Source]], read: Cal
     `detect(root)` gives a `Source` for each split under a folder, or none. It runs at every start, so it should be
     quick. `read(source, listing)` fills in one split, and runs only when that split's files have changed.
     """
-    _registered[name] = Format(name, detect, read)
+    _registered[name] = Format(name, read, detect)
 
 
 def all_formats() -> list[Format]:
-    """In the order in which they are tried."""
+    """Return the formats, in the order in which they are tried."""
     load_plugins()
     return [*_registered.values(), *(row for row in BUILT_IN if row.name not in _registered)]
 

@@ -1,19 +1,12 @@
 """Pascal VOC: for each image a PNG of classes and, where objects are told apart, a PNG of objects."""
 
-import os
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
-
 import numpy as np
 
-from upsnet.data.classes import BACKGROUND
-from upsnet.data.filenames import role_of, walk
-from upsnet.data.formats.class_lists import NamedValue, find_class_list, numbered, read_text
-from upsnet.data.formats.folders import FilesByStem, files_under, name_below, split_name, state_unlabelled, with_suffix
-from upsnet.data.label_values import pixel_kind, read_values
-from upsnet.data.listing import ImageLabels, Listing, Meaning
-from upsnet.data.records import IGNORED, Encoding, Source
+from upsnet.data.annotations import ImageLabels, Meaning
+from upsnet.data.filenames import name_below
+from upsnet.data.label_images import pixel_kind, read_values
+from upsnet.data.listing import Listing
+from upsnet.data.records import BACKGROUND, IGNORED, Encoding, NamedValue, Source
 from upsnet.io.images import UnreadableImage, read_ids, size_mismatch
 from upsnet.structures.regions import Regions
 
@@ -24,78 +17,36 @@ VOC_CLASSES = (
 VOID_VALUE = 255
 
 _PNG = (".png",)
-# labelme once kept arrays in the folders with the plain names, and its PNGs in those that come first here.
-_CLASS_FOLDERS = ("SegmentationClassPNG", "SegmentationClass", "SegmentationClassAug")
-_OBJECT_FOLDERS = ("SegmentationObjectPNG", "SegmentationObject")
-
-
-class _Details(NamedTuple):
-    classes: Path
-    objects: Path | None
 
 
 def voc_color(value: int) -> tuple[int, int, int]:
-    """A value's colour in VOC's palette, which deals its bits out to red, green and blue from their highest bit."""
+    """Return a value's colour in VOC's palette, which deals its bits out to red, green and blue."""
     red, green, blue = (sum((value >> 3 * i + shift & 1) << 7 - i for i in range(8)) for shift in range(3))
     return red, green, blue
 
 
-def detect(root: Path) -> list[Source]:
-    sources = []
-    found = (Path(folder) for folder, _ in walk(root, depth=4) if os.path.basename(folder) in _CLASS_FOLDERS)
-    for home in dict.fromkeys(folder.parent for folder in found if folder != root):
-        classes, objects = (_first_folder(home, names) for names in (_CLASS_FOLDERS, _OBJECT_FOLDERS))
-        images = _first_folder(home, ("JPEGImages", "images", "Images")) or home / "JPEGImages"
-        if classes is None or not any(with_suffix(names, _PNG) for _, names in walk(classes)):
-            continue
-        details, outer = tuple(_Details(classes, objects)), split_name(home, root)
-        lists = [
-            Path(folder, name)
-            for folder, names in walk(home / "ImageSets" / "Segmentation", depth=0)
-            for name in with_suffix(names, (".txt",))
-        ]
-        for file in lists:
-            is_whole = len(lists) == 1 and not role_of(file.stem)
-            sources.append(Source(outer if is_whole else file.stem, file, (images,), details))
-        if not lists:
-            sources.append(Source(outer, classes, (images,), details))
-    return sources
-
-
 def read(source: Source, listing: Listing) -> None:
-    details = _Details(*source.details)
-    classes = FilesByStem(files_under(listing, details.classes, _PNG))
-    objects = FilesByStem(files_under(listing, details.objects, _PNG) if details.objects else ())
-    images = FilesByStem(files_under(listing, listing.image_folder))
-    if source.labels.is_file():
-        stems = list(dict.fromkeys(_listed_stems(source.labels, images)))
-    else:
-        stems = [stem for stem, _ in classes.items()]
-        state_unlabelled(listing, [stem for stem, _ in images.items() if not classes.get(stem)], "PNG of classes")
-    is_labelled = any(classes.get(stem) for stem in stems)  # VOC's test split is not
-    reader = _Reader(listing, details.classes.parent)
-    for stem in stems:
-        path, class_file = images.get(stem), classes.get(stem)
-        if path is None:
-            listing.skip_image(stem, f"{source.labels}: {stem} has no image in {listing.image_folder}.")
-        elif class_file is None and is_labelled:
-            listing.skip_image(stem, f"{source.labels}: {stem} has no PNG in {details.classes}.")
-        elif (image := listing.add_image(path, name=name_below(path, listing.image_folder))) and class_file:
+    paired, objects = listing.paired(_PNG), listing.paired(_PNG, objects=True)
+    is_labelled = any(paired.values())  # VOC's test split is not
+    names = {path: name_below(path, listing.image_folder) for path in paired}
+    if not source.only:
+        listing.leave_out([names[path] for path, labels in paired.items() if not labels], "PNG of classes")
+    reader = _Reader(listing)
+    for path, labels in paired.items():
+        if not labels and is_labelled and source.only:
+            listing.skip_image(names[path], f"{source.only}: {names[path]} has no PNG in {source.labels}.")
+        elif (labels or not is_labelled) and (image := listing.add_image(path, name=names[path])) and labels:
             try:
-                reader.add_labels(image, class_file, objects.get(stem))
+                reader.add_labels(image, labels[0].path, next((file.path for file in objects.get(path, ())), None))
             except UnreadableImage as error:
                 image.discard(error)
     reader.finish()
 
 
 class _Reader:
-    def __init__(self, listing: Listing, home: Path) -> None:
-        self.listing = listing
-        named = find_class_list(listing, [home])[0]
+    def __init__(self, listing: Listing) -> None:
+        self.listing, named = listing, list(listing.source.classes)
         self.has_own_colors = any(entry.color for entry in named)
-        if not named:
-            listing.assume("the classes are Pascal VOC's twenty (a labelmap.txt or `data.class_names` gives others)")
-        named = _with_background_first(named or numbered(VOC_CLASSES), listing)
         named = [entry._replace(color=entry.color or voc_color(entry.value % 256)) for entry in named]
         void = NamedValue(VOID_VALUE, "void", voc_color(VOID_VALUE))
         self.tables: dict[Encoding, dict[int | None, NamedValue]] = {
@@ -191,29 +142,3 @@ class _Reader:
             image.add_mask(IGNORED, left)
         self.things |= found
         return found
-
-
-def _with_background_first(named: list[NamedValue], listing: Listing) -> list[NamedValue]:
-    """Datumaro numbers the background 0 wherever its list has it, and adds one to a list that has none."""
-    if named[0].is_background or named[0].is_void or [entry.value for entry in named] != list(range(len(named))):
-        return named
-    background = next((entry for entry in named if entry.is_background), None)
-    if background is None:
-        listing.assume(f"the value 0 is background and 1 is `{named[0].name}`, as the list of classes lacks the first")
-    others = [entry for entry in named if entry is not background]
-    return [
-        entry._replace(value=value) for value, entry in enumerate([background or NamedValue(0, BACKGROUND), *others])
-    ]
-
-
-def _listed_stems(file: Path, images: FilesByStem) -> Iterator[str]:
-    """A line is an image's name without its suffix. Some lists have the suffix, quotes, or a path for each file."""
-    for line in read_text(file).splitlines():
-        name = line.strip().strip('"').replace("\\", "/")
-        if name and not name.startswith("#"):
-            spellings = name, os.path.splitext(name)[0], Path(name.split()[0]).stem
-            yield next((spelling for spelling in spellings if images.get(spelling)), name)
-
-
-def _first_folder(home: Path, names: tuple[str, ...]) -> Path | None:
-    return next((home / name for name in names if (home / name).is_dir()), None)

@@ -1,36 +1,92 @@
 """Taking the labels of one image from a reader: polygons, masks, boxes and label images."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from upsnet.data import shapes
-from upsnet.data.label_values import read_mask
+from upsnet.data.filenames import stamp
+from upsnet.data.label_images import connected_parts, read_mask
 from upsnet.data.records import (
     IGNORED,
     NO_CATEGORY,
+    UNREADABLE,
     Annotation,
     Box,
     Crowd,
     Encoding,
     Entry,
     Ignored,
+    ListedCategory,
+    Problems,
     Role,
 )
-from upsnet.errors import InputError
 from upsnet.io.channels import UnreadableImage
 from upsnet.io.images import Header, size_mismatch
-
-if TYPE_CHECKING:
-    from upsnet.data.listing import Listing
 
 Id = int | str | None
 Name = str | int | Ignored  # of a category: its name, the id that `add_category` gave it, or IGNORED
 Meaning = Name | Crowd | None  # of a value in a label image; None is unlabelled
+
+
+class SplitRecord:
+    """What the images of a split share: the categories, the faults found, the guesses made and the files watched."""
+
+    def __init__(self, frame: str | None) -> None:
+        self.frame = frame
+        """Whether labels were drawn on photos turned `upright` by their EXIF tag, or as `stored`, if that is known."""
+        self.categories: list[ListedCategory] = []
+        self.problems = Problems()
+        self.assumptions: list[str] = []
+        self.stamps: dict[str, str] = {}  # of the files and folders whose change makes the index stale
+        self._positions: dict[str | int, int] = {}  # of the categories, by name and by id
+        self._without_id: list[int] = []
+
+    def add_category(
+        self,
+        name: str,
+        id: int | None = None,
+        isthing: bool | None = None,
+        color: tuple[int, int, int] | None = None,
+        is_parent: bool = False,
+    ) -> None:
+        """Declare a category. Results carry its `id`; those without one are numbered in the order of their names."""
+        if (name if id is None else id) in self._positions:
+            return
+        position = len(self.categories)
+        self.categories.append(ListedCategory(id or 0, name, isthing, color, is_parent))
+        self._positions.setdefault(name, position)
+        if id is None:
+            self._without_id.append(position)
+        else:
+            self._positions[id] = position
+
+    def position(self, category: str | int) -> int | None:
+        """Return where a category is in `categories`. A new name is declared, and an unknown id gives None."""
+        if isinstance(category, str):
+            self.add_category(category)
+        return self._positions.get(category)
+
+    def watch(self, *paths: str | Path) -> None:
+        """Have the split read again when one of these files or folders changes, appears or goes."""
+        for path in map(str, paths):
+            if path not in self.stamps:
+                self.stamps[path] = stamp(path)
+
+    def assume(self, text: str) -> None:
+        """State a guess at every start, after the words "Assuming that". It should name the key that changes it."""
+        if text not in self.assumptions:
+            self.assumptions.append(text)
+
+    def report(self, kind: str, file: str | Path, text: str, id: Id = None) -> None:
+        """Record a fault that was repaired. Faults are counted by `kind`, and `text` follows the file's name."""
+        self.problems.add(kind, file, id, text)
+
+    def skip_image(self, name: str, message: str | UnreadableImage, id: Id = None) -> None:
+        """Record an image that cannot be used. It counts against `data.max_unreadable`."""
+        self.problems.add(UNREADABLE, name, name if id is None else id, str(message))
 
 
 class ImageLabels:
@@ -41,7 +97,7 @@ class ImageLabels:
 
     header: Header
 
-    def __init__(self, listing: Listing, entry: Entry, file: str | Path) -> None:
+    def __init__(self, listing: SplitRecord, entry: Entry, file: str | Path) -> None:
         self.listing, self.entry, self.file = listing, entry, file
         self.meaning: Callable[[int], Meaning] | None = None  # of the values in its label image
         self.size_is_stated = False
@@ -85,13 +141,23 @@ class ImageLabels:
             rle = {"size": size, "counts": shapes.mask_runs(mask, origin or (0, 0), *size)}
         self.add_segmentation(category, rle, crowd=crowd, ignore=ignore, id=id)
 
-    def add_mask_file(self, category: Name, path: str | Path, *, crowd: bool = False, ignore: bool = False) -> None:
-        """Add the nonzero pixels of an image file as one object. If the file is unreadable, the image is left out."""
+    def add_mask_file(
+        self,
+        category: Name,
+        path: str | Path,
+        *,
+        crowd: bool = False,
+        ignore: bool = False,
+        ground: int = 0,
+        parts: bool = False,
+    ) -> None:
+        """Add the pixels of an image file that differ from `ground`, as one object or with `parts` as one for each
+        connected part. If the file is unreadable, the image is left out."""
         if not self:
             return
         self.listing.watch(path)
         try:
-            mask = read_mask(path)
+            mask = read_mask(path, ground)
             if mask.shape != (self.entry.height, self.entry.width):
                 if self.entry.annotations:
                     raise size_mismatch(path, (self.entry.height, self.entry.width), mask.shape)
@@ -99,7 +165,8 @@ class ImageLabels:
         except UnreadableImage as error:
             self.discard(error)
         else:
-            self.add_mask(category, mask, crowd=crowd, ignore=ignore, id=Path(path).name)
+            for origin, crop in connected_parts(mask) if parts else [(None, mask)]:
+                self.add_mask(category, crop, origin=origin, crowd=crowd, ignore=ignore, id=Path(path).name)
 
     def add_box(self, category: Name, box: Box | None, *, id: Id = None) -> None:
         """Add an object that has only a box, `x1 y1 x2 y2`. No mask can be learnt from it, so its box is ignored."""
@@ -151,7 +218,8 @@ class ImageLabels:
             packed = shapes.pack(segmentation, box and self._stretched(box), entry.height, entry.width)
         except shapes.ShapeTooLarge as error:
             remedy = "Simplify it, or export it as an RLE mask."
-            raise InputError(f"{self.file}: {self._subject(id)} {error}. {remedy}") from error
+            self.discard(f"{self.file}: {self._subject(id)} {error}. {remedy}")
+            return None
         if not packed.shape:
             extent = shapes.extent(segmentation, entry.height, entry.width)
             outcome = self._ignore_box(position, box or (extent and self._stretched(extent, undo=True)))

@@ -1,0 +1,370 @@
+"""A data set's description: what `discover` gives and `read` follows, and the YAML file that holds it."""
+
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from upsnet.config.data import TextEncoding
+from upsnet.data.filenames import FIELD, Pattern, absolute, suffix_of
+from upsnet.data.formats.class_lists import read_yaml_as_text
+from upsnet.data.formats.image_pairs import key_of
+from upsnet.data.formats.table import find_format
+from upsnet.data.records import IGNORE, Columns, Encoding, Files, LabelValues, NamedValue, Settings, Source
+from upsnet.errors import InputError
+from upsnet.io.fields import as_color, as_integer
+
+FORMAT_VERSION = 1
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class DatasetDescription:
+    """Everything that reading a data set needs to know."""
+
+    root: Path
+    sources: tuple[Source, ...]  # the splits; of two with one name, the first is read
+    settings: Settings = field(default_factory=Settings)
+    train_split: str | None = None  # as the keys of these names; unless set, the splits' names decide
+    val_split: str | None = None
+    unused: tuple[str, ...] = ()  # a line for each group of files that no split uses, with the reason
+    warnings: tuple[str, ...] = ()  # those of the lines that the user should see at every start
+    failure: str = ""  # if there are no splits, what was seen instead
+
+
+def with_files(source: Source, files: Sequence[Files]) -> Source:
+    """Return the source with these patterns, and with the folders that hold their labels and their images."""
+
+    def common(patterns: Iterator[str]) -> Path:
+        return Path(os.path.commonpath([absolute(source.root / Pattern(text).folder) for text in patterns]))
+
+    labels, images = common(each.labels for each in files), common(each.images for each in files)
+    return replace(source, files=tuple(dict.fromkeys(files)), labels=labels, image_folders=(images,))
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class _FileKeys(_Keys):
+    images: Text
+    labels: Text
+    category: str = Field(default="", alias="class")
+    objects: str = ""
+
+
+class _SplitKeys(_Keys):
+    """The keys of a split. Any of them may also stand at the top of the file, for all the splits."""
+
+    undecided: str = ""
+    root: str = "."
+    format: str = ""
+    images: Texts = []
+    labels: str = ""
+    objects: str = ""
+    files: list[_FileKeys] = []
+    image_folders: Texts = []
+    only: str = ""
+    without: Texts = []
+    labelled_only: bool = False
+    label_values: LabelValues | None = None
+    pixels: Encoding | None = None
+    columns: Columns = "outline"
+    classes: Any = None
+    other_values: str = ""
+    stuff: Texts | None = None
+    predicted: bool = False
+    layout: str = ""
+    details: str = "[]"
+
+
+class _TopKeys(_SplitKeys):
+    format_version: int = FORMAT_VERSION
+    encoding: TextEncoding = "utf-8"
+    label_frame: Literal["upright", "stored"] | None = None
+    connected_parts: Texts = []
+    train_split: str | None = None
+    val_split: str | None = None
+    splits: dict[str, Any] = {}
+
+
+_COMMENTS = {
+    "root": "the data's folder, from this file; all other paths start there",
+    "undecided": "put the description right, then delete this key",
+    "only": "the list of this split's images",
+    "without": "lists of images that belong to other splits",
+    "label_values": "objects, classes, parts (each connected one is an object) or files (each is one)",
+    "pixels": "values, colors, or binary for black and white with blurred edges",
+    "columns": "outline, outline+confidence+track, box+outline or box+keypoints",
+    "classes": "`background` and `ignore` are special",
+    "other_values": "a class, `ignore`, or `auto` for a class of each",
+    "connected_parts": "classes in whose labels each connected part is one object",
+}
+
+
+def read_description(file: Path) -> DatasetDescription:
+    """Read a description. What it leaves out about classes and values is left for discovery to fill in."""
+    content = read_yaml_as_text(file, "utf-8")
+    if "names" in content or "nc" in content:
+        raise InputError(f"{file}: this is YOLO's file, and no description. Give its folder as `data.root`.")
+    if (version := as_integer(content.get("format_version", FORMAT_VERSION))) != FORMAT_VERSION:
+        raise InputError(f"{file}: `format_version` is {version}, but this release reads {FORMAT_VERSION}. Upgrade.")
+    splits = content.get("splits")
+    groups = {name: _listed_keys(keys) for name, keys in splits.items()} if isinstance(splits, dict) else {}
+    top = _validated(_TopKeys, {key: value for key, value in content.items() if key != "splits" or not groups}, file)
+    shared = {key: value for key, value in content.items() if key in _SplitKeys.model_fields}
+    sources = []
+    for name, group in (groups or {"default": [{}]}).items():
+        for keys in group:
+            where = f"splits.{name}." if groups else ""
+            split = _validated(_SplitKeys, shared | keys if isinstance(keys, dict) else keys, file, where)
+            sources.append(_source(name, split, file, where))
+    settings = Settings(None, None, top.label_frame, top.encoding, tuple(top.connected_parts))
+    return DatasetDescription(_root(top, file), tuple(sources), settings, top.train_split, top.val_split)
+
+
+def _listed_keys(keys: Any) -> list[Any]:
+    return keys if isinstance(keys, list) and keys else [keys]
+
+
+def _validated(model: type[Model], keys: Any, file: Path, where: str = "") -> Model:
+    try:
+        return model.model_validate(keys)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key, text = (where + ".".join(map(str, fault["loc"]))).rstrip("."), f"{fault['msg']}."
+        if fault["type"] == "extra_forbidden":
+            text = f"No such key. The keys are: {', '.join(model.model_fields)}."
+        elif isinstance(fault["input"], dict):
+            text += " A pattern that begins with `{` needs quotes."
+        raise InputError(f"{file}: `{key}`: {text}") from error
+
+
+def _root(keys: _SplitKeys, file: Path) -> Path:
+    root = absolute(file.parent / os.path.expanduser(keys.root.replace("\\", "/")))
+    if not root.is_dir():
+        raise InputError(f"{file}: `root` means {root}, which is no folder. Mend it.")
+    return root
+
+
+def _source(name: str, keys: _SplitKeys, file: Path, where: str) -> Source:
+    root = _root(keys, file)
+
+    def path(text: str) -> Path:
+        if not os.path.exists(place := absolute(root / text.replace("\\", "/"))) and not keys.undecided:
+            raise InputError(f"{file}: the split `{name}` names {place}, which does not exist. Mend the path.")
+        return place
+
+    def pattern(text: str) -> str:
+        """A plain folder stands for the files under it."""
+        text = text.replace("\\", "/").removeprefix("./")
+        is_plain = text and not FIELD.search(text) and "*" not in text and os.path.isdir(root / text)
+        return f"{text.rstrip('/')}/{{folder}}/{{name}}.*".removeprefix("./") if is_plain else text
+
+    labels = keys.files[0].labels if keys.files else keys.labels
+    if not labels:
+        raise InputError(f"{file}: `{where}labels` is missing. Give a file, or a pattern like `masks/{{name}}.png`.")
+    is_file = os.path.isfile(root / labels)
+    by_suffix = {".txt": "yolo", ".json": "coco" if is_file else "labelme"}
+    row = find_format(keys.format or by_suffix.get(suffix_of(labels), "label-images"))
+    classes = _classes(keys.classes, f"{file}: `{where}classes`")
+    by_color = row.name == "label-images" and classes and all(entry.color for entry in classes)
+    source = Source(
+        *(name, root, (), _from_plain(yaml.safe_load(keys.details)), keys.layout, row.name),
+        predicted=keys.predicted,
+        root=root,
+        only=path(keys.only) if keys.only else None,
+        without=tuple(map(path, keys.without)),
+        labelled_only=keys.labelled_only,
+        classes=classes,
+        class_list=keys.classes if isinstance(keys.classes, str) else "",
+        other_values=keys.other_values or IGNORE,
+        stuff=None if keys.stuff is None else tuple(keys.stuff),
+        label_values=keys.label_values,
+        pixels=keys.pixels or ("colors" if by_color else "values"),
+        columns=keys.columns,
+        question=keys.undecided,
+    )
+    if not row.suffixes or (is_file and row.name == "mapillary"):
+        return replace(source, labels=path(labels), image_folders=tuple(map(path, keys.images)))
+    if not keys.files and not keys.images:
+        raise InputError(f"{file}: `{where}images` is missing. Give a pattern like `images/{{name}}.jpg`.")
+    listed = keys.files or [_FileKeys(images=images, labels=labels, objects=keys.objects) for images in keys.images]
+    source = with_files(
+        source, [Files(pattern(f.images), pattern(f.labels), f.category, pattern(f.objects)) for f in listed]
+    )
+    return replace(source, image_folders=tuple(map(path, keys.image_folders)) or source.image_folders)
+
+
+def _classes(listed: Any, where: str) -> tuple[NamedValue, ...]:
+    if listed is None or isinstance(listed, str):
+        return ()
+    classes = []
+    for position, (key, entry) in enumerate(listed.items() if isinstance(listed, dict) else enumerate(listed)):
+        name, color = (entry.get("name"), entry.get("color")) if isinstance(entry, dict) else (entry, key)
+        value = position if as_color(key) else as_integer(key)
+        if value is None or not isinstance(name, str) or not name:
+            raise InputError(f'{where} has `{key}`, which must be a number or a colour like "#ff0000", with a name.')
+        classes.append(NamedValue(value, name, as_color(color)))
+    return tuple(classes)
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, Path):
+        return {"path": str(value)}
+    if isinstance(value, list | tuple):
+        return [_to_plain(item) for item in value]
+    return value if value is None or type(value) in (str, int, float, bool, dict) else str(value)
+
+
+def _from_plain(value: Any) -> Any:
+    if isinstance(value, dict) and value.keys() == {"path"}:
+        return Path(value["path"])
+    return tuple(map(_from_plain, value)) if isinstance(value, list) else value
+
+
+def description_text(description: DatasetDescription, file: Path) -> str:
+    """Return the description as commented YAML, to be stored at `file`."""
+    home, root, settings = absolute(file).parent, description.root, description.settings
+    splits = [(source, _keys(source)) for source in description.sources]
+    for source, keys in splits:
+        keys |= {"root": _relative(source.root, home)} if source.root != root else {}
+    first, first_keys = splits[0] if splits else (None, {})
+    shared = {
+        key: value
+        for key, value in first_keys.items()
+        if key not in ("root", "images", "labels", "objects", "files", "only")
+        and all(keys.get(key) == value for _, keys in splits)
+    }
+    top = {"format_version": FORMAT_VERSION, "root": _relative(root, home), **shared}
+    top |= {"encoding": settings.encoding} if settings.encoding != "utf-8" else {}
+    chosen = {"label_frame": settings.label_frame, "train_split": description.train_split}
+    top |= {key: value for key, value in (chosen | {"val_split": description.val_split}).items() if value}
+    top["connected_parts"] = list(settings.connected_parts)
+    lines = ["# How upsnet reads this data set. Edit it, and give this file as `data.root`; see docs/formats.md."]
+    lines += [*_lines(top, first, ""), "splits:"]
+    for name in dict.fromkeys(source.name for source, _ in splits):
+        lines.append(f"  {_flow(name)}:")
+        group = [(source, keys) for source, keys in splits if source.name == name]
+        for source, keys in group:
+            own = list(
+                _lines({k: v for k, v in keys.items() if k not in shared}, source, " " * (4 + 2 * (len(group) > 1)))
+            )
+            lines += ["    - " + own[0].lstrip(), *own[1:]] if len(group) > 1 else own
+    if not splits:
+        lines += ["  train:  # no labels were found; these patterns are examples", "    images: images/{name}.*"]
+        lines += ["    labels: masks/{name}.png"]
+    notes = dict.fromkeys(note for source in description.sources for note in source.notes)
+    for text in [*(f"Assumed: {note}." for note in notes), *(f"Not used: {line}" for line in description.unused)]:
+        lines += textwrap.wrap(_printable(text), 120, initial_indent="# ", subsequent_indent="#   ")
+    return "\n".join(lines) + "\n"
+
+
+def _printable(text: str) -> str:
+    """Return a text without the characters that YAML forbids, even in a comment."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _relative(path: Path, home: Path) -> str:
+    """Paths near the file are relative, so that the two can be moved together."""
+    text = os.path.relpath(path, home)
+    return str(path) if text.startswith("../..") or (text.startswith("..") and home.resolve() != home) else text
+
+
+def _keys(source: Source) -> dict[str, Any]:
+    """Return the keys of a split that differ from their defaults."""
+
+    def path(place: Path) -> str:
+        return _relative(place, source.root)
+
+    keys: dict[str, Any] = {"undecided": source.question, "format": source.format}
+    if source.files:
+        files = [
+            {"class" if k == "category" else k: v for k, v in each._asdict().items() if v} for each in source.files
+        ]
+        keys |= files[0] if len(files) == 1 and "class" not in files[0] else {"files": files}
+        if source.image_folders != with_files(source, source.files).image_folders:
+            keys["image_folders"] = [*map(path, source.image_folders)]
+    else:
+        keys |= {"labels": path(source.labels), "images": [*map(path, source.image_folders)]}
+    by_color = source.pixels == "colors" and [entry.value for entry in source.classes] == [*range(len(source.classes))]
+    classes: dict[Any, Any] = {}
+    for value, name, color in source.classes:
+        hexed = color and f"#{bytes(color).hex()}"
+        classes |= {hexed: name} if by_color and hexed else {value: {"name": name, "color": hexed} if color else name}
+    keys |= {
+        "only": source.only and path(source.only),
+        "without": [*map(path, source.without)],
+        "labelled_only": source.labelled_only,
+        "label_values": source.label_values,
+        "pixels": source.label_values and source.pixels,
+        "columns": source.format == "yolo" and source.columns,
+        "classes": source.class_list or classes,
+        "other_values": (source.label_values or source.other_values != IGNORE) and source.other_values,
+        "predicted": source.predicted,
+        "layout": source.layout != source.format and source.layout,
+        "details": source.details and _flow(_to_plain(source.details)),
+    }
+    return {key: value for key, value in keys.items() if value} | (
+        {} if source.stuff is None else {"stuff": [*source.stuff]}
+    )
+
+
+def _lines(keys: dict[str, Any], source: Source | None, indent: str) -> Iterator[str]:
+    for key, value in keys.items():
+        comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS else ""
+        if key == "classes" and isinstance(value, dict) and source:
+            shares = dict(source.shares)
+            yield f"{indent}{key}:{comment}"
+            for (listed, name), entry in zip(value.items(), source.classes, strict=False):
+                share = shares.get(key_of(entry, source.pixels) or 0)
+                yield f"{indent}  {_flow(listed)}: {_flow(name)}" + (f"  # {share:.1%} of the pixels" if share else "")
+        elif key == "files":
+            yield from [f"{indent}{key}:", *(f"{indent}  - {_flow(files)}" for files in value)]
+        else:
+            yield f"{indent}{key}: {_flow(value)}{comment}"
+
+
+def _flow(value: Any) -> str:
+    """Return a value as one line of YAML."""
+    style = '"' if isinstance(value, str) and not value.isprintable() else None
+    flows = isinstance(value, list | dict)
+    text = yaml.safe_dump(
+        value, default_flow_style=flows, default_style=style, allow_unicode=True, width=1 << 30, sort_keys=False
+    )
+    return text.removesuffix("...\n").strip()
+
+
+def summary(source: Source) -> list[str]:
+    """Return a few plain lines that say how a split is read."""
+    labels = _relative(source.labels, source.root)
+    lines = [f"{f.images} with {f.labels}" + f" as {f.category}" * bool(f.category) for f in source.files] or [labels]
+    lines = lines if len(lines) < 7 else [*lines[:5], f"and {len(lines) - 5} more pairs of patterns"]
+    lines += [f"only the images in {_relative(source.only, source.root)}"] if source.only else []
+    return lines + [f"without the images in {_relative(file, source.root)}" for file in source.without]
+
+
+def value_summary(source: Source) -> str:
+    """Return what each value of a split's label images means, with its share of the pixels that were looked at."""
+    shares, meanings = dict(source.shares), []
+    for entry in source.classes if shares else ():
+        if share := shares.pop(key_of(entry, source.pixels) or 0, 0):
+            shown = f"#{bytes(entry.color).hex()}" if entry.color and source.pixels == "colors" else entry.value
+            meanings.append(f"{shown} {entry.name} {share:.1%}")
+    if shares:
+        meanings.append(f"{len(shares)} others {source.other_values} {sum(shares.values()):.1%}")
+    return ", ".join(meanings)
