@@ -2,6 +2,7 @@
 base: base
 data:
   root: data/cityscapes
+  copies: scored
   sizes: [800, 832, 864, 896, 928, 960, 992, 1024]
   max_size: 2048
 model:

@@ -2,6 +2,7 @@
 base: base
 data:
   root: data/coco
+  copies: scored
   sizes: [800]
   max_size: 1333
 model:

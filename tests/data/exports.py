@@ -1,6 +1,9 @@
 """Small data sets, built the way tools write them, that a test then spoils in one way."""
 
 import json
+import os
+import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,8 @@ PICTURE = [("car", 80), ("car", 144), ("dog", 24), ("road", 392)]
 
 def save_image(path, pixels=None, **options):
     if pixels is None:
-        pixels = np.random.default_rng(len(path.name)).integers(0, 256, (HEIGHT, WIDTH, 3), np.uint8)
+        name = re.sub(r"^.*/test_[^/]*", "", str(path))  # below `tmp_path`; equal images would count as copies
+        pixels = np.random.default_rng(zlib.crc32(os.fsencode(name))).integers(0, 256, (HEIGHT, WIDTH, 3), np.uint8)
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path, **options)
 

@@ -58,7 +58,7 @@ def use(root):
     for split in filter(None, (train, val)):
         target = TrainingSamples(split, config.data, 0).draw(0)[0].target
         assert (target.boxes[:, 2:] > target.boxes[:, :2]).all() and target.ids.max() == len(target.classes) - 1
-        assert target.classes.max() < len(split.categories) and split.fingerprint
+        assert target.classes.max() < len(split.categories) and split.identity
         assert all(item["bbox"][2] >= 0 for item in split.instances(0) or [])
 
 

@@ -35,12 +35,12 @@ def test_ranks_that_start_together_parse_once(tmp_path, builds):
     with ThreadPoolExecutor(8) as pool:  # each takes the file lock through a descriptor of its own
         splits = list(pool.map(open_train, [tmp_path] * 8))
     assert builds == [file]
-    assert len({split.fingerprint for split in splits}) == 1
+    assert len({split.identity for split in splits}) == 1
 
 
 def test_settings_need_no_new_index(tmp_path, builds):
     write(tmp_path, instances())
-    assert open_train(tmp_path).fingerprint != open_train(tmp_path, stuff=["dog"]).fingerprint
+    assert open_train(tmp_path).identity != open_train(tmp_path, stuff=["dog"]).identity
     assert len(builds) == 1
 
 
@@ -51,7 +51,7 @@ def test_an_edit_that_keeps_size_and_date_is_noticed(tmp_path):
     file.write_text(file.read_text().replace("dog", "cat"))
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     second = open_train(tmp_path)
-    assert ("cat", 24) in picture(second) and second.fingerprint != first.fingerprint
+    assert ("cat", 24) in picture(second) and second.identity != first.identity
     assert picture(first) == PICTURE  # a run that is under way keeps its map
     with pytest.raises(InputError, match="changed while in use"):
         pickle.loads(pickle.dumps(first))
@@ -87,12 +87,12 @@ def test_a_damaged_or_older_index_is_rebuilt(tmp_path, builds, damage):
     assert (picture(open_train(tmp_path)), len(builds)) == (PICTURE, 2)
 
 
-def test_the_fingerprint_is_of_content_and_not_of_place(tmp_path):
+def test_the_identity_is_of_content_and_not_of_place(tmp_path):
     write(tmp_path / "here", panoptic(names(2)))
     shutil.copytree(tmp_path / "here", tmp_path / "there")
-    assert open_train(tmp_path / "here").fingerprint == open_train(tmp_path / "there").fingerprint
+    assert open_train(tmp_path / "here").identity == open_train(tmp_path / "there").identity
     save_image(tmp_path / "there/train/1.jpg", quality=20)
-    assert open_train(tmp_path / "here").fingerprint != open_train(tmp_path / "there").fingerprint
+    assert open_train(tmp_path / "here").identity != open_train(tmp_path / "there").identity
 
 
 def test_workers_get_a_path_and_not_the_labels(tmp_path):

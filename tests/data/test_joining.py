@@ -150,7 +150,7 @@ def test_classes_are_renamed_merged_dropped_and_ignored_in_every_split(tmp_path,
     train, val = open_training(config := DataConfig(root=tmp_path, **keys))
     assert [category.name for category in train.categories] == classes
     assert picture(train) == picture(val) == picture(open_validation(config, train.categories)) == expected
-    assert train.fingerprint != (plain := open_train(tmp_path)).fingerprint and train.identity != plain.identity
+    assert train.identity != open_train(tmp_path).identity
     assert not any("no class for" in note for note in val.notes)
 
 

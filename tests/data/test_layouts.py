@@ -176,7 +176,7 @@ def test_the_held_out_share_is_stable(tmp_path, caplog):
         write(root, instances(files))
         config = DataConfig(root=root, holdout=0.25, **settings)
         train, val = open_training(config)
-        assert open_validation(config, train.categories).fingerprint == val.fingerprint
+        assert open_validation(config, train.categories).identity == val.identity
         return [{split.info(i).file_name for i in range(len(split))} for split in (train, val)]
 
     train, val = sides(tmp_path / "a", names(80))
@@ -188,10 +188,3 @@ def test_the_held_out_share_is_stable(tmp_path, caplog):
 
     copies = [f"{photo}_jpg.rf.{copy}abc.jpg" for photo in "ab" for copy in range(3)]
     assert sorted(sorted({name[0] for name in side}) for side in sides(tmp_path / "c", copies)) == [["a"], ["b"]]
-
-
-def test_images_in_both_splits_are_pointed_out(tmp_path, caplog):
-    write(tmp_path, instances(names(3)))
-    write(tmp_path, instances(["2.jpg", "other.jpg"]), "val")
-    open_training(DataConfig(root=tmp_path))
-    assert "1 images of val have the name and size of one in train" in caplog.text

@@ -119,7 +119,7 @@ def test_resizing():
 def test_scenes_are_clean_and_repeatable(tmp_path, scenes):
     write_scenes(tmp_path, 6, 2, 64, crowds=0.5)
     again = open_train(tmp_path)
-    assert (again.fingerprint, again.repairs) == (scenes.fingerprint, {})
+    assert (again.identity, again.repairs) == (scenes.identity, {})
 
 
 def test_anchor_overlaps_agree_with_a_search_over_all_anchors():

@@ -52,6 +52,10 @@ class DataConfig(Section):
     holdout: Annotated[Fraction, Field(lt=1)] = 0.1
     """Fraction of the training images to validate on where there is no validation split. A hash of their names chooses
     them. With 0, none are held out."""
+    copies: Literal["together", "unscored", "scored"] = "together"
+    """What becomes of copies, flips and turns of one image, and of neighbouring video frames. `together` keeps them on
+    one side of a holdout, and leaves those of training images out of validation. `unscored` does only the latter.
+    `scored` does not look for them, as a benchmark's official score needs."""
     train_labels: Path | None = None
     """The file or folder of the training labels, in place of the one found under `data.root`."""
     train_images: Path | None = None

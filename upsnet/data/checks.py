@@ -6,10 +6,7 @@ import math
 import numpy as np
 
 from upsnet.config import DataConfig
-from upsnet.data.classes import (
-    background_class,
-    fates,
-)
+from upsnet.data.classes import background_class, fates
 from upsnet.data.index import Index
 from upsnet.data.records import UNREADABLE
 from upsnet.data.split import Part, Split
@@ -21,6 +18,7 @@ log = logging.getLogger(__name__)
 # Smaller fractions than these are usual, so they are stated without a warning.
 _MANY_CROWDS = 0.02  # as in COCO
 _MANY_ENCODED_CROWDS = 0.1  # as in Cityscapes, whose label images leave no doubt
+_NAMED_COPIES = 10
 
 
 class Notes(list[str]):
@@ -90,19 +88,19 @@ def note_unlisted_classes(train: Split, notes: Notes) -> None:
             )
 
 
-def note_shared_images(train: Split, val: Split, notes: Notes) -> None:
-    """Note validation images that seem to be training images too."""
-
-    def files(split: Split) -> np.ndarray:
-        images = np.concatenate([part.index.images[part.rows] for part in split.parts])
-        return images["file_size"] << 32 | images["name_hash"]
-
-    if shared := int(np.isin(files(val), files(train)).sum()):
-        notes.add(f"{shared} images of {val.name} have the name and size of one in {train.name}: scores may flatter.")
+def note_copies(pairs: list[tuple[str, str]], val: Split, notes: Notes) -> None:
+    """Name the validation images that are not scored, each with the training image that it is like."""
+    named = "".join(f"\n  {image} is like {original}" for image, original in pairs[:_NAMED_COPIES])
+    notes.add(
+        f"{len(pairs)} of the {len(val)} images in {val.name} are copies of training images, or neighbouring video "
+        f"frames, so they are not scored (`data.copies=scored` scores them):{named}"
+        + "\n  `upsnet check-data` lists the others."
+        * (len(pairs) > _NAMED_COPIES)
+    )
 
 
 def count_crowds(index: Index, classes: np.ndarray, num_stuff: int) -> tuple[int, int]:
-    """How many of a file's things are marked as crowds, and how many there are."""
+    """Return how many of a file's things are marked as crowds, and how many things it has."""
     things = [usage for usage, class_ in zip(index.usage, classes, strict=True) if class_ >= num_stuff]
     return sum(usage.crowds for usage in things), sum(usage.segments for usage in things)
 
@@ -116,6 +114,8 @@ def check_images(index: Index, config: DataConfig) -> None:
     if lost > math.ceil(config.max_unreadable * total) or not len(index):
         examples = [problem.message for problem in index.problems() if problem.kind == UNREADABLE][:5]
         remedy = "raise `data.max_unreadable` to go on without them"
+        if 2 * lost >= total:
+            remedy = "check that the labels belong to these images (`upsnet check-data ROOT --describe FILE.yaml`)"
         if not len(index):
             remedy = "set `data.train_images` and `data.val_images` if the right images are elsewhere"
         raise InputError(

@@ -87,8 +87,7 @@ class Index:
         self.has_label_images: bool = header["has_label_images"]
         self.assumptions: list[str] = header["assumptions"]
         self.repairs: dict[str, int] = header["repairs"]
-        self.fingerprint: str = header["fingerprint"]  # knows label images by their size or their segments' boxes
-        self.identity: str = header["identity"]  # knows them byte for byte
+        self.identity: str = header["identity"]  # a hash of the labels, and of the images' names and sizes
         self._stamps: str = header["stamps"]
         if identity not in (None, self.identity):
             raise InputError(f"{self.labels}: the data set has changed while in use. Start the command again.")
@@ -171,7 +170,6 @@ def write_index(path: Path, listing: Listing) -> None:
         "assumptions": listing.assumptions,
         "repairs": listing.problems.counts,
         "stamps": _digest(listing.stamps.values()),
-        "fingerprint": fingerprint,
         "identity": _digest([fingerprint, *map(str, read_each(file_checksum, label_paths))]),
     }
     with replacing(path) as partial, partial.open("wb") as file:
@@ -183,7 +181,7 @@ def write_index(path: Path, listing: Listing) -> None:
 
 
 def _fingerprint(listing: Listing, entries: list[Entry], arrays: Mapping[str, np.ndarray]) -> str:
-    """Checkpoints store this, so it must not change for data that is read as before."""
+    """Hash the labels but for label images. Stored results rely on it, so it must not change for the same data."""
     digest = hashlib.sha256(json.dumps([listing.categories, [(e.id, e.file_name) for e in entries]]).encode())
     for name in ("images", "segments", "segment_ends", "shapes"):  # the others hold this host's paths
         digest.update(arrays[name].data)

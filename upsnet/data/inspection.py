@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -79,6 +79,8 @@ class Inspection:
             self.train, self.val = self.opener.training(categories)
         except InputError as error:
             self._note(FATAL, error)
+        for image, original in self.opener.unscored:
+            self.problems.add("copy_of_training_image", image, None, f"is like {original}, so it is not scored.")
         self.indexes: dict[str, Index] = {}
         for source in self._sources():
             try:
@@ -122,13 +124,13 @@ class Inspection:
 
     def _sources(self) -> list[Source]:
         """The splits that the config chooses, and all others that were found."""
-        catalogue, sources = self.opener.catalogue, dict[tuple[object, ...], Source]()
+        catalogue, sources = self.opener.catalogue, dict[str, Source]()
         choices: list[Callable[[], list[Source]]] = [catalogue.training, catalogue.validation]
         choices += [partial(lambda e, n: [e.source(n)], e, name) for e in catalogue.exports for name in e.names]
         for choose in choices:
             try:
                 for source in choose():
-                    sources.setdefault((source.labels, source.details), source)
+                    sources.setdefault(ascii(replace(source, name="")), source)
             except InputError as error:
                 self._note("unreadable_labels", error)
         return list(sources.values())

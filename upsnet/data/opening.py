@@ -1,5 +1,6 @@
 """Opening the splits that a config names, with the checks that are cheap enough for every start."""
 
+import copy
 import logging
 from collections import Counter
 from dataclasses import replace
@@ -18,13 +19,15 @@ from upsnet.data.classes import (
     match_classes,
     with_ids_of,
 )
+from upsnet.data.copies import Copies, find_copies
 from upsnet.data.discovery.catalogue import HOLDOUT, Catalogue
 from upsnet.data.index import Index
 from upsnet.data.labels import Interpretation
 from upsnet.data.records import Source
-from upsnet.data.selection import Parts, hold_out, is_empty, without_repeats
+from upsnet.data.selection import Parts, hold_out, is_empty, training_relatives, without_repeats
 from upsnet.data.split import Part, Split
 from upsnet.errors import InputError
+from upsnet.storage.cache import cache_folder
 from upsnet.structures.categories import VOID, Categories
 
 log = logging.getLogger(__name__)
@@ -79,6 +82,8 @@ class Opener:
         self.config, self.catalogue = config, Catalogue(config)
         self._afresh, self._cache = afresh, cache
         self.notes = checks.Notes()
+        self.unscored: list[tuple[str, str]] = []  # validation images, each with the training image that it is like
+        self._holds_out_groups = config.copies == "together"
         self._indexes: dict[str, Index] = {}
 
     def index(self, source: Source) -> Index:
@@ -101,22 +106,24 @@ class Opener:
                 self.notes.add(warning)
         if val_sources and not self._trains_on_validation():
             scored = self._with_instances(self.join(val_sources, train.categories))
-            train = self._without_repeats(train, scored.parts)
-            val: Split | None = scored
+            train, val = self._separate(train, scored)
         else:
             train, val = self._hold_out(train)
-        if val is not None and val_sources != sources:
-            checks.note_shared_images(train, val, self.notes)
         return self.with_notes(train), val and self.with_notes(val)
 
     def validation(self, categories: Categories | None, trained: DataConfig | None = None) -> Split:
+        if trained:  # any other holdout would contain images that the model has learnt
+            self._holds_out_groups = trained.copies == "together"
         if sources := self.catalogue.validation():
             val = self._unseen(self.join(sources, categories), trained)
+            if val and (train := self._training_beside(val)):
+                val = self._separate(train, val)[1]
         else:
             sources = self.catalogue.training()
             val = self._hold_out(self.join(sources, categories))[1]
         if val is None:
-            raise InputError(f"{sources[0].labels}: there is no validation split. Name one with `data.val_split`.")
+            but = " but for copies of training images, which `data.copies=scored` scores" * bool(self.unscored)
+            raise InputError(f"{sources[0].labels}: there is no validation split{but}. Name one with `data.val_split`.")
         return self.with_notes(val)
 
     def join(self, sources: list[Source], classes: Categories | None) -> Split:
@@ -248,15 +255,59 @@ class Opener:
         return replace(split, parts=tuple(parts))
 
     def _hold_out(self, whole: Split) -> tuple[Split, Split | None]:
-        sides = hold_out(whole.parts, self.config.holdout)
+        fraction = self.config.holdout
+        sides = hold_out(whole, fraction, None)
+        if sides and self._holds_out_groups and not (sides := hold_out(whole, fraction, self._copies(whole))):
+            self.notes.add(
+                f"The images in {whole.name} are all copies of one image or frames of one clip, so none is held out. "
+                "Add another clip, or a validation split."
+            )
         if sides is None:
             if self.config.val_split == HOLDOUT:
-                raise InputError("`data.val_split=holdout` needs `data.holdout` above 0, and at least two images.")
+                raise InputError("`data.val_split=holdout` needs `data.holdout` above 0, and two unrelated images.")
             return whole, None
-        val = self._with_instances(Split(HOLDOUT, whole.categories, sides[1], {}))
+        train, val = sides[0], self._with_instances(Split(HOLDOUT, whole.categories, sides[1].parts, {}))
         reason = "" if self.config.val_split else "There is no validation split. "
         log.info("%sHolding out %d of the %d images in %s (`data.holdout`).", reason, len(val), len(whole), whole.name)
-        return replace(whole, parts=sides[0]), val
+        return train, val if self._holds_out_groups else self._without_copies(val, train)
+
+    def _separate(self, train: Split, val: Split) -> tuple[Split, Split | None]:
+        """Keep apart two splits that the user made. If only copies are left to score, hold images out instead."""
+        train = self._without_repeats(train, val.parts)
+        is_named = self.config.val_split or self.config.val_labels
+        if is_named and any(ours.index.path == theirs.index.path for ours in val.parts for theirs in train.parts):
+            return train, val  # the user asked to score training images
+        unseen = self._without_copies(val, train)
+        return self._hold_out(train) if unseen is None and self._holds_out_groups else (train, unseen)
+
+    def _training_beside(self, val: Split) -> Split | None:
+        """Return the training split to look for copies in, or None if there is none or no need to look."""
+        if self.config.copies == "scored" or not val.labelled or self._trains_on_validation():
+            return None
+        quiet = copy.copy(self)
+        quiet.notes = checks.Notes()
+        quiet.notes.logged = False
+        try:
+            train = quiet.join(self.catalogue.training(), val.categories)
+            return quiet._without_repeats(train, val.parts)
+        except InputError as error:  # scoring needs no training split
+            log.debug("Copies of training images are not looked for: %s", error)
+            return None
+
+    def _without_copies(self, val: Split, train: Split) -> Split | None:
+        """Return `val` without the copies and neighbouring frames of training images, or None if nothing is left."""
+        if self.config.copies == "scored" or not val.labelled:
+            return val
+        relatives = training_relatives(len(train), self._copies(train, val))
+        if pairs := [
+            (str(val.info(i).path), str(train.info(relatives[i]).path)) for i in np.flatnonzero(relatives >= 0)
+        ]:
+            checks.note_copies(pairs, val, self.notes)
+            self.unscored += pairs
+        return val.subset(relatives < 0) or None
+
+    def _copies(self, *splits: Split) -> Copies:
+        return find_copies([path for split in splits for path in split.paths()], self._cache or cache_folder())
 
     def _without_repeats(self, split: Split, taken: Parts = ()) -> Split:
         result = replace(split, parts=without_repeats(split.parts, taken))

@@ -1,4 +1,4 @@
-"""Choosing the images of a split: those to hold out, those with no labels, and those that several exports share."""
+"""Choosing the images of a split: those to hold out, copies, those with no labels, and those that exports share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,32 +9,70 @@ from typing import NamedTuple
 import numpy as np
 
 from upsnet.data.classes import is_background
+from upsnet.data.copies import Copies, Groups
 from upsnet.data.index import Index
 from upsnet.data.originals import Content, Originals
 from upsnet.data.records import Role
-from upsnet.data.split import Part
+from upsnet.data.split import Part, Split
 
 Parts = tuple[Part, ...]
 
+_NEVER = 2**40  # in place of the hash of an image that cannot be held out
+_LARGE_GROUP = 0.25  # of the images
 
-def hold_out(parts: Parts, fraction: float) -> tuple[Parts, Parts] | None:
-    """The images to train on and those to score on, or None if there are too few.
 
-    An image's side depends on its name alone, so it stays there when others are added or removed. Predictions are not
-    held out where there are other labels, so that scores stay comparable as corrected predictions are added.
+def hold_out(whole: Split, fraction: float, copies: Copies | None) -> tuple[Split, Split] | None:
+    """Return the images to train on and those to score on, or None if they cannot be divided.
+
+    An image's side depends on its name alone, so it stays there when others are added or removed. The images that
+    `copies` relates share one side. Predictions are not held out where there are other labels, so that scores stay
+    comparable as corrected predictions are added.
     """
-    eligible = [part for part in parts if not part.source.predicted] or parts
-    hashes = {part: part.index.images["name_hash"][part.rows].astype(np.int64) for part in eligible}
-    distinct = np.unique(np.concatenate(list(hashes.values())))
+    sources = [part for part in whole.parts if not part.source.predicted] or whole.parts
+    eligible = np.concatenate([np.full(len(part.rows), part in sources) for part in whole.parts])
+    keys = np.concatenate([part.index.images["name_hash"][part.rows] for part in whole.parts]).astype(np.int64)
+    keys[~eligible] = _NEVER
+    if copies:
+        keys = _group_keys(keys, copies, fraction)
+    distinct = np.unique(keys[eligible])
     if fraction == 0 or len(distinct) < 2:
         return None
-    limit = np.clip(fraction * 2**32, distinct[0] + 1, distinct[-1])  # leaves an image on each side
-    kept = tuple(replace(part, rows=part.rows[hashes[part] >= limit]) if part in hashes else part for part in parts)
-    return kept, tuple(replace(part, rows=part.rows[hashes[part] < limit]) for part in eligible)
+    held_out = keys < np.clip(fraction * 2**32, distinct[0] + 1, distinct[-1])  # leaves an image on each side
+    val = whole.subset(held_out & eligible)
+    parts = tuple(part for part, source in zip(val.parts, whole.parts, strict=True) if source in sources)
+    return whole.subset(~held_out), replace(val, parts=parts)
+
+
+def _group_keys(hashes: np.ndarray, copies: Copies, fraction: float) -> np.ndarray:
+    """[N] -> [N]: give related images the hash of one of them. Images with one hash stay together too.
+
+    A group that would take too much from training gets a key above all hashes, by which the smallest comes first.
+    """
+    images, named = np.arange(len(hashes)), np.flatnonzero(hashes != _NEVER)
+    _, firsts, names = np.unique(hashes[named], return_index=True, return_inverse=True)
+    pairs = np.concatenate([np.c_[images, copies.original], copies.frames, np.c_[named, named[firsts[names]]]])
+    groups = Groups(len(hashes), pairs[pairs[:, 0] != pairs[:, 1]].tolist()).labels()
+    # The lowest hash would hold large groups out more often than others, so the low bits choose.
+    order = np.lexsort((hashes, hashes & 0xFFFF, hashes == _NEVER))
+    _, leaders, members, sizes = np.unique(groups[order], return_index=True, return_inverse=True, return_counts=True)
+    keys = hashes[order[leaders]]
+    is_merged = np.bincount(members, hashes[order] != keys[members]) > 0
+    large = np.flatnonzero(is_merged & (keys != _NEVER) & (sizes > max(fraction, _LARGE_GROUP) * len(hashes)))
+    keys[large] = 2**32 + np.argsort(np.lexsort((keys[large], sizes[large])))
+    return np.asarray(keys[members][np.argsort(order)])
+
+
+def training_relatives(num_train: int, copies: Copies) -> np.ndarray:
+    """Return, for each image after the first `num_train`, one of those that is its copy or neighbour, or else -1."""
+    relatives = np.where(np.arange(len(copies.original)) < num_train, copies.original, -1)  # by original
+    for ours, theirs in (copies.original[copies.frames].T, copies.original[copies.frames].T[::-1]):
+        crosses = (ours >= num_train) & (theirs < num_train)
+        relatives[ours[crosses]] = theirs[crosses]
+    return np.asarray(relatives[copies.original[num_train:]])
 
 
 def is_empty(index: Index) -> np.ndarray:
-    """bool [N]: which images have no label, or none but the background."""
+    """Return bool [N]: which images have no label, or none but the background."""
     drawn = np.array([*(not is_background(category.name) for category in index.categories), True])
     labelled = np.zeros(len(index), bool)
     labelled[index.segment_rows()[drawn[index.segments["category"]] & (index.roles != Role.UNLABELLED)]] = True
@@ -42,7 +80,7 @@ def is_empty(index: Index) -> np.ndarray:
 
 
 def without_repeats(parts: Parts, taken: Sequence[Part] = ()) -> Parts:
-    """The parts, without the images that another export has better labels for, or has in `taken`.
+    """Return the parts without the images that another export has better labels for, or has in `taken`.
 
     Labels beat none, the user's own beat predictions, and after that the export that is listed first wins. Images
     are the same if their bytes are, or those of the files that `predict` made them from.

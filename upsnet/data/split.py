@@ -1,7 +1,7 @@
 """A split: images and their labels, under a model's classes."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,13 +54,8 @@ class Part:
     def rows_by_id(self) -> dict[str | None, int]:
         return {as_key(self.index.entry(row, with_annotations=False).id): row for row in self.rows.tolist()}
 
-    def is_remapped(self, categories: Categories) -> bool:
-        """Whether a category in use is ignored, dropped, or read as a class of another name."""
-        rows = zip(self.index.categories, self.index.usage, self.reading.classes.tolist(), strict=True)
-        return any(usage.segments and (k < 0 or categories[k].name != listed.name) for listed, usage, k in rows)
-
     def segment_classes(self) -> np.ndarray:
-        """The class of each segment in the index, or a negative number if it is not learnt."""
+        """Return the class of each segment in the index, or a negative number if it is not learnt."""
         classes = np.append(self.reading.classes, VOID).astype(np.int32)[self.index.segments["category"]]
         return np.where(self.index.roles == Role.MASK, classes, VOID)
 
@@ -83,22 +78,6 @@ class Split:
     @property
     def labelled(self) -> bool:
         return any(part.index.num_masks for part in self.parts)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the annotations, the images' names and sizes, and how they are read. It holds no paths.
-
-        Checkpoints of every release store it. It can miss an edit of a label image, which `identity` cannot.
-        """
-        classes = self.categories
-        members = [f"Category(id={c.id}, name={c.name!a}, isthing={c.isthing}, color={c.color})" for c in classes]
-        digest = hashlib.sha256(f"({', '.join(members)}{',' * (len(members) == 1)})".encode())
-        for part in self.parts:
-            reading = part.reading
-            digest.update(f"{part.index.fingerprint} {reading[1:4]}".encode() + part.rows.astype("<i8").tobytes())
-            if part.is_remapped(classes):
-                digest.update(reading.classes.astype("<i8").tobytes())
-        return digest.hexdigest()[:32]
 
     @cached_property
     def identity(self) -> str:
@@ -137,6 +116,7 @@ class Split:
         return float(np.mean(fractions)) if fractions else 0.0
 
     def info(self, i: int) -> ImageInfo:
+        """Return an image's names and size, without reading it."""
         part, row = self.locate(i)
         entry = part.index.entry(row, with_annotations=False)
         prefix = f"{self.parts.index(part)}_" if len(self.parts) > 1 else ""
@@ -145,7 +125,7 @@ class Split:
         return ImageInfo(id_, entry.file_name, Path(entry.path), name, entry.height, entry.width)
 
     def read(self, i: int, mark_ignored: bool = False) -> Labelled:
-        """An image and its labels, at the original size. Raises `UnreadableImage`.
+        """Read an image and its labels, at the original size. Raises `UnreadableImage`.
 
         With `mark_ignored`, the id 0 is left to unlabelled pixels. Ignored regions are then the last segments, with
         the class VOID, and `crowd` marks those of them that are objects.
@@ -157,7 +137,7 @@ class Split:
         return Labelled(image, segments.ids, segments.classes, segments.crowd)
 
     def instances(self, i: int) -> list[dict[str, Any]] | None:
-        """The whole, overlapping masks of the things, or None where the id map is the only truth.
+        """Return the whole, overlapping masks of an image's things, or None where the id map is the only truth.
 
         Each is a COCO annotation whose `category_id` is a class and whose `segmentation` is a compressed RLE mask.
         An ignored object is a crowd, and of every class if it has none. Objects that the id map lacks are left
@@ -176,15 +156,25 @@ class Split:
         return None
 
     def locate(self, i: int) -> tuple[Part, int]:
-        """The part that holds an image, and its row in that part's index."""
+        """Return the part that holds an image, and its row in that part's index."""
         for part in self.parts:
             if 0 <= i < len(part.rows):
                 return part, int(part.rows[i])
             i -= len(part.rows)
         raise IndexError(f"the split has {len(self)} images")
 
+    def subset(self, chosen: np.ndarray) -> "Split":
+        """Return the split with only the images that are marked in `chosen`, which is bool [N]."""
+        flags = np.split(chosen, np.cumsum([len(part.rows) for part in self.parts])[:-1])
+        parts = (replace(part, rows=part.rows[own]) for part, own in zip(self.parts, flags, strict=True))
+        return replace(self, parts=tuple(parts))
+
+    def paths(self) -> list[str]:
+        """Return each image's file."""
+        return [part.index.entry(row, with_annotations=False).path for part in self.parts for row in part.rows.tolist()]
+
     def image_sizes(self) -> np.ndarray:
-        """[N, 2]: heights and widths."""
+        """Return [N, 2]: each image's height and width."""
         images = np.concatenate([part.index.images[part.rows] for part in self.parts])
         return np.stack([images["height"], images["width"]], axis=1)
 
@@ -202,7 +192,7 @@ class Split:
 
 
 def read_entry(entry: Entry) -> np.ndarray:
-    """An entry's image, in the frame of its labels."""
+    """Read an entry's image [H, W, C], in the frame of its labels."""
     return read_pixels(entry.path, (entry.height, entry.width), as_stored=entry.as_stored)
 
 

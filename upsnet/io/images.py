@@ -90,6 +90,20 @@ def read_image(path: str | Path, size: tuple[int, int] | None = None, as_stored:
     return to_rgb(read_pixels(path, size, as_stored))
 
 
+def read_preview(path: str | Path, side: int) -> np.ndarray:
+    """Return an image's pixels [h, w, C] before EXIF rotation, all finite, for comparing it with others.
+
+    A JPEG is decoded at the smallest size that leaves both sides at least `side` pixels, which is far quicker.
+    """
+    with _explained(path), open(path, "rb") as file:
+        if file.read(2) == b"\xff\xd8":
+            image = _identified(file, path)
+            image.draft("RGB", (side, side))
+            return _values(image)
+        pixels = np.ascontiguousarray(_decoded(file, path)[0])
+    return np.nan_to_num(pixels, posinf=0, neginf=0).clip(-1e15, 1e15) if pixels.dtype.kind == "f" else pixels
+
+
 def as_pixels(source: ImageSource, float_arrays: bool = True) -> np.ndarray:
     """What `read_pixels` gives, for a path, a file's bytes, a Pillow image or an array. It shares no memory with it.
 

@@ -63,6 +63,7 @@ _SECTIONS_0_2: dict[str, Record] = {
 DEFAULTS_0_2 = {f"{section}.{name}": value for section, keys in _SECTIONS_0_2.items() for name, value in keys.items()}
 # The keys that came after release 0.2, with the values that behave as it did.
 _ADDED_IN_0_3: Record = {
+    "data.copies": "unscored",
     "data.encoding": None,
     "data.connected_parts": [],
 }
