@@ -112,6 +112,39 @@ def test_pages_that_are_not_channels_are_named(tmp_path, shape, options, message
             read(tmp_path / "a.tif")
 
 
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize("compression", [None, "zlib", "jpeg"])
+def test_ycbcr_becomes_rgb(tmp_path, planar, compression):
+    rgb = np.dstack([np.add.outer(np.arange(24) * k, np.arange(40)) + 20 * k for k in (4, 1, 2)]).astype(np.uint8)
+    stored = np.array(Image.fromarray(rgb).convert("YCbCr"))
+    options = {"photometric": "ycbcr", "compression": compression, "subsampling": (1, 1)}
+    if planar:
+        pages(tmp_path / "a.tif", stored, planarconfig="separate", **options)
+    else:
+        tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    assert np.abs(read_pixels(tmp_path / "a.tif").astype(int) - rgb).mean() < 2
+
+
+@pytest.mark.parametrize(("dtype", "black"), [(np.uint8, 255), (np.uint16, 65535), (np.int16, -1), (np.float32, 1)])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_white_is_zero_at_any_depth(tmp_path, dtype, black, channels):
+    pages(tmp_path / "a.tif", black - (shown := bands(channels, dtype)), photometric="miniswhite")
+    assert np.array_equal(read_pixels(tmp_path / "a.tif")[..., :channels], shown)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_bilevel_pages_are_black_and_white(tmp_path, channels):
+    pages(tmp_path / "a.tif", ink := bands(channels, np.uint8) > 170, photometric="miniswhite")
+    assert np.array_equal(read_pixels(tmp_path / "a.tif")[..., :channels], 255 * ~ink)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 5])
+def test_a_palette_colours_one_channel_and_leaves_several_as_stored(tmp_path, channels):
+    stored, table = bands(channels, np.uint8), np.outer([256, 0, 0], np.arange(256)).astype(np.uint16)
+    pages(tmp_path / "a.tif", stored, imagej=True, metadata={"axes": "CYX"}, colormap=table)
+    assert np.array_equal(read_pixels(tmp_path / "a.tif"), stored * [1, 0, 0] if channels == 1 else stored)
+
+
 def test_a_thumbnail_is_no_channel(tmp_path):
     with tifffile.TiffWriter(tmp_path / "a.tif") as file:
         file.write(bands(1)[..., 0], metadata=None)
@@ -295,7 +328,7 @@ def test_an_image_with_other_channels_than_the_rest_is_named(tmp_path):
     assert len(problems) == 1 and "2.tif has 2 channel(s)" in problems.pop()
 
 
-def test_a_model_without_ranges_stretches_each_image_as_the_first_release_did():
+def test_a_model_without_ranges_stretches_each_image_on_its_own():
     pixels = bands(3)
     low, high = np.percentile(pixels, [0.05, 99.95])
     assert np.array_equal(for_model(pixels, None), np.rint((pixels.clip(low, high) - low) / (high - low) * 255))

@@ -27,13 +27,13 @@ def is_ordinary(pixels: np.ndarray) -> bool:
 
 
 def is_alpha(channel: np.ndarray) -> bool:
-    """Whether a channel looks like transparency: nearly all of it is either clear or opaque, and some is opaque."""
+    """Return whether a channel looks like transparency: nearly all of it is clear or opaque, and some is opaque."""
     opaque = channel == (1 if channel.dtype.kind == "f" else np.iinfo(channel.dtype).max)
     return bool(opaque.any() and np.mean(opaque | (channel == 0)) >= 0.9)
 
 
 def in_standard_form(values: np.ndarray) -> np.ndarray:
-    """[H, W] or [H, W, C] numbers of any type, in the form above."""
+    """Convert [H, W] or [H, W, C] numbers of any type to the form above."""
     pixels = values[..., None] if values.ndim == 2 else values
     if pixels.dtype == np.uint8:
         return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels
@@ -44,7 +44,7 @@ def in_standard_form(values: np.ndarray) -> np.ndarray:
 
 
 def to_rgb(pixels: np.ndarray) -> np.ndarray:
-    """uint8 [H, W, 3]: an ordinary image itself, or the first three channels of any other, stretched if deeper."""
+    """Return uint8 [H, W, 3]: an ordinary image, or the first three channels of another, stretched if deeper."""
     if is_ordinary(pixels):
         return pixels
     shown = pixels[..., :3] if pixels.dtype == np.uint8 else _stretched(pixels[..., :3])
@@ -93,7 +93,7 @@ def for_training(pixels: np.ndarray, ranges: Ranges | None, name: object = "the 
 
 
 def range_in_use(values: np.ndarray) -> tuple[float, float]:
-    """The low and the high end of the finite values, but for outliers. They are equal only if all values are."""
+    """Return the ends of the finite values, but for outliers. They are equal only if all values are."""
     finite = values[np.isfinite(values)]
     if not finite.size:
         return 0, 0
@@ -110,7 +110,7 @@ def is_out_of_range(pixels: np.ndarray, ranges: Ranges) -> bool:
 
 
 def _fractions(pixels: np.ndarray, ranges: Ranges) -> np.ndarray:
-    """A spread of the finite values, where 0 and 1 are the ends of their channel's range."""
+    """Return a spread of the finite values, where 0 and 1 are the ends of their channel's range."""
     (low, high), pixels = np.array(ranges).T, for_model(pixels, ranges)
     sample = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
     return ((sample - low) / (high - low))[np.isfinite(sample)]

@@ -2,7 +2,6 @@
 
 import io
 import os
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,14 +46,12 @@ class Header(NamedTuple):
         return self.orientation > 4
 
     def fits(self, height: int, width: int) -> bool:
-        """Whether labels of this size line up with the image, either upright or as stored."""
+        """Return whether labels of this size line up with the image, either upright or as stored."""
         return (height, width) == self[:2] or (self.turned and (width, height) == self[:2])
 
 
 def read_header(path: str | Path) -> Header:
-    """An image's size. Only a file that does not end as its format should is decoded, to see if it is cut short."""
-    if header := _plain_header(path):
-        return header
+    """Read an image's size. Only a file that does not end as its format should is decoded, to see if it is whole."""
     with _explained(path), open(path, "rb") as file:
         file_size = os.fstat(file.fileno()).st_size
         with _tiff_layout(file, path) as layout:
@@ -71,7 +68,7 @@ def read_header(path: str | Path) -> Header:
 
 
 def read_pixels(path: str | Path, size: tuple[int, int] | None = None, as_stored: bool = False) -> np.ndarray:
-    """[H, W, C], upright and at the file's full depth. Ordinary files give uint8 RGB.
+    """Read an image as [H, W, C], upright and at the file's full depth. Ordinary files give uint8 RGB.
 
     `size` is the height and width of the image's labels. Some tools label the pixels as stored, so EXIF rotation is
     left out where only that makes them fit, and always with `as_stored`.
@@ -86,7 +83,7 @@ def read_pixels(path: str | Path, size: tuple[int, int] | None = None, as_stored
 
 
 def read_image(path: str | Path, size: tuple[int, int] | None = None, as_stored: bool = False) -> np.ndarray:
-    """uint8 [H, W, 3]: the RGB view of `read_pixels`, for pictures."""
+    """Read uint8 [H, W, 3]: the RGB view of `read_pixels`, for pictures."""
     return to_rgb(read_pixels(path, size, as_stored))
 
 
@@ -105,7 +102,7 @@ def read_preview(path: str | Path, side: int) -> np.ndarray:
 
 
 def as_pixels(source: ImageSource, float_arrays: bool = True) -> np.ndarray:
-    """What `read_pixels` gives, for a path, a file's bytes, a Pillow image or an array. It shares no memory with it.
+    """Convert a path, a file's bytes, a Pillow image or an array to a new array, as `read_pixels` gives it.
 
     An array's type says little about its scale. So whole numbers within 0-255 are 8-bit, unless they are uint16, and
     a model that has no ranges to read floats by refuses them with `float_arrays=False`.
@@ -144,7 +141,7 @@ def size_mismatch(path: str | Path, image: tuple[int, ...], labels: tuple[int, .
 
 
 def read_ids(path: str | Path) -> np.ndarray:
-    """int32 [H, W]: `R + 256 G + 65536 B` of a colour PNG, or the values of a grey one."""
+    """Read int32 [H, W]: `R + 256 G + 65536 B` of a colour PNG, or the values of a grey one."""
     with open_image(path) as image:
         if image.format == "JPEG":
             raise UnreadableImage(f"{path}: JPEG compression has blurred this label's ids. Export labels as PNG.")
@@ -159,7 +156,7 @@ def _ids(image: Image.Image) -> np.ndarray:
 
 
 def _in_bands(image: Image.Image, convert: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
-    """`convert(image)`, a band of rows at a time. On the way to an array, Pillow makes two copies of its input."""
+    """Apply `convert` to a band of rows at a time, as Pillow makes two copies on the way to an array."""
     image.load()
     rows = _BAND_PIXELS // image.width
     if image.height <= rows:
@@ -173,14 +170,14 @@ def _in_bands(image: Image.Image, convert: Callable[[Image.Image], np.ndarray]) 
 
 
 def encode_ids(ids: np.ndarray) -> bytes:
-    """An id map [H, W] as a PNG in COCO's panoptic format."""
+    """Encode an id map [H, W] as a PNG in COCO's panoptic format."""
     rgba = np.ascontiguousarray(ids, "<i4").view(np.uint8).reshape(*ids.shape, 4)
     return cv2.imencode(".png", cv2.cvtColor(rgba, cv2.COLOR_RGBA2BGR))[1].tobytes()
 
 
 @contextmanager
 def open_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
-    """A file as a Pillow image within our limits. A failure to decode it in the block raises `UnreadableImage`."""
+    """Open a file with Pillow, within our limits. A failure to decode it in the block raises `UnreadableImage`."""
     with _explained(path), open(path, "rb") as file:
         yield _identified(file, path)
 
@@ -223,7 +220,7 @@ def _identified(file: BinaryIO, name: object) -> ImageFile.ImageFile:
 
 @contextmanager
 def _tiff_layout(file: BinaryIO, name: object) -> Iterator[tiff.Layout | None]:
-    """The layout of a TIFF file within our limits, or None for a file that Pillow is to read."""
+    """Yield the layout of a TIFF file within our limits, or None for a file that Pillow is to read."""
     file.seek(0)
     if file.read(4) not in tiff.SIGNATURES:
         yield None
@@ -236,7 +233,7 @@ def _tiff_layout(file: BinaryIO, name: object) -> Iterator[tiff.Layout | None]:
 
 
 def _decoded(file: BinaryIO, name: object) -> tuple[np.ndarray, int]:
-    """The pixels of a file, and the EXIF orientation that is left to apply."""
+    """Return the pixels of a file, and the EXIF orientation that is left to apply."""
     with _tiff_layout(file, name) as layout:
         if layout:
             pixels = in_standard_form(tiff.read_tiff(layout))
@@ -271,34 +268,8 @@ def _values(image: Image.Image) -> np.ndarray:
     return _in_bands(image, lambda band: np.array((band.convert("RGBA") if band.mode == "P" else band).convert("RGB")))
 
 
-def _plain_header(path: str | Path) -> Header | None:
-    """The header of a whole JPEG or PNG file with no EXIF, in a fifth of Pillow's time. None for anything else."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            head = file.read(8192)
-            file_size = file.seek(-8, os.SEEK_END) + 8
-            tail = file.read(8)
-        height = width = 0
-        if head.startswith(b"\x89PNG") and tail == _ENDINGS["PNG"] and b"IDAT" in head and b"eXIf" not in head:
-            width, height = struct.unpack_from(">II", head, 16)
-        elif head.startswith(b"\xff\xd8") and tail.endswith(_ENDINGS["JPEG"]) and b"Exif" not in head:
-            position, marker, length = 0, 0xFFD8, 0
-            while marker > 0xFFC2 and marker != 0xFFDA:  # up to the frame's header, and not into the pixels
-                position += 2 + length
-                marker, length = struct.unpack_from(">HH", head, position)
-            if marker in (0xFFC0, 0xFFC2):
-                height, width = struct.unpack_from(">HH", head, position + 5)
-    except (OSError, ValueError, struct.error):  # the full reader will tell what is wrong, if anything is
-        return None
-    return Header(height, width, 1, file_size) if height and width and _within_limits(height, width) else None
-
-
-def _within_limits(height: int, width: int) -> bool:
-    return max(height, width) <= MAX_SIDE and height * width <= MAX_PIXELS
-
-
 def _check_size(height: int, width: int, name: object) -> None:
-    if not _within_limits(height, width):
+    if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
         raise UnreadableImage(
             f"{name}: images may have {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side. Cut this one into tiles."
         )
@@ -307,7 +278,7 @@ def _check_size(height: int, width: int, name: object) -> None:
 
 
 def _orientation(image: Image.Image) -> int:
-    """The EXIF orientation, 1 to 8, that is left to apply. Pillow itself applies a TIFF's."""
+    """Return the EXIF orientation, 1 to 8, that is left to apply. Pillow itself applies a TIFF's."""
     if image.format == "TIFF" or "exif" not in image.info:
         return 1
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)

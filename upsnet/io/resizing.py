@@ -12,22 +12,22 @@ _MAX_RESIZED_PIXELS = 2**31 - 1  # beyond it OpenCV's sizes overflow, and its er
 
 
 def resized_shape(height: int, width: int, size: int, max_size: int) -> tuple[int, int]:
-    """The shorter side becomes `size`, unless the longer would then pass `max_size`."""
+    """Return the shape whose shorter side is `size`, unless the longer would then pass `max_size`."""
     return scaled_shape(height, width, min(size / min(height, width), max_size / max(height, width)))
 
 
 def scaled_shape(height: int, width: int, scale: float) -> tuple[int, int]:
-    """Both sides times `scale`, in whole pixels."""
+    """Return both sides times `scale`, in whole pixels."""
     return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
 def resize_image(pixels: np.ndarray, size: int, max_size: int) -> np.ndarray:
-    """[H, W, C] -> [h, w, C], at the shape that `resized_shape` gives."""
+    """Resize [H, W, C] to the shape that `resized_shape` gives."""
     return resize(pixels, *resized_shape(pixels.shape[0], pixels.shape[1], size, max_size))
 
 
 def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    """[H, W, C] -> a new array [height, width, C]."""
+    """Resize [H, W, C] into a new array [height, width, C]."""
     method = cv2.INTER_AREA if AVERAGED_FROM * height < image.shape[0] else cv2.INTER_LINEAR
     if height * width > _MAX_RESIZED_PIXELS:
         raise MemoryError(f"an image of {width}x{height} pixels is too large to hold")
@@ -35,7 +35,7 @@ def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def resize_ids(ids: np.ndarray, height: int, width: int) -> np.ndarray:
-    """[H, W] -> [height, width], where each pixel takes the id under its centre."""
+    """Resize an id map to [height, width], where each pixel takes the id under its centre."""
     return ids.take(nearest_pixels(ids.shape[1], width), axis=1).take(nearest_pixels(ids.shape[0], height), axis=0)
 
 

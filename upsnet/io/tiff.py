@@ -3,15 +3,16 @@
 import math
 from typing import BinaryIO, NamedTuple
 
+import cv2
 import numpy as np
 import tifffile
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
 from upsnet.config.model import MAX_CHANNELS
 from upsnet.io.channels import is_alpha
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_ORIENTATION, _NO_DATA = 274, 42113  # tags; the second is GDAL's
+_ORIENTATION, _LUMA_WEIGHTS, _BLACK_AND_WHITE, _NO_DATA = 274, 529, 532, 42113  # tags; the last is GDAL's
 _UNNAMED_AXES = "IQ"  # tifffile's letters for pages whose meaning the file does not state
 _AXIS_NAMES = {"Z": "depth slices", "T": "time points"}
 
@@ -33,7 +34,7 @@ def open_tiff(file: BinaryIO) -> tifffile.TiffFile:
 
 
 def layout_of(tiff: tifffile.TiffFile) -> Layout | None:
-    """How the pixels are arranged, without decoding any. None for colour spaces that are left to Pillow."""
+    """Return how the pixels are arranged, without decoding any, or None for colour spaces that are left to Pillow."""
     if _lacks_pages(tiff):
         raise ValueError("the file is cut short")
     first = tiff.series[0]
@@ -53,7 +54,7 @@ def layout_of(tiff: tifffile.TiffFile) -> Layout | None:
         raise StackError(f"has {channels} channels or pages, and {MAX_CHANNELS} are the most. Save fewer in a file")
     if any(_end(each) > tiff.filehandle.size for each in (first.pages[0], series[-1].pages[-1])):
         raise ValueError("the file is cut short")
-    if not _holds_plain_values(page):
+    if _is_left_to_pillow(page, channels):
         return None
     orientation = page.tags.valueof(_ORIENTATION, 1)
     orientation = int(orientation) if orientation in range(1, 9) else 1
@@ -61,7 +62,10 @@ def layout_of(tiff: tifffile.TiffFile) -> Layout | None:
 
 
 def read_tiff(layout: Layout) -> np.ndarray:
-    """[H, W, C] as stored, without a channel of transparency. A stated no-data value becomes NaN, but in 8 bits."""
+    """Read [H, W, C] as the photometric tag means it to be shown, without a channel of transparency.
+
+    A stated no-data value becomes NaN, except in 8 bits.
+    """
     rows_and_columns, page = (layout.axes.index("Y"), layout.axes.index("X")), layout.series[0].keyframe
     parts = [np.moveaxis(each.asarray(maxworkers=1), rows_and_columns, (0, 1)) for each in layout.series]
     parts = [part.reshape(layout.height, layout.width, -1) for part in parts]
@@ -70,26 +74,66 @@ def read_tiff(layout: Layout) -> np.ndarray:
     may_be_alpha = page.extrasamples[-1:] == (EXTRASAMPLE.UNASSALPHA,) or page.photometric == PHOTOMETRIC.RGB
     if may_be_alpha and pixels.shape[2] in (2, 4) and is_alpha(pixels[..., -1]):
         pixels = pixels[..., :-1]
-    if _NO_DATA in page.tags and pixels.dtype != np.uint8:
+    shown = _as_shown(pixels, page)
+    if _NO_DATA in page.tags and shown.dtype != np.uint8:
         with np.errstate(over="ignore"):
             if (missing := pixels == float(page.tags.valueof(_NO_DATA).replace(",", "."))).any():
-                return np.where(missing, np.float32("nan"), pixels.astype(np.float32))
+                return np.where(missing, np.float32("nan"), shown.astype(np.float32))
+    return shown
+
+
+def _as_shown(pixels: np.ndarray, page: tifffile.TiffPage) -> np.ndarray:
+    """Apply the photometric tag to stored values [H, W, C]. A palette colours only a single channel."""
+    top = 2**page.bitspersample - 1 if pixels.dtype.kind in "ub" else 1 if pixels.dtype.kind == "f" else -1
+    if page.bitspersample < 8:
+        pixels, top = (pixels * (255 / top)).round().astype(np.uint8), 255
+    if page.photometric == PHOTOMETRIC.MINISWHITE:
+        return top - pixels
+    if page.photometric == PHOTOMETRIC.PALETTE and pixels.shape[2] == 1 and page.colormap is not None:
+        return np.asarray(page.colormap.T[pixels[..., 0]])
+    if page.photometric == PHOTOMETRIC.YCBCR and not _decodes_to_rgb(page):
+        return _ycbcr_to_rgb(pixels, page, top)
     return pixels
 
 
-def _holds_plain_values(page: tifffile.TiffPage) -> bool:
-    if page.dtype is None or page.dtype.kind not in "uif" or page.bitspersample < 8:
-        return False
-    if page.dtype.itemsize > 1:
-        return page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+def _ycbcr_to_rgb(pixels: np.ndarray, page: tifffile.TiffPage, top: int) -> np.ndarray:
+    """Convert the first three channels as section 21 of TIFF 6.0 says. `top` is the value of white."""
+
+    def rationals(tag: int, default: list[float]) -> np.ndarray:
+        return np.divide(*np.reshape(page.tags.valueof(tag), (-1, 2)).T) if tag in page.tags else np.array(default)
+
+    middle = (top + 1) // 2
+    black, white = rationals(_BLACK_AND_WHITE, [0, top, middle, top, middle, top]).reshape(3, 2).T
+    red, green, blue = rationals(_LUMA_WEIGHTS, [0.299, 0.587, 0.114])
+    luma, cb, cr = np.eye(3) * [top, middle - 1, middle - 1] / (white - black)
+    r, b = luma + (2 - 2 * red) * cr, luma + (2 - 2 * blue) * cb
+    matrix = np.array([r, (luma - red * r - blue * b) / green, b])
+    rgb = cv2.transform(np.ascontiguousarray(pixels[..., :3]), np.c_[matrix, -matrix @ black])  # which rounds and clips
+    return np.dstack([rgb, pixels[..., 3:]])
+
+
+def _decodes_to_rgb(page: tifffile.TiffPage) -> bool:
+    """Return whether the decoder converts YCbCr itself, as JPEG's does where it sees all three bands together."""
+    return page.compression == COMPRESSION.JPEG and page.planarconfig == PLANARCONFIG.CONTIG
+
+
+def _is_left_to_pillow(page: tifffile.TiffPage, channels: int) -> bool:
+    """Return whether a file is a picture in a form that only Pillow converts: bilevel, palette, CMYK and the like."""
+    if page.dtype is None or page.dtype.kind not in "uifb":
+        return True
     if page.photometric == PHOTOMETRIC.YCBCR:
-        return page.compression == COMPRESSION.JPEG  # whose decoder gives RGB
-    is_premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
-    return page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and not is_premultiplied
+        is_plain = page.compression != COMPRESSION.OJPEG and not page.is_subsampled
+        return channels < 3 or not (_decodes_to_rgb(page) or is_plain)
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        return page.bitspersample <= 8 and channels == page.samplesperpixel  # ImageJ gives each channel a page
+    if page.bitspersample <= 8 and EXTRASAMPLE.ASSOCALPHA in page.extrasamples:
+        return True
+    is_plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+    return not is_plain or (page.bitspersample < 8 and channels == 1)
 
 
 def _lacks_pages(tiff: tifffile.TiffFile) -> bool:
-    """Whether the last page points on to another. tifffile only logs that, and gives the pages that it found."""
+    """Return whether the last page points on to another. tifffile only logs that, and gives those it found."""
     if not len(tiff.pages) or (pointer := tiff.pages.next_page_offset) is None:
         return True
     tiff.filehandle.seek(pointer)
@@ -97,5 +141,5 @@ def _lacks_pages(tiff: tifffile.TiffFile) -> bool:
 
 
 def _end(page: tifffile.TiffPage | tifffile.TiffFrame | None) -> float:
-    """Where a page's pixels end in the file. A page that the metadata promises and the file lacks is None."""
+    """Return where a page's pixels end in the file. A page that is promised but missing is given as None."""
     return math.inf if page is None else max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
