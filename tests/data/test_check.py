@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.data.exports import DOG, annotation, id_map, instances, names, panoptic, rle, save_json, write
+from tests.data.exports import DOG, annotation, id_map, instances, names, panoptic, polygon, rle, save_json, write
 from upsnet.commands.check_data import check_data
 from upsnet.config import DataConfig
 from upsnet.data import listing
@@ -121,6 +121,21 @@ def test_counts_are_of_what_training_sees_in_every_image(tmp_path, check, monkey
     assert {name: c["segments"] for name, c in counts["classes"].items()} == {"road": 2, "car": 3, "fox": 2}
     assert (counts["ignored"], counts["empty_images"]) == (1, 1) and "1 of the 3 images" in report["warnings"][0]
     assert report["problem_counts"] == {"no_mask": 1, "hidden_object": 1}
+
+
+@pytest.mark.parametrize(
+    ("second", "images", "is_named"),
+    [((20, 2, 30, 12), 4, True), ((20, 2, 30, 12), 2, False), ((13, 2, 23, 12), 8, False), ((20, 2, 22, 4), 8, False)],
+    ids=["half are pairs", "a few are", "cut by a pole", "a speck"],
+)
+def test_a_class_whose_labels_join_separate_objects_is_named(tmp_path, check, second, images, is_named):
+    content = instances(names(8))
+    content["annotations"] = [annotation(n, n + 1, DOG, 2, 2, 12, 12) for n in range(8)]
+    for each in content["annotations"][:images]:
+        each["segmentation"].append(polygon(*second))
+    write(tmp_path / "data", content)
+    warnings = " ".join(check(tmp_path / "data", "data.holdout=0")[1]["warnings"])
+    assert ("`data.connected_parts=[dog]`" in warnings) == is_named
 
 
 def test_no_earlier_index_is_trusted(tmp_path, check, monkeypatch):

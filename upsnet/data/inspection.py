@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import cv2
 import numpy as np
 
 from upsnet.config import DataConfig
@@ -23,9 +24,12 @@ from upsnet.data.split import Split, read_entry
 from upsnet.errors import InputError
 from upsnet.io.channels import DROPPED_BAND, Ranges, UnreadableImage, drops_a_band, for_training
 from upsnet.structures.categories import VOID, Categories
+from upsnet.structures.regions import Regions
 
 FATAL = "cannot_train"
 _BATCH = 128  # images between two updates of the progress bar
+_OFTEN_IN_PIECES = 0.3  # of a class's objects; occlusion cuts up fewer
+_LEAST_PIECE, _LEAST_GAP = 0.2, 0.2  # of the largest piece's area, and of the square root of that
 
 
 @dataclass
@@ -50,6 +54,7 @@ class ImageContent(NamedTuple):
     classes: np.ndarray  # [S], of its segments
     areas: np.ndarray  # [S], in pixels
     is_object: np.ndarray  # bool [S]: a thing, and no crowd
+    in_pieces: np.ndarray  # bool [S]: an object that looks like several
 
     @classmethod
     def of(cls, entry: Entry, pixels: np.ndarray, segments: Segments, num_stuff: int) -> "ImageContent":
@@ -59,9 +64,12 @@ class ImageContent(NamedTuple):
             values = channel[np.isfinite(channel)] if pixels.dtype.kind == "f" else channel
             sums.append((values.sum(dtype=np.float64), values.size))
         is_object = (segments.classes >= num_stuff) & ~segments.crowd
-        return cls(
-            entry.path, entry.file_name, np.transpose(sums), int(areas[0]), segments.classes, areas[1:], is_object
-        )
+        regions, in_pieces = Regions(segments.ids), np.zeros(len(is_object), bool)
+        for id_, (x1, y1, x2, y2) in zip(regions.values.tolist(), regions.boxes.astype(int).tolist(), strict=True):
+            if id_ and is_object[id_ - 1]:
+                in_pieces[id_ - 1] = _is_in_pieces(segments.ids[y1:y2, x1:x2] == id_)
+        per_segment = segments.classes, areas[1:], is_object, in_pieces
+        return cls(entry.path, entry.file_name, np.transpose(sums), int(areas[0]), *per_segment)
 
 
 class Inspection:
@@ -116,14 +124,31 @@ class Inspection:
                         self._count(counts, reading, names, visible, problems)
                 advance(len(entries))
             self._judge(index, len(index) - counts.images)
+        if self.train:
+            self._note_joined_objects(self.train)
 
     def contents(self, split: Split) -> list[ImageContent]:
         """Return what each readable image of `train` or `val` holds. Call `run` first."""
         keys = [(part.index.path, row) for part in split.parts for row in part.rows.tolist()]
         return [self._contents[key] for key in keys if key in self._contents]
 
+    def _note_joined_objects(self, train: Split) -> None:
+        """Name the classes whose labels often join several separate objects, such as all the wheels of a car."""
+        objects, joined = Counter[int](), Counter[int]()
+        for image in self.contents(train):
+            objects.update(image.classes[image.is_object].tolist())
+            joined.update(image.classes[image.in_pieces].tolist())
+        for class_, count in joined.items():
+            if count >= max(3, _OFTEN_IN_PIECES * objects[class_]):
+                name = train.categories[class_].name
+                self.opener.notes.add(
+                    f"{count} of the {objects[class_]} labels of `{name}` are in several separate parts. If those are "
+                    "separate objects, the model will learn to join them, and counts will fall short. "
+                    f"`data.connected_parts=[{name}]` makes each connected part an object."
+                )
+
     def _sources(self) -> list[Source]:
-        """The splits that the config chooses, and all others that were found."""
+        """List the splits that the config chooses, and all others that were found."""
         catalogue, sources = self.opener.catalogue, dict[str, Source]()
         choices: list[Callable[[], list[Source]]] = [catalogue.training, catalogue.validation]
         choices += [partial(lambda e, n: [e.source(n)], e, name) for e in catalogue.exports for name in e.names]
@@ -136,7 +161,7 @@ class Inspection:
         return list(sources.values())
 
     def _reading(self, index: Index) -> tuple[Interpretation, list[str]]:
-        """How training reads a file, with the classes' names. A file that it does not read keeps its own categories."""
+        """Return how training reads a file, and the classes' names. An unused file keeps its own categories."""
         for split in filter(None, (self.train, self.val)):
             for part in split.parts:
                 if part.index.path == index.path:
@@ -182,7 +207,7 @@ class Inspection:
             counts.crowds[names[class_]] += annotation.crowd and meant
 
     def _judge(self, index: Index, undecodable: int) -> None:
-        """Images that fail only when decoded would be met in the middle of a run, which bears a fraction of them."""
+        """Refuse a training split with more undecodable images than a run would bear when it meets them."""
         trained_on = self.train is not None and any(part.index.path == index.path for part in self.train.parts)
         bearable = min(math.ceil(self.config.max_unreadable * len(index)), len(index) - 1)
         if trained_on and undecodable > bearable:
@@ -190,8 +215,20 @@ class Inspection:
             self.problems.add(FATAL, index.labels, None, text)
 
 
+def _is_in_pieces(mask: np.ndarray) -> bool:
+    """Return whether a mask [H, W] has several large pieces, further apart than a pole in front would leave them."""
+    count, pieces = cv2.connectedComponents(mask.view(np.uint8))
+    if count < 3:
+        return False
+    areas = np.bincount(pieces.ravel())[1:]
+    large = np.append(False, areas >= _LEAST_PIECE * areas.max())[pieces]
+    distances = cv2.distanceTransform((~large).view(np.uint8), cv2.DIST_L2, 3)
+    grown = distances <= _LEAST_GAP / 2 * math.sqrt(areas.max())
+    return cv2.connectedComponents(grown.view(np.uint8))[0] > 2
+
+
 def _pixel_problems(ranges: Ranges | None, entry: Entry, pixels: np.ndarray) -> list[Problem]:
-    """What a model with these ranges would lose of an image. Raises `UnreadableImage` if it cannot take it at all."""
+    """List what a model with these ranges would lose of an image. Raises `UnreadableImage` if it cannot take it."""
     for_training(pixels, ranges, entry.path)
     if drops_a_band(pixels, ranges):
         return [Problem("unused_band", entry.file_name, entry.id, DROPPED_BAND % entry.path)]
