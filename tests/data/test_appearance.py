@@ -6,7 +6,7 @@ import tifffile
 
 from tests.data.exports import HEIGHT, WIDTH, instances, open_train, write
 from upsnet.config import DataConfig, ModelConfig
-from upsnet.data.dataset.appearance import vary_appearance
+from upsnet.data.dataset.augmentation import vary_appearance
 from upsnet.data.dataset.samples import TrainingSamples
 
 EVERYTHING = {"brightness": (0.25, 1.5), "contrast": (0.5, 1.5), "color": 0.4, "blur": 2, "noise": 0.3}

@@ -103,11 +103,10 @@ def test_corners_are_neither_unlabelled_nor_any_class(tmp_path):
         assert (sample.image.numpy()[mask] == SHADES[0]).all()  # with no smear or mirror image of the car
 
 
-@pytest.mark.parametrize("settings", [{"scale": 2}, {"sizes": 64}], ids=["cropped first", "resized first"])
-def test_slivers_are_ignored(tmp_path, settings):
+def test_slivers_are_ignored(tmp_path):
     split = rectangles(tmp_path, [(32, 32, [(CAR, 4, 12, 12, 20)])])
     model, crop = ModelConfig(learn_unlabelled=True), (32, 32)
-    pairs = zip(*(drawn(split, 60, model, crop=crop, min_visible=m, **settings) for m in (0, 0.5)), strict=True)
+    pairs = zip(*(drawn(split, 60, model, crop=crop, min_visible=m, scale=2) for m in (0, 0.5)), strict=True)
     kinds = Counter()
     for plain, sample in pairs:
         car = classes(plain) == 1

@@ -10,12 +10,11 @@ from torchvision.ops import box_iou, masks_to_boxes
 
 from tests.data.exports import id_map, instances, names, open_train, panoptic, save_image, write
 from upsnet.config import DataConfig, load_config
-from upsnet.data.autoconfig.anchor_fitting import anchor_overlaps
 from upsnet.data.autoconfig.fitting import fit_to_data
-from upsnet.data.autoconfig.object_layout import ObjectLayout
+from upsnet.data.autoconfig.object_layout import ObjectLayout, anchor_overlaps
 from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.scenes import write_scenes
-from upsnet.io.resizing import resize_image, resized_shape
+from upsnet.io.resizing import resize_ids, resize_image, resized_shape
 
 AUGMENTATIONS = {
     "plain": {},
@@ -90,6 +89,14 @@ def test_sizes_crops_and_flips(scenes):
     assert {sample.image.shape for sample in drawn(sizes=48, crop=(20, 60))} == {(20, 48, 3)}
     plain, mirrored = drawn(sizes=64, flip=False), drawn(sizes=64)
     assert 8 < sum(torch.equal(a.image.flip(1), b.image) for a, b in zip(plain, mirrored, strict=True)) < 22
+
+
+def test_the_paper_s_samples_are_whole_resized_images(scenes):
+    samples = TrainingSamples(scenes, DataConfig(sizes=100, max_size=150, flip=False), seed=0)
+    sample = samples.draw(0)[0]
+    truth = scenes.read(scenes.paths().index(sample.name))
+    assert np.array_equal(sample.image, resize_image(truth.image, 100, 150))
+    assert np.array_equal(sample.target.classes[sample.target.ids], resize_ids(truth.classes[truth.ids - 1], 100, 100))
 
 
 def test_each_epoch_has_every_image_in_a_new_order(scenes):

@@ -11,10 +11,9 @@ from rich.table import Column, Table
 
 from upsnet.config import Config
 from upsnet.console import console
-from upsnet.data.autoconfig.anchor_fitting import anchor_overlaps
 from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.autoconfig.framing import MOSTLY_EMPTY
-from upsnet.data.autoconfig.object_layout import ObjectLayout, box_sides
+from upsnet.data.autoconfig.object_layout import ObjectLayout, anchor_overlaps, box_sides
 from upsnet.data.inspection import FATAL, ImageContent, Inspection
 from upsnet.data.split import Split
 
@@ -23,7 +22,7 @@ _SHOWN = 20  # problems of one kind in the text for people
 
 
 def collect_findings(inspection: Inspection, config: Config) -> dict[str, Any]:
-    """The findings of a finished inspection. Objects are held against the training size and anchors of `config`."""
+    """Return the findings of a finished inspection. Objects are measured by the size and anchors of `config`."""
     train = inspection.train
     return {
         "format_version": FORMAT_VERSION,
@@ -93,7 +92,7 @@ def _channel_means(images: list[ImageContent]) -> list[float | None]:
 
 
 def _objects(config: Config, train: Split) -> dict[str, Any] | None:
-    """How a spread of the objects, at the training size, meets the anchors and the crops."""
+    """Describe how a spread of the objects, at the training size, meets the anchors and the crops."""
     objects, data, rpn = ObjectLayout(train), config.data, config.model.rpn
     boxes = objects.training_boxes(data)
     if not len(boxes):

@@ -44,12 +44,12 @@ def write_sheet(split: Split, roots: Sequence[Path], output: Path | None) -> Pat
 
 
 def is_sheet_name(output: Path) -> bool:
-    """Whether `--output` names the sheet itself, and not a folder for it."""
+    """Return whether `--output` names the sheet itself, and not a folder for it."""
     return output.suffix.lower() in (".jpg", ".jpeg", ".png")
 
 
 def _places(roots: Sequence[Path], output: Path | None) -> list[Path]:
-    """Where to try, in this order. Unless asked for, none is among the data."""
+    """List the paths to try, in order. Unless asked for, none is among the data."""
     roots = [root.expanduser().resolve() for root in roots]
     name = Path("check-data", f"{shortened(roots[0].name)}.jpg")
     if output:
@@ -60,7 +60,7 @@ def _places(roots: Sequence[Path], output: Path | None) -> list[Path]:
 
 
 def _drawn(split: Split) -> np.ndarray | None:
-    """uint8 RGB: a grid of a spread of the images, with their labels."""
+    """Draw a uint8 RGB grid of a spread of the images, with their labels."""
     tiles = []
     for i in np.unique(np.linspace(0, len(split) - 1, _SAMPLES).round().astype(int)).tolist():
         try:

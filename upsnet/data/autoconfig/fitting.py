@@ -14,8 +14,7 @@ from upsnet.config import Config
 from upsnet.config.changes import settings
 from upsnet.config.loading import updated
 from upsnet.data.autoconfig import framing
-from upsnet.data.autoconfig.anchor_fitting import best_anchor_sizes
-from upsnet.data.autoconfig.object_layout import ObjectLayout, resize_factors
+from upsnet.data.autoconfig.object_layout import ObjectLayout, best_anchor_sizes, resize_factors
 from upsnet.data.autoconfig.orientation import has_no_up
 from upsnet.data.records import spread
 from upsnet.data.split import Split
@@ -35,14 +34,13 @@ Rules = dict[str, Callable[[Config], Any]]
 
 
 def fit_to_data(config: Config, train: Split) -> Config:
-    """The config with a value for each key that was given as `auto`."""
+    """Return the config with a value for each key that was given as `auto`."""
     config = _fitted(
         config,
         {
             "model.pixel_ranges": lambda _: _pixel_ranges(train),
             "model.learn_unlabelled": lambda _: _learns_unlabelled(train),
             "train.sample_reuse": lambda c: 2 if _has_frozen_backbone(c) else 1,
-            "test.smooth_outlines": lambda _: True,
         },
     )
     if not config.model.learn_unlabelled and (advice := unlabelled_advice(train.unlabelled_fraction)):
@@ -60,7 +58,7 @@ def _fitted(config: Config, rules: Rules) -> Config:
 
 
 def unlabelled_advice(fraction: float) -> str | None:
-    """What to tell a user whose model ignores this fraction of unlabelled pixels, if it is much."""
+    """Return the warning for a model that ignores this fraction of unlabelled pixels, or None if it is small."""
     if fraction < MUCH_UNLABELLED:
         return None
     return (
@@ -99,7 +97,7 @@ def _pixel_ranges(split: Split) -> list[tuple[float, float]] | None:
 
 
 def measure_pixel_ranges(split: Split) -> tuple[list[tuple[float, float]] | None, bool]:
-    """The range in use of each channel in a spread of the images, and whether ordinary and deeper ones are mixed there.
+    """Return each channel's range in a spread of the images, and whether ordinary and deeper ones are mixed there.
 
     There are no ranges if any of them is ordinary.
     """
@@ -179,13 +177,13 @@ def _anchor_sizes(objects: ObjectLayout, config: Config) -> list[int] | tuple[fl
 
 
 def _busy_tile(objects: ObjectLayout, config: Config) -> int:
-    """The number of objects in a busy tile, or in a busy image where there are no tiles."""
+    """Count the objects in a busy tile, or in a busy image where there are no tiles."""
     tile = config.test.tile
     return objects.busy(config.data, (tile, tile) if tile else None)
 
 
 def _proposals(busy: int) -> int:
-    """Several anchors fire on each object, and the cap applies before NMS too."""
+    """Return a cap on proposals. Several anchors fire on each object, and the cap applies before NMS too."""
     return min(_rounded_up(200 + 3 * busy), _MAX_PROPOSALS)
 
 

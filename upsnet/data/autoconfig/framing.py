@@ -20,7 +20,7 @@ _MAX_CROPS_PER_IMAGE = 32
 
 
 def fitted_sizes(objects: ObjectLayout, config: DataConfig, may_be_large: bool) -> list[int]:
-    """Three shorter sides at which the objects are large enough to learn."""
+    """Return three shorter sides at which the objects are large enough to learn."""
     own = objects.shapes.min(axis=1)
     if config.scale:
         size = max(round(config.scale * np.median(own)), 1)
@@ -30,7 +30,7 @@ def fitted_sizes(objects: ObjectLayout, config: DataConfig, may_be_large: bool) 
 
 
 def fitted_scale(objects: ObjectLayout, config: DataConfig, has_no_up: Callable[[], bool]) -> float | None:
-    """The factor to resize all images by, or None where each is better resized to one size.
+    """Return the factor to resize all images by, or None where each is better resized to one size.
 
     A factor suits objects that have their size in pixels whatever the image's. Mixed image sizes show whether they do.
     Otherwise it is assumed of objects too small for the usual sizes, and of small ones that are seen from above.
@@ -47,7 +47,7 @@ def fitted_scale(objects: ObjectLayout, config: DataConfig, has_no_up: Callable[
 
 
 def _size(fractions: np.ndarray, own: float, config: DataConfig, may_be_large: bool) -> float:
-    """The shorter side for objects that measure these fractions of it, in images whose own is typically `own`."""
+    """Return the shorter side for objects that measure these fractions of it, where the images' own is `own`."""
     wanted = config.object_size / np.median(fractions[fractions > 0]) if (fractions > 0).any() else 0
     largest = _LARGEST_SIZE * config.max_crop
     if may_be_large:
@@ -56,13 +56,13 @@ def _size(fractions: np.ndarray, own: float, config: DataConfig, may_be_large: b
 
 
 def fitted_max_size(objects: ObjectLayout, size: int) -> int:
-    """A cap on the longer side under which nearly all images reach the shorter side `size`."""
+    """Return a cap on the longer side under which nearly all images reach the shorter side `size`."""
     elongation = np.percentile(objects.shapes.max(axis=1) / objects.shapes.min(axis=1), 95)
     return math.ceil(size * max(elongation, 5 / 3))
 
 
 def fitted_crop(objects: ObjectLayout, config: DataConfig) -> list[int]:
-    """A square crop. It is small where objects are tiny and sparse, as the rest of a large one would only cost time."""
+    """Return a square crop. It is small where objects are tiny and sparse, as a large one would only cost time."""
     side = config.max_crop
     if len(objects.boxes) and objects.empty_fraction(config, (side, side)) >= MOSTLY_EMPTY:
         side = min(_whole_cells(max(4 * _long_side(objects, config), side / 2)), side)
@@ -70,7 +70,7 @@ def fitted_crop(objects: ObjectLayout, config: DataConfig) -> list[int]:
 
 
 def fitted_object_crops(objects: ObjectLayout, config: DataConfig) -> float:
-    """The fraction of crops on objects that leaves a quarter of all crops empty. A few always are, for rare classes."""
+    """Return the fraction of crops on objects that leaves a quarter of all empty, but some for rare classes."""
     if not objects.counts.any():
         return 0
     empty = max(objects.empty_fraction(config, config.crop), _EMPTY_CROPS)
@@ -78,7 +78,7 @@ def fitted_object_crops(objects: ObjectLayout, config: DataConfig) -> float:
 
 
 def fitted_crops_per_image(objects: ObjectLayout, config: DataConfig) -> int:
-    """Enough crops to make decoding cheap beside them, but no more than a typical image has room for."""
+    """Return enough crops to make decoding cheap beside them, but no more than a typical image has room for."""
     if config.crop is None:
         return 1
     crops = objects.shapes.prod(axis=1) / math.prod(config.crop)
@@ -87,7 +87,7 @@ def fitted_crops_per_image(objects: ObjectLayout, config: DataConfig) -> int:
 
 
 def fitted_tile(objects: ObjectLayout, config: DataConfig) -> int | None:
-    """The side of the tiles to predict in, or None where images of a fixed size are better taken whole.
+    """Return the side of the tiles to predict in, or None where images of a fixed size are better taken whole.
 
     A tile is not much larger than a crop, as norms and attention see all of it, unless the objects need more room.
     """
@@ -101,11 +101,11 @@ def fitted_tile(objects: ObjectLayout, config: DataConfig) -> int | None:
 
 
 def _long_side(objects: ObjectLayout, config: DataConfig) -> float:
-    """The longer side of a large object's box, after resizing."""
+    """Return the longer side of a large object's box, after resizing."""
     boxes = objects.training_boxes(config)
     return float(np.percentile((boxes[:, 2:] - boxes[:, :2]).max(axis=1), 99)) if len(boxes) else 0
 
 
 def _whole_cells(length: float) -> int:
-    """Rounded up to the pyramid's coarsest stride, so that nothing is padded."""
+    """Round a length up to the pyramid's coarsest stride, so that nothing is padded."""
     return 32 * math.ceil(length / 32)

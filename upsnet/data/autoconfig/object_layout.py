@@ -1,6 +1,7 @@
-"""How large the training objects are and how they lie in their images, from the index alone."""
+"""How large the training objects are, how they lie in their images and which anchors fit them, from the index alone."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +9,9 @@ import numpy as np
 from upsnet.config import DataConfig
 from upsnet.data.records import spread
 from upsnet.data.split import Split
+from upsnet.structures.batch import ANCHOR_STRIDES
 
+_STRIDES = np.array(ANCHOR_STRIDES)
 _MAX_BOXES = 2000  # that sizes after resizing are measured on
 _TRIED_IMAGES, _TRIED_CROPS = 256, 16  # the second is per image
 
@@ -29,25 +32,25 @@ class ObjectLayout:
         return box_sides(self.boxes)
 
     def training_boxes(self, config: DataConfig) -> np.ndarray:
-        """[M, 4]: the boxes of an even spread of the objects, at the middle training size."""
+        """Return [M, 4]: the boxes of an even spread of the objects, at the middle training size."""
         chosen = slice(None, None, max(math.ceil(len(self.boxes) / _MAX_BOXES), 1))
         boxes = self.boxes[chosen] * resize_factors(self.shapes, config)[self.image[chosen], None]
         return boxes[(boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0]
 
     def busy(self, config: DataConfig, window: tuple[int, int] | None = None) -> int:
-        """The number of objects in a busy image, or in a busy window of this height and width after resizing."""
+        """Count the objects in a busy image, or in a busy window of this height and width after resizing."""
         counts = self.counts[self.counts > 0]
         most = int(np.percentile(counts, 99, method="higher")) if len(counts) else 0
         tried = self._objects_in_windows(config, window, on_objects=True) if window else ()
         return min(most, int(np.percentile(tried, 99, method="higher"))) if len(tried) else most
 
     def empty_fraction(self, config: DataConfig, crop: tuple[int, int] | None) -> float:
-        """The fraction of random crops of this height and width, or of whole images, that would hold no object."""
+        """Return the fraction of random crops of this height and width, or of whole images, that hold no object."""
         tried = self._objects_in_windows(config, crop, on_objects=False) if crop else ()
         return float(np.mean(np.equal(tried if len(tried) else self.counts, 0)))
 
     def grow_with_images(self) -> bool | None:
-        """Whether objects are larger in larger images, or None where the images' sizes are too alike to tell.
+        """Return whether objects are larger in larger images, or None where the images' sizes are too alike to tell.
 
         They are in photos of one kind of scene by different cameras, and are not in cut-outs of one aerial survey.
         """
@@ -60,7 +63,7 @@ class ObjectLayout:
         return bool(slope > 0.5) if abs(slope - 0.5) > 2 * math.sqrt(covariance[0, 0]) else None
 
     def _objects_in_windows(self, config: DataConfig, window: tuple[int, int], on_objects: bool) -> np.ndarray:
-        """How many objects have their centre in each of some windows, which lie at random or around objects."""
+        """Count the objects whose centre is in each of some windows, which lie at random or around objects."""
         rng, factors, counts = np.random.default_rng(0), resize_factors(self.shapes, config), [np.zeros(0, int)]
         starts = np.searchsorted(self.image, np.arange(len(self.shapes) + 1))
         usable = (np.diff(starts) == self.counts) & (self.counts >= on_objects)
@@ -77,7 +80,7 @@ class ObjectLayout:
 
 
 def resize_factors(shapes: np.ndarray, config: DataConfig) -> np.ndarray:
-    """[N]: the factor by which training resizes images of [N, 2] heights and widths, at the middle training size."""
+    """Return [N]: the factors by which the middle training size resizes images of [N, 2] heights and widths."""
     if config.scale:
         return np.full(len(shapes), config.scale)
     return np.minimum(np.median(config.sizes) / shapes.min(axis=1), config.max_size / shapes.max(axis=1))
@@ -86,3 +89,23 @@ def resize_factors(shapes: np.ndarray, config: DataConfig) -> np.ndarray:
 def box_sides(boxes: np.ndarray) -> np.ndarray:
     """[N, 4] -> [N]: the square roots of the areas."""
     return np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+
+
+def anchor_overlaps(boxes: np.ndarray, sizes: Sequence[float], ratios: Sequence[float]) -> np.ndarray:
+    """Return [N, 5]: the IoU of each box with its best anchor on each level, which is one of the nearest cell's."""
+    extent = (boxes[:, 2:] - boxes[:, :2]).T[:, :, None, None]  # [xy, N, 1, 1]
+    centre = (boxes[:, 2:] + boxes[:, :2]).T[:, :, None, None] / 2
+    anchor = np.array(sizes)[:, None] * np.array(ratios) ** np.array([-0.5, 0.5]).reshape(2, 1, 1, 1)  # [xy, 1, 5, A]
+    offset = np.abs(centre % _STRIDES[:, None] - _STRIDES[:, None] / 2)
+    shared = np.clip((extent + anchor) / 2 - offset, 0, np.minimum(extent, anchor)).prod(axis=0)
+    return (shared / (extent.prod(axis=0) + anchor.prod(axis=0) - shared)).max(axis=2)
+
+
+def best_anchor_sizes(boxes: np.ndarray, ratios: Sequence[float]) -> list[int]:
+    """Return the geometric series that covers the boxes best. The square root favours those covered worst."""
+    series = [
+        [round(first * growth**level) for level in range(len(_STRIDES))]
+        for growth in (2, 1.8, 2.2, 1.6)
+        for first in (6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
+    ]
+    return max(series, key=lambda sizes: np.sqrt(anchor_overlaps(boxes, sizes, ratios).max(axis=1)).mean().round(3))

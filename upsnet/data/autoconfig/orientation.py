@@ -21,7 +21,7 @@ _FAINT = 0.02  # measures span -1 to 1, and a sensor's scan lines or uneven ligh
 
 
 def has_no_up(split: Split, objects: ObjectLayout) -> bool:
-    """Whether the images look alike when flipped and turned. In doubt, as with few images, the answer is no."""
+    """Return whether the images look alike when flipped and turned. In doubt, as with few images, the answer is no."""
     count = np.clip(_MEASURED_PIXELS / objects.shapes.prod(axis=1).mean(), *_MEASURED_IMAGES)
     rows = []
     for i in spread(range(len(split)), int(count)):
@@ -35,12 +35,12 @@ def has_no_up(split: Split, objects: ObjectLayout) -> bool:
 
 
 def _lean(values: np.ndarray) -> float:
-    """From 0, where the values' signs cancel out, towards 1, where all values are the same."""
+    """Return a number from 0, where the values' signs cancel out, towards 1, where all values are the same."""
     return float(abs(values.mean()) / (np.sqrt(np.mean(values**2)) + _FAINT))
 
 
 def _image_measures(pixels: np.ndarray) -> list[float]:
-    """How the top half differs from the bottom half in brightness, blueness and detail, and rows from columns."""
+    """Compare the top half with the bottom half in brightness, blueness and detail, and rows with columns."""
     step = max(min(pixels.shape[:2]) // (4 * _THUMBNAIL), 1)
     image = resize_image(to_rgb(pixels[::step, ::step]), _THUMBNAIL, 4 * _THUMBNAIL).astype(np.float32)
     if min(image.shape[:2]) < 4:
@@ -54,7 +54,7 @@ def _image_measures(pixels: np.ndarray) -> list[float]:
 
 
 def _label_measures(objects: ObjectLayout) -> list[np.ndarray]:
-    """For each class that many images have: how high its objects lie in each, and how much taller than wide."""
+    """Measure, for each common class, how high its objects lie in each image and how much taller than wide."""
     x1, y1, x2, y2 = objects.boxes.T
     heights, tallness = (y1 + y2) / objects.shapes[objects.image, 0] - 1, (y2 - y1 - x2 + x1) / (y2 - y1 + x2 - x1)
     measures = []

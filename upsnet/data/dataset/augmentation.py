@@ -1,35 +1,35 @@
-"""Resizing, cropping, rotating and mirroring a training image at random, together with its id map.
+"""Random changes of a training image: first its geometry, together with its id map, and then its appearance.
 
-A setting that is off draws no random number, so it changes no sample. Pairs of coordinates are (x, y), and shapes are
-(height, width).
+A setting that is off draws no random number, so it changes no sample. Each change of appearance leaves many samples
+alone, as most images that a model meets look like those that it was given. Pairs of coordinates are (x, y), and shapes
+are (height, width).
 """
+
+import math
 
 import cv2
 import numpy as np
 
 from upsnet.config import DataConfig
-from upsnet.data.dataset.decoded import Decoded, crops_first, training_shape
+from upsnet.data.dataset.decoded import Decoded, training_shape
 from upsnet.data.labels import Labelled
+from upsnet.io.channels import Ranges
 from upsnet.io.resizing import in_channel_groups, resize, resize_ids
-from upsnet.structures.arrays import nearest_pixels
 from upsnet.structures.categories import VOID
 
 Shape = tuple[int, int]
 
 
 def vary_geometry(decoded: Decoded, focus: np.ndarray | None, config: DataConfig, rng: np.random.Generator) -> Labelled:
-    """A random view of an image, which holds the box `focus` if one is given. Segments may be left with no pixels."""
+    """Resize, crop, rotate and mirror an image at random, keeping the box `focus` in view. Segments may vanish."""
     size = int(rng.choice(config.sizes))
     jitter = config.scale_jitter ** rng.uniform(-1, 1) if config.scale_jitter > 1 else 1
     shape = training_shape(decoded.original_shape, config, size, jitter)
     turns = int(rng.integers(4)) if config.quarter_turns else 0
     limits = config.crop[:: -1 if turns % 2 else 1] if config.crop else shape  # so that the turned crop is as asked
     crop = min(limits[0], shape[0]), min(limits[1], shape[1])
-    if crops_first(config):
-        degrees = rng.uniform(-config.rotation, config.rotation) if config.rotation and rng.random() < 0.5 else 0
-        view = _cropped_and_resized(decoded.labelled, shape, crop, degrees, focus, rng)
-    else:
-        view = _resized_and_cropped(decoded.labelled, shape, crop, rng)
+    degrees = rng.uniform(-config.rotation, config.rotation) if config.rotation and rng.random() < 0.5 else 0
+    view = _cropped_and_resized(decoded.labelled, shape, crop, degrees, focus, rng)
     if config.min_visible:
         view = _with_slivers_ignored(view, decoded, shape, config.min_visible)
     image, ids = view.image, view.ids
@@ -40,18 +40,10 @@ def vary_geometry(decoded: Decoded, focus: np.ndarray | None, config: DataConfig
     return view._replace(image=image, ids=ids)
 
 
-def _resized_and_cropped(source: Labelled, shape: Shape, crop: Shape, rng: np.random.Generator) -> Labelled:
-    top, left = (int(rng.integers(side - kept + 1)) for side, kept in zip(shape, crop, strict=True))
-    rows, columns = slice(top, top + crop[0]), slice(left, left + crop[1])
-    ids = source.ids.take(nearest_pixels(source.ids.shape[1], shape[1])[columns], axis=1)
-    ids = ids.take(nearest_pixels(source.ids.shape[0], shape[0])[rows], axis=0)
-    return source._replace(image=resize(source.image, *shape)[rows, columns], ids=ids)
-
-
 def _cropped_and_resized(
     source: Labelled, shape: Shape, crop: Shape, degrees: float, focus: np.ndarray | None, rng: np.random.Generator
 ) -> Labelled:
-    """A crop of the image as if that were resized to `shape` and rotated. Only the pixels under the crop are read."""
+    """Crop the image as if it were resized to `shape` and rotated. Only the pixels under the crop are read."""
     source_sides, sides, crop_sides = (np.array(each[::-1]) for each in (source.ids.shape, shape, crop))
     scale, turn = sides / source_sides, cv2.getRotationMatrix2D((0, 0), degrees, 1)[:, :2]
     box = None if focus is None else focus.reshape(2, 2) * scale
@@ -70,7 +62,7 @@ def _cropped_and_resized(
 def _centre(
     sides: np.ndarray, crop: np.ndarray, turn: np.ndarray, box: np.ndarray | None, rng: np.random.Generator
 ) -> np.ndarray:
-    """A random centre for a crop, whose axes are the image's under the rotation matrix `turn`.
+    """Draw a random centre for a crop, whose axes are the image's under the rotation matrix `turn`.
 
     The crop holds the whole of a [2, 2] box of corners, or lies inside a larger one. The box may fall anywhere in the
     crop, so that its position teaches nothing.
@@ -84,14 +76,14 @@ def _centre(
 
 
 def _window(source: Labelled, start: np.ndarray, stop: np.ndarray, sides: np.ndarray) -> Labelled:
-    """The pixels from `start` to `stop`, resized to `sides`. All three hold whole numbers."""
+    """Cut out the pixels from `start` to `stop`, and resize them to `sides`. All three hold whole numbers."""
     (left, top), (right, bottom), (width, height) = (pair.astype(int).tolist() for pair in (start, stop, sides))
     image, ids = source.image[top:bottom, left:right], source.ids[top:bottom, left:right]
     return source._replace(image=resize(image, height, width), ids=resize_ids(ids, height, width))
 
 
 def _rotated(source: Labelled, centre: np.ndarray, turn: np.ndarray, crop: Shape) -> Labelled:
-    """The rotated crop around `centre`. What lies beyond the image is plain, and is a last segment that is ignored."""
+    """Cut a rotated crop around `centre`. What lies beyond the image is plain, and is a last, ignored segment."""
     sides, beyond = crop[::-1], len(source.classes) + 1
     matrix = np.c_[turn, (np.array(sides) - 1) / 2 - turn @ (centre - 0.5)]  # OpenCV counts from pixels' centres
     image = in_channel_groups(
@@ -111,3 +103,57 @@ def _with_slivers_ignored(view: Labelled, decoded: Decoded, shape: Shape, min_vi
     classes, crowd = view.classes.copy(), view.crowd.copy()
     classes[slivers], crowd[slivers] = VOID, True
     return view._replace(classes=classes, crowd=crowd)
+
+
+def vary_appearance(
+    pixels: np.ndarray, ranges: Ranges | None, config: DataConfig, rng: np.random.Generator
+) -> np.ndarray:
+    """Change the brightness, contrast, colour, sharpness and noise of pixels [H, W, C], keeping their type."""
+    brightness, contrast = _factor(config.brightness, rng), _factor(config.contrast, rng)
+    color = config.color if config.color and rng.random() < 0.5 else 0
+    blur, noise = _strength(config.blur, rng), _strength(config.noise, rng)
+    if brightness == contrast == 1 and not (color or blur or noise):
+        return pixels
+    values = pixels.astype(np.float32) if ranges is None else _as_fractions(pixels, ranges)
+    spots = values[::4, ::4].reshape(-1, values.shape[2])
+    is_grey = bool((spots == spots[:, :1]).all())
+    mean, std = spots.mean(axis=0), spots.std(axis=0).mean()
+    mixing = np.eye(len(mean)) if is_grey or not color else _color_mixing(len(mean), color, ranges is None, rng)
+    # All three changes are linear, so one pass makes them.
+    matrix = brightness * mixing @ np.c_[contrast * np.eye(len(mean)), (1 - contrast) * mean]
+    values = cv2.transform(values, matrix).reshape(pixels.shape)
+    if blur:
+        values = in_channel_groups(lambda group: cv2.GaussianBlur(group, (0, 0), blur), values)
+    if noise:
+        shape = (*values.shape[:2], 1) if is_grey else values.shape
+        values += np.float32(noise * std * brightness * contrast) * rng.standard_normal(shape, np.float32)
+    if ranges is None:
+        return cv2.convertScaleAbs(np.maximum(values, 0, out=values))  # which rounds, and stops at 255
+    low, high = np.array(ranges, np.float32).T
+    return np.where(np.isnan(pixels), pixels, low + values * (high - low))
+
+
+def _factor(limits: tuple[float, float], rng: np.random.Generator) -> float:
+    """Return 1 for half of the samples, and otherwise a factor within the limits, whose logarithm is uniform."""
+    if limits == (1, 1) or rng.random() < 0.5:
+        return 1
+    return math.exp(rng.uniform(*np.log(limits)))
+
+
+def _strength(limit: float, rng: np.random.Generator) -> float:
+    """Return 0 for three quarters of the samples, and otherwise up to `limit`."""
+    return rng.uniform(0, limit) if limit and rng.random() < 0.25 else 0
+
+
+def _as_fractions(pixels: np.ndarray, ranges: Ranges) -> np.ndarray:
+    """Scale pixels so that 0 is black and 1 white. Missing and extreme ones become what the model makes of them."""
+    low, high = np.array(ranges, np.float32).T
+    span = high - low
+    return np.nan_to_num((pixels.clip(low - span, high + span) - low) / span, copy=False)
+
+
+def _color_mixing(channels: int, strength: float, is_rgb: bool, rng: np.random.Generator) -> np.ndarray:
+    """Draw a matrix [C, C] of gains for the channels. Only RGB has a saturation too, as other bands must not mix."""
+    saturation = 1 + rng.uniform(-strength, strength) if is_rgb else 1
+    gains = 1 + rng.uniform(-strength, strength, (channels, 1)) / 2
+    return gains * (saturation * np.eye(channels) + (1 - saturation) / channels)

@@ -1,4 +1,4 @@
-"""Training images as crops are cut from them, and a bounded cache of those."""
+"""Decoded training images, ready to be cropped, and a bounded cache of them."""
 
 import logging
 from collections import OrderedDict
@@ -43,7 +43,7 @@ class Decoded:
         return self.labelled.image.nbytes + self.labelled.ids.nbytes
 
     def choose_object(self, class_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
-        """The box of a random object, if there is one. The classes that are present are drawn by their weights."""
+        """Return the box of a random object, if any. The classes that are present are drawn by their weights."""
         classes = self.labelled.classes[self.objects.segments]
         if not len(classes):
             return None
@@ -80,22 +80,14 @@ class DecodedImages:
             log.warning(DROPPED_BAND, path)
         shape = ids.shape[0], ids.shape[1]
         largest = training_shape(shape, config, max(config.sizes), config.scale_jitter)
-        if crops_first(config) and AVERAGED_FROM * largest[0] < shape[0]:  # no sample needs more detail
+        if AVERAGED_FROM * largest[0] < shape[0]:  # no sample needs more detail
             image, ids = resize(image, *largest), resize_ids(ids, *largest)
         ids = ids.astype(np.min_scalar_type(len(labelled.classes)))
         return Decoded(labelled._replace(image=image, ids=ids), shape, self._split.categories.num_stuff)
 
 
-def crops_first(config: DataConfig) -> bool:
-    """Whether a crop is cut out and then resized, so that its cost does not grow with the image.
-
-    The other order gives slightly other pixels. Runs that use none of these keys keep it, so that they resume exactly.
-    """
-    return bool(config.scale or config.object_crops or config.rotation or config.crops_per_image > 1)
-
-
 def training_shape(shape: tuple[int, int], config: DataConfig, size: int, jitter: float) -> tuple[int, int]:
-    """An image's height and width at `data.scale`, or else at the shorter side `size`, and then times `jitter`."""
+    """Return an image's shape at `data.scale`, or else at the shorter side `size`, multiplied by `jitter`."""
     if config.scale:
         return scaled_shape(*shape, config.scale * jitter)
     return scaled_shape(*resized_shape(*shape, size, config.max_size), jitter)

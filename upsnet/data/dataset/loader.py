@@ -18,7 +18,7 @@ from upsnet.data.dataset.workers import LOST, Worker, Workers
 from upsnet.errors import UpsnetError, with_remedy
 from upsnet.structures.batch import Batch
 
-PASSES_AHEAD = 2  # for each worker
+MICRO_BATCHES_AHEAD = 2  # for each worker
 
 
 class Loaded(NamedTuple):
@@ -26,8 +26,8 @@ class Loaded(NamedTuple):
     problems: list[str]  # about unreadable images, which others replaced
 
 
-def plan_passes(config: TrainConfig, step: int, rank: int, size: int) -> list[range]:
-    """The sample numbers of each of a rank's passes. Over all ranks they are the same batch, whatever `size` is."""
+def plan_micro_batches(config: TrainConfig, step: int, rank: int, size: int) -> list[range]:
+    """Return the sample numbers of a rank's micro-batches. Together, any `size` of ranks take the same batch."""
     mine = range(step * config.batch_size, (step + 1) * config.batch_size)[rank::size]
     return [mine[start : start + config.images_per_pass] for start in range(0, len(mine), config.images_per_pass)]
 
@@ -38,7 +38,7 @@ def load(samples: TrainingSamples, numbers: Sequence[int]) -> Loaded:
 
 
 class Loader:
-    """Loads passes in the rank itself, or in `workers` processes. They are ready by the time it is constructed."""
+    """Loads micro-batches in the rank itself, or in `workers` processes, which are ready once it is constructed."""
 
     def __init__(self, samples: TrainingSamples, workers: int, pin_memory: bool) -> None:
         self._samples, self._gpu = samples, torch.cuda.current_device() if pin_memory else None
@@ -46,13 +46,13 @@ class Loader:
         self._receivers = [ThreadPoolExecutor(1, "loader") for _ in range(workers)]  # they work while the rank trains
         self._ordered: dict[range, Future[Loaded]] = {}
         self._orders = 0
-        self.depth = PASSES_AHEAD * workers
+        self.depth = MICRO_BATCHES_AHEAD * workers
 
     def names(self, numbers: range) -> str:
         return ", ".join(self._samples.name(number) for number in numbers)
 
     def get(self, numbers: range, upcoming: list[range]) -> Loaded:
-        """Load one pass, and start on the first `depth` of the upcoming ones."""
+        """Load one micro-batch, and start on the first `depth` of the upcoming ones."""
         if self._workers is None:
             return self._pinned(load(self._samples, numbers))
         wanted = [numbers, *upcoming[: self.depth]]

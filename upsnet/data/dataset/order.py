@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from upsnet.config import DataConfig
-from upsnet.data.dataset.repeat_factors import repeat_factors, repeated
 from upsnet.data.split import Split
 
 _ALL_IMAGES, AUGMENTATION, _OBJECT_IMAGES = range(3)  # independent random streams
@@ -71,3 +70,25 @@ class _Epochs:
     def _shuffled(self, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([*self._seed, epoch])
         return rng.permutation(np.arange(self._count) if self._factors is None else repeated(self._factors, rng))
+
+
+def repeat_factors(images: np.ndarray, classes: np.ndarray, count: int, threshold: float) -> np.ndarray:
+    """Return [count]: for each image `sqrt(threshold / f)`, where a fraction f of the images has its rarest class.
+
+    `images` and `classes` have an entry for each segment. An image with no segment gets 0. This is the repeat-factor
+    sampling of Gupta et al. (LVIS, 2019).
+    """
+    span = classes.max(initial=0) + 1
+    pairs = np.sort(images.astype(np.int64) * span + classes)  # `np.unique` hashes, which is far slower
+    images, classes = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], span)
+    fractions = np.bincount(classes)[classes] / count
+    factors = np.zeros(count)
+    np.maximum.at(factors, images, np.sqrt(threshold / fractions))
+    return factors
+
+
+def repeated(factors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """List an epoch's images, each as often as its factor, rounded up or down at random. All epochs are as long."""
+    ends = np.cumsum(factors)
+    length = int(np.ceil(ends[-1]))
+    return np.searchsorted(ends[:-1], (np.arange(length) + rng.random()) * ends[-1] / length, side="right")

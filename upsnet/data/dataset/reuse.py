@@ -21,11 +21,11 @@ class Reuse:
 
     @property
     def _window(self) -> int:
-        """In steps that take new samples."""
+        """`_WINDOW_SAMPLES`, counted in steps that take new samples."""
         return max(1, _WINDOW_SAMPLES // self.config.batch_size)
 
     def source(self, number: int) -> int:
-        """The sample of the plain stream that is trained on as `number`."""
+        """Return the sample of the plain stream that is trained on as `number`."""
         step, place = divmod(number, self.config.batch_size)
         newest, turn = divmod(step, self.config.sample_reuse)
         source = newest - turn * self._window // max(1, self.config.sample_reuse - 1)
@@ -34,7 +34,7 @@ class Reuse:
         return source * self.config.batch_size + place
 
     def oldest_source(self, number: int) -> int:
-        """No sample below this is needed from `number` on."""
+        """Return the lowest sample of the plain stream that is still needed from `number` on."""
         return (number // self.config.batch_size // self.config.sample_reuse - self._window) * self.config.batch_size
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from upsnet.config import DataConfig, ModelConfig
-from upsnet.data.dataset.appearance import vary_appearance
-from upsnet.data.dataset.augmentation import vary_geometry
+from upsnet.data.dataset.augmentation import vary_appearance, vary_geometry
 from upsnet.data.dataset.decoded import Decoded, DecodedImages
 from upsnet.data.dataset.order import AUGMENTATION, Order
 from upsnet.data.labels import Labelled, arrange
@@ -33,11 +32,11 @@ class TrainingSamples:
         self._images = DecodedImages(split, config, self.model.pixel_ranges, at_least=self._order.images_in_use)
 
     def name(self, number: int) -> str:
-        """The file that a sample is meant to come from, found without reading it."""
+        """Return the file that a sample is meant to come from, without reading it."""
         return str(self.split.info(self._order[number].image).path)
 
     def draw(self, number: int) -> tuple[Sample, list[str]]:
-        """The sample, and a message for each unreadable image that had to be replaced by another."""
+        """Return the sample, and a message for each unreadable image that had to be replaced by another."""
         rng, visit = np.random.default_rng([self.seed, AUGMENTATION, number]), self._order[number]
         problems: list[str] = []
         with _single_opencv_thread():  # ranks and loader workers fill the cores already
@@ -76,7 +75,7 @@ def _single_opencv_thread() -> Iterator[None]:
 
 
 def _target(labelled: Labelled, num_stuff: int, unlabelled: int, seed: int) -> Target:
-    """The model's form of labels that were read with `mark_ignored`. Unlabelled pixels get the class `unlabelled`.
+    """Make a `Target` of labels that were read with `mark_ignored`. Unlabelled pixels get the class `unlabelled`.
 
     Boxes come from the pixels that are left, so each is at least a pixel wide and lies inside the image.
     """
