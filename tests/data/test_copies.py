@@ -133,6 +133,16 @@ def test_a_short_clip_is_found_among_numbered_photos(tmp_path):
     assert found.frames.tolist() == [[10, 11], [10, 12], [11, 12]]
 
 
+@pytest.mark.parametrize("name", ["{split}/take{clip}/{n}.jpg", "{split}/images/v{clip}_mp4-{n}_jpg.rf.{n}f{clip}.jpg"])
+def test_frames_are_followed_across_the_folders_of_splits(tmp_path, name):
+    paths = []
+    for clip in range(3):
+        for n, frame in enumerate(panning(clip, 4)):
+            save_image(path := tmp_path / name.format(split=("train", "val")[n % 2], clip=clip, n=n), frame)
+            paths.append(str(path))
+    assert find_copies(paths, tmp_path).frames.tolist() == [[i, j] for j in range(12) for i in range(j // 4 * 4, j)]
+
+
 def test_a_long_clip_is_trained_on_and_a_lone_one_is_not_divided(tmp_path):
     long = {f"a_{n}.jpg": frame for n, frame in enumerate(panning(0, 20))}
     export(tmp_path / "one", long)

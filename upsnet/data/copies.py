@@ -265,19 +265,20 @@ def _match_frames(paths: Sequence[str], thumbnails: np.ndarray, usable: np.ndarr
 
 def _numbered_runs(paths: Sequence[str], usable: np.ndarray) -> list[list[int]]:
     """Return the sets of images whose names differ only in their numbers, each in the order of those numbers."""
-    runs = defaultdict(list)
+    series = defaultdict(list)
     for i in usable.tolist():
-        *_, folder, name = "", *paths[i].split("/")
+        folder, _, name = paths[i].rpartition("/")
         # Label Studio puts a random word before a name, and Roboflow one after it.
         pieces = re.split(r"(\d+)", re.sub(r"^[0-9a-f]{8}-|(\.rf\.\w+)?\.\w+$", "", name))
-        runs[tuple(pieces[::2])].append((list(map(int, pieces[1::2])), folder, i))
-    ordered = []
-    for members in runs.values():
-        is_unique = len({tuple(numbers) for numbers, *_ in members}) == len(members)
-        # Names that come again in another folder are another clip's. Others may be one clip, shared among splits.
-        members.sort(key=lambda member: member if is_unique else (paths[member[2]].rpartition("/")[0], member))
-        ordered.append([i for *_, i in members])
-    return [run for run in ordered if len(run) > 1]
+        series[tuple(pieces[::2])].append((tuple(reversed(folder.split("/"))), tuple(map(int, pieces[1::2])), i))
+    runs = []
+    for members in series.values():
+        # One clip may be shared among the splits' folders, so folders count only as far as they tell names apart.
+        names, depth = {member[:2] for member in members}, 0
+        while len({(folders[:depth], numbers) for folders, numbers in names}) < len(names):
+            depth += 1
+        runs.append([i for *_, i in sorted((folders[:depth], numbers, i) for folders, numbers, i in members)])
+    return [run for run in runs if len(run) > 1]
 
 
 def _detail(thumbnail: np.ndarray) -> np.ndarray:
@@ -288,5 +289,5 @@ def _detail(thumbnail: np.ndarray) -> np.ndarray:
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     """Return the correlation of two thumbnails' detail, at the best of the small shifts."""
-    padded = cv2.copyMakeBorder(a, *[_MAX_SHIFT] * 4, cv2.BORDER_CONSTANT)
+    padded = cv2.copyMakeBorder(a, _MAX_SHIFT, _MAX_SHIFT, _MAX_SHIFT, _MAX_SHIFT, cv2.BORDER_CONSTANT)
     return float(cv2.matchTemplate(padded, b, cv2.TM_CCORR).max() / (cv2.norm(a) * cv2.norm(b) + 1e-6))

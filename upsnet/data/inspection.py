@@ -221,7 +221,7 @@ def _is_in_pieces(mask: np.ndarray) -> bool:
     if count < 3:
         return False
     areas = np.bincount(pieces.ravel())[1:]
-    large = np.append(False, areas >= _LEAST_PIECE * areas.max())[pieces]
+    large = np.append(False, areas >= _LEAST_PIECE * areas.max())[np.asarray(pieces, np.intp)]
     distances = cv2.distanceTransform((~large).view(np.uint8), cv2.DIST_L2, 3)
     grown = distances <= _LEAST_GAP / 2 * math.sqrt(areas.max())
     return cv2.connectedComponents(grown.view(np.uint8))[0] > 2

@@ -300,7 +300,8 @@ class Opener:
             return val
         relatives = training_relatives(len(train), self._copies(train, val))
         if pairs := [
-            (str(val.info(i).path), str(train.info(relatives[i]).path)) for i in np.flatnonzero(relatives >= 0)
+            (str(val.info(i).path), str(train.info(int(relatives[i])).path))
+            for i in np.flatnonzero(relatives >= 0).tolist()
         ]:
             checks.note_copies(pairs, val, self.notes)
             self.unscored += pairs
