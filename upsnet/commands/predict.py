@@ -91,7 +91,7 @@ def _load(args: Namespace) -> "tuple[Predictor, Provenance]":
     from upsnet.inference.loading import build_predictor, configure, read_weights
     from upsnet.inference.provenance import Provenance, inference_settings
 
-    stored = read_weights(args.weights)
+    stored = read_weights(args.weights, args.device)
     config = configure(stored, stored.config, args.settings)
     provenance = Provenance(str(args.weights.expanduser().absolute()), stored.checksum, inference_settings(config))
     return build_predictor(stored, config, args.device), provenance
