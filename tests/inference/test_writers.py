@@ -154,6 +154,40 @@ def test_a_geotiff_gives_map_coordinates(predict, photo, capsys, tags, raster_ty
     assert warning in capsys.readouterr().err
 
 
+ESRI = 'ESRI PE String = PROJCS["{}",GEOGCS["GCS_WGS_1984"],PROJECTION["Mercator_Auxiliary_Sphere"]]|'
+
+
+@pytest.mark.parametrize(
+    ("keys", "citation", "epsg"),
+    [
+        ({1024: 32767, 2048: 4326, 3076: 9001}, ESRI.format("WGS_1984_Web_Mercator_Auxiliary_Sphere"), 3857),
+        ({1024: 32767, 2048: 4326, 3076: 9001}, ESRI.format("Mine"), None),
+        ({1024: 1, 2048: 4326, 3072: 32767}, "|", None),
+        ({2048: 4326, 3075: 7}, "|", None),
+        ({1024: 3, 2048: 4326}, "|", None),
+        ({1024: 2, 2048: 4269}, "|", 4269),
+        ({2048: 4269}, "|", 4269),
+    ],
+)
+def test_a_projection_is_never_taken_for_its_geographic_system(predict, photo, keys, citation, epsg):
+    directory = [1, 1, 0, len(keys), *(n for key, value in keys.items() for n in (key, 0, 1, value))]
+    tags = [SCALE, TIE, (34735, "H", len(directory), directory), (34737, "s", 0, citation)]
+    tifffile.imwrite("a.tif", photo, extratags=tags)
+    assert predict("a.tif", "--format", "geojson") == 0
+    named = epsg and {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{epsg}"}}
+    assert read_json(Path("out/geojson/a.geojson"))["crs"] == named
+
+
+def test_coco_has_no_category_0_and_the_other_ids_stay(predict, photo, tmp_path):
+    members = (Category(0, "sky", False), Category(7, "car", True), Category(3, "[b]dog", True))
+    save_untrained_model(tmp_path / "w", Categories(members))
+    save(photo, "a.png")
+    assert predict("a.png", "--weights", "w", "--format", "coco") == 0
+    assert [c["id"] for c in read_json(Path("out/coco/annotations.json"))["categories"]] == [8, 7, 3]
+    assert sorted(name for name, _ in read_coco(None)) == sorted(NAMES)
+    assert [c["id"] for c in read_json(Path("out/panoptic.json"))["categories"]] == [0, 7, 3]
+
+
 def test_turned_photos_odd_names_and_frames_get_upright_copies(predict, photo):
     exif = Image.Exif()
     exif[274] = 6

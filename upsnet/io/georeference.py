@@ -14,7 +14,9 @@ log = logging.getLogger(__name__)
 # The numbers of TIFF's tags and of GeoTIFF's keys.
 _ORIENTATION, _PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION, _KEY_DIRECTORY = 274, 33550, 33922, 34264, 34735
 _MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC_SYSTEM, _PROJECTED_SYSTEM = 1024, 1025, 2048, 3072
-_PROJECTED, _PIXEL_IS_POINT, _USER_DEFINED = 1, 2, 32767
+_CITATIONS, _GEOGRAPHIC, _PIXEL_IS_POINT, _USER_DEFINED = 34737, 2, 2, 32767
+_PROJECTION_KEYS = range(3072, 4096)
+_WEB_MERCATOR, _ESRI_WEB_MERCATOR = 3857, "WGS_1984_Web_Mercator_Auxiliary_Sphere"  # ESRI gives only this name
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def read_georeference(path: Path) -> Georeference | None:
             return None
     try:
         with path.open("rb") as file, open_tiff(file) as tiff:
-            codes = (_ORIENTATION, _PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION, _KEY_DIRECTORY)
+            codes = (_ORIENTATION, _PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION, _KEY_DIRECTORY, _CITATIONS)
             tags = {code: np.ravel(tag.value) for code in codes if (tag := tiff.pages.first.tags.get(code))}
         return _from_tags(tags) if tags.keys() & {_TIE_POINTS, _TRANSFORMATION} else None
     except (ValueError, TypeError, IndexError, struct.error) as error:
@@ -61,6 +63,14 @@ def _from_tags(tags: dict[int, np.ndarray]) -> Georeference:
     keys = {key: value for key, stored_elsewhere, _, value in rows if not stored_elsewhere}
     if keys.get(_RASTER_TYPE) == _PIXEL_IS_POINT:  # it places the first pixel's centre, not its corner
         matrix[:, 2] -= matrix[:, :2].sum(axis=1) / 2
-    is_projected = keys.get(_MODEL_TYPE) == _PROJECTED or _PROJECTED_SYSTEM in keys
-    epsg = keys.get(_PROJECTED_SYSTEM if is_projected else _GEOGRAPHIC_SYSTEM, 0)
-    return Georeference(matrix.tolist(), epsg if 0 < epsg < _USER_DEFINED else None)
+    return Georeference(matrix.tolist(), _epsg(keys, "".join(map(str, tags.get(_CITATIONS, ())))))
+
+
+def _epsg(keys: dict[int, int], citations: str) -> int | None:
+    """Return the code of the coordinates' system. A projection names the geographic system that it builds on, too."""
+    model = keys.get(_MODEL_TYPE)
+    is_geographic = model == _GEOGRAPHIC if model else keys.keys().isdisjoint(_PROJECTION_KEYS)
+    code = keys.get(_GEOGRAPHIC_SYSTEM if is_geographic else _PROJECTED_SYSTEM, 0)
+    if 0 < code < _USER_DEFINED:
+        return code
+    return _WEB_MERCATOR if f'PROJCS["{_ESRI_WEB_MERCATOR}"' in citations else None

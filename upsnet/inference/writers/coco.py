@@ -11,20 +11,23 @@ from upsnet.structures.measures import run_lengths
 
 def write(results: Results, folder: FormatFolder) -> None:
     """Write `annotations.json` and `images/`."""
+    # CVAT takes id 0 for "no class", so that class alone gets a new id.
+    ids = {c.id: c.id or max(each.id for each in results.categories) + 1 for c in results.categories}
     categories = [
-        {"id": c.id, "name": c.name, "supercategory": "", "isthing": int(c.isthing), "color": c.color}
+        {"id": ids[c.id], "name": c.name, "supercategory": "", "isthing": int(c.isthing), "color": c.color}
         for c in results.categories
     ]
     images: list[Record] = []  # filled as the annotations are written, which come before it
 
     def annotations() -> Iterator[Record]:
-        ids = itertools.count(1)
+        numbers = itertools.count(1)
         for image_id, result in enumerate(results, start=1):
             file_name, (height, width) = folder.add_image(result, "images"), result.ids.shape
             images.append({"id": image_id, "file_name": file_name, "height": height, "width": width})
             for segment in result.segments:
                 mask = run_lengths(result.mask(segment), *segment.box[:2], result.ids.shape)
-                yield segment_record(segment) | {"id": next(ids), "image_id": image_id, "segmentation": mask}
+                own = {"id": next(numbers), "image_id": image_id, "category_id": ids[segment.category_id]}
+                yield segment_record(segment) | own | {"segmentation": mask}
 
     head = {"info": info_record(results.provenance.as_record()), "licenses": [], "categories": categories}
     folder.write_json("annotations.json", head | {"annotations": annotations(), "images": images})

@@ -25,6 +25,7 @@ def write(results: Results, folder: FormatFolder) -> None:
         if result.georeference and (epsg := result.georeference.epsg) != WGS_84:
             if epsg is None:
                 unnamed.append(result.source)
+                collection["crs"] = None  # which says that none can be assumed
             else:
                 collection["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{epsg}"}}
         collection["features"] = (_feature(result, s, categories[s.category_id]) for s in result.segments)
