@@ -21,8 +21,9 @@ from tests.inference.test_outlines import by_pixel_centres
 from upsnet.config import DataConfig
 from upsnet.data.formats.brush import decode_brush
 from upsnet.data.opening import open_training
+from upsnet.data.shapes import MAX_POINTS
 from upsnet.inference import files, writers
-from upsnet.inference.outlines import signed_area
+from upsnet.inference.outlines import signed_area, trace
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
 from upsnet.inference.writers.csv import _as_text
@@ -342,6 +343,25 @@ def test_the_data_sets_are_read_back_as_they_are(predict, photo, categories, tmp
         found = [(split.categories[index], labelled.ids == n) for n, index in enumerate(labelled.classes, start=1)]
         assert sorted((c.name, c.isthing, mask.tobytes()) for c, mask in found) == expected, name
         assert len(split) == 1 and np.array_equal(labelled.image, photo[:, :100])
+
+
+@pytest.mark.parametrize(("name", "isthing"), [("yolo", False), ("labelme", False), ("labelme", True), ("yolo", True)])
+def test_an_outline_past_the_readers_limit_reads_back(predict, monkeypatch, capsys, name, isthing):
+    rows, columns = np.indices((180, 600))
+    comb = ((columns + rows % 2) % 4 < 2) | (rows == 0)  # one part, with four turns in each row of each tooth
+    assert sum(len(part.outer) for part in trace(comb)) > MAX_POINTS
+
+    def call(self, pixels, name):
+        classes = np.array([self.categories.num_stuff * isthing])
+        return Prediction(pixels, comb.astype(np.int32), classes, np.ones(1), self.categories)
+
+    monkeypatch.setattr(Predictor, "predict", call)
+    Image.new("RGB", comb.shape[::-1]).save("a.png")
+    assert predict("a.png", "--format", name, "--no-overlays") == 0
+    split, _ = open_training(DataConfig(root=Path("out", name), holdout=0, background=False))
+    labelled, is_simplified = split.read(0), "is simplified" in capsys.readouterr().err
+    assert len(labelled.classes) == 1 and is_simplified == (name == "yolo" and isthing)
+    assert ((labelled.ids == 1) == comb).mean() >= (0.7 if is_simplified else 1)
 
 
 def test_predictions_in_a_data_folder_never_become_its_labels(predict, photo):

@@ -12,6 +12,8 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
+from upsnet.data.shapes import MAX_PERIMETER, MAX_POINTS
+
 # Many tools round a polygon's points down and then fill its edge pixels too, which would widen an outline that lies
 # on pixel edges. One that lies this many pixels inside them is exact there, and where pixel centres decide.
 INSET = 0.01
@@ -133,6 +135,19 @@ def joined(rings: list[np.ndarray]) -> np.ndarray:
             reach *= 2
         bridges.append((here, first + _nearest(points[first:stop], points[here])))
     return chain.bridged(*np.transpose(bridges))
+
+
+def is_readable(ring: np.ndarray) -> bool:
+    """Return whether a ring is within the limits of our readers of labels, with room for rounding."""
+    return len(ring) <= MAX_POINTS and np.abs(ring - np.roll(ring, 1, axis=0)).max(axis=1).sum() < 0.99 * MAX_PERIMETER
+
+
+def shortened(ring: np.ndarray) -> np.ndarray:
+    """Simplify a ring just enough for `is_readable`."""
+    exact, tolerance = ring.astype(np.float32), 1
+    while not is_readable(ring):
+        ring, tolerance = cv2.approxPolyDP(exact, tolerance, closed=True)[:, 0].astype(float), 2 * tolerance
+    return ring
 
 
 class _Chain:

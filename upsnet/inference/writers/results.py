@@ -12,7 +12,7 @@ import numpy as np
 from upsnet.data.classes import BACKGROUND
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record, category_records
-from upsnet.inference.outlines import Polygon, as_ring, trace
+from upsnet.inference.outlines import Polygon, as_ring, is_readable, joined, trace
 from upsnet.inference.prediction import Segment
 from upsnet.inference.provenance import Provenance
 from upsnet.io.georeference import Georeference
@@ -73,9 +73,20 @@ class Result:
         """Return the segment's parts, each exactly outlined, with its holes."""
         return trace(self.mask(segment), segment.box[:2])
 
-    def rings(self, segment: Segment) -> list[np.ndarray]:
-        """Return a float [N, 2] outline for each part, with its holes joined in, as labelling tools take it."""
-        return [as_ring(polygon, self._tolerance).clip(0, self.ids.shape[::-1]) for polygon in self.polygons(segment)]
+    def rings(self, segment: Segment, *, join: bool = False) -> list[np.ndarray]:
+        """Return a float [N, 2] outline for each part, with its holes joined in, as labelling tools take it.
+
+        With `join`, one outline holds all the parts. Any that would be too long to train on is cut into bands.
+        """
+
+        def outline(mask: np.ndarray, x: int, y: int) -> list[np.ndarray]:
+            rings = [as_ring(part, self._tolerance).clip(0, self.ids.shape[::-1]) for part in trace(mask, (x, y))]
+            rings = [joined(rings)] if join and rings else rings
+            if all(map(is_readable, rings)) or not (half := len(mask) // 2):
+                return rings
+            return outline(mask[:half], x, y) + outline(mask[half:], x, y + half)
+
+        return outline(self.mask(segment), *segment.box[:2])
 
 
 class Results:

@@ -1,13 +1,15 @@
 """YOLO segmentation: a line for each object, which holds its class and one polygon."""
 
+import logging
 from collections.abc import Iterator
 
 import yaml
 
-from upsnet.inference.json_text import ROWS_AT_A_TIME
-from upsnet.inference.outlines import joined
+from upsnet.inference.outlines import joined, shortened
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import Result, Results
+
+log = logging.getLogger(__name__)
 
 
 def write(results: Results, folder: FormatFolder) -> None:
@@ -26,10 +28,12 @@ def write(results: Results, folder: FormatFolder) -> None:
 
 
 def _lines(result: Result, numbers: dict[int, int]) -> Iterator[str]:
-    """Yield the text of a label file, in pieces. `numbers` has the class's number for each category's id."""
+    """Yield the lines of a label file. `numbers` has the class's number for each category's id."""
     for segment in result.segments:
-        points = joined(result.rings(segment)) / result.ids.shape[::-1]
-        yield str(numbers[segment.category_id])
-        for start in range(0, len(points), ROWS_AT_A_TIME):
-            yield "".join(f" {value:.7f}" for value in points[start : start + ROWS_AT_A_TIME].ravel().tolist())
-        yield "\n"
+        rings = result.rings(segment, join=True)
+        if segment.isthing and rings[1:]:  # each line is an object, so only stuff can be cut into bands
+            log.warning("%s: a `%s` is too intricate for YOLO, and is simplified.", result.source, segment.name)
+            rings = [shortened(joined(rings))]
+        for ring in rings:
+            values = (ring / result.ids.shape[::-1]).ravel().tolist()
+            yield f"{numbers[segment.category_id]} {' '.join(f'{value:.7f}' for value in values)}\n"
