@@ -271,12 +271,12 @@ def test_a_corrected_result_is_never_replaced(predict, photo, capsys, name):
 
 def test_every_file_of_a_folder_is_read_or_named(predict, photo, capsys):
     save(photo, "p/a.jpg", "p/f.avif")
-    others = ["p/b.HEIC", "p/c", "p/d\x1b[2J.gif", *(f"p/e{number:02d}.txt" for number in range(12))]
+    others = ["p/b.HEIC", "p/c", "p/d\x1b[2J.jxl", *(f"p/e{number:02d}.txt" for number in range(12))]
     for name in others:
         Path(name).touch()
     assert predict("p") == 0
     shown = capsys.readouterr().err
-    assert all(words in shown for words in ("p/b.HEIC", "p/c:", "p/d\\x1b[2J.gif", "p/e09.txt and 2 more"))
+    assert all(words in shown for words in ("p/b.HEIC", "p/c:", "p/d\\x1b[2J.jxl", "p/e09.txt and 2 more"))
     assert read_json(Path("out/panoptic.json"))["skipped"] == others
     assert names(results()) == ["p/a.jpg", "p/f.avif"]
 

@@ -107,8 +107,8 @@ def _predictions(predictor: Predictor, inputs: Inputs) -> Generator[tuple[Frame,
             read_video(item.path) as video,
             progress(video.count or None, item.path.name) as bar,
         ):
-            for number, picture in video.frames():
-                yield Frame(item, number, video.rate), [predictor.predict(picture, item.path)]
+            for number, time, picture in video.frames():
+                yield Frame(item, number, time, video.rate), [predictor.predict(picture, item.path)]
                 bar.update(number + 1)
 
 

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from upsnet.errors import InputError
 from upsnet.io.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
-from upsnet.io.video import VIDEO_SUFFIXES
+from upsnet.io.video import ANIMATION_SUFFIXES, VIDEO_SUFFIXES, is_video
 from upsnet.storage.atomic import LONGEST_STEM
 from upsnet.storage.ownership import written_files
 
@@ -30,9 +31,9 @@ class Input:
         """The absolute path, which is the same however its folder was named."""
         return os.path.join(os.path.realpath(self.path.parent), self.path.name)
 
-    @property
+    @cached_property
     def is_video(self) -> bool:
-        return self.path.suffix.lower() in VIDEO_SUFFIXES
+        return is_video(self.path)
 
 
 class Frame(NamedTuple):
@@ -40,7 +41,8 @@ class Frame(NamedTuple):
 
     input: Input
     number: int | None = None  # None for an image
-    rate: float = 0  # of the video, in frames a second
+    time: float = 0  # in seconds from the start
+    rate: float = 0  # of the video's overlay, in frames a second
 
 
 @dataclass
@@ -82,7 +84,7 @@ def find_inputs(paths: Sequence[Path], output: Path) -> Inputs:
         found = []
         if os.path.isdir(path):
             for file in _walk(path, output, inputs.problems):
-                if file.suffix.lower() not in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
+                if file.suffix.lower() not in IMAGE_SUFFIXES | ANIMATION_SUFFIXES | VIDEO_SUFFIXES:
                     inputs.skipped.append(file)
                 elif os.path.isfile(file):
                     found.append(Input(file, _stem(file.relative_to(path))))

@@ -14,7 +14,7 @@ from upsnet.structures.measures import centroid, perimeter
 IMAGE_COLUMNS = ("name", "image", "frame")
 OBJECT_COLUMNS = (
     *("segment_id", "class", "category_id", "isthing", "score", "area"),
-    *("centroid_x", "centroid_y", "x1", "y1", "x2", "y2", "perimeter"),
+    *("centroid_x", "centroid_y", "x1", "y1", "x2", "y2", "perimeter", "time"),
 )
 _FORMULA_START = re.compile(r'(?:^|(?<=[;\t\n]))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')  # full-width signs too
 
@@ -34,7 +34,7 @@ def write(results: Results, folder: FormatFolder) -> None:
                 x, y = centroid(mask)
                 kind = [segment.id, segment.name, segment.category_id, int(segment.isthing), segment.score]
                 place = [round(segment.box[0] + x, 2), round(segment.box[1] + y, 2), *segment.box]
-                add_object([*image, *kind, segment.area, *place, round(perimeter(mask), 2)])
+                add_object([*image, *kind, segment.area, *place, round(perimeter(mask), 2), result.time])
             counts = Counter(segment.category_id for segment in result.segments if segment.isthing)
             add_counts([*image, counts.total(), *(counts[category.id] for category in things)])
 

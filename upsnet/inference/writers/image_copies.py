@@ -1,7 +1,7 @@
 """Copies of the inputs for a data set, in a form that every tool shows as the model saw it."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from upsnet.data.originals import Content, Originals
 from upsnet.errors import InputError
 from upsnet.io.channels import is_ordinary, to_rgb
 from upsnet.io.images import read_header, read_pixels
-from upsnet.io.video import read_video
+from upsnet.io.video import Frames, read_video
 
 _BROWSER_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 _LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".avif")
@@ -31,7 +31,7 @@ class ImageCopier:
     def __init__(self) -> None:
         self._open, self._originals = ExitStack(), Originals()
         self._position: tuple[Path, int] | None = None
-        self._frames: Iterator[tuple[int, np.ndarray]] = iter(())
+        self._frames: Frames = iter(())
 
     def close(self) -> None:
         self._open.close()
@@ -63,7 +63,7 @@ class ImageCopier:
             self._open.close()
             self._frames = self._open.enter_context(read_video(video)).frames()
         self._position = video, wanted
-        for number, pixels in self._frames:
+        for number, _, pixels in self._frames:
             if number == wanted:
                 return pixels
         raise InputError(f"{video} no longer has a frame {wanted}. Predict it again.")

@@ -21,18 +21,18 @@ class OverlayWriter(ExitStack):
     def __init__(self, folder: OutputFolder, style: Style | None) -> None:
         super().__init__()
         self._folder, self._style, self._video_file = folder, style, ""
-        self._append: Callable[[int, np.ndarray], None]
+        self._append: Callable[[float, np.ndarray], None]
 
     def add(self, name: str, frame: Frame, found: Prediction, files: ExitStack) -> str | None:
         """Draw on `found.image`, and return the overlay's file. An image's takes its place when `files` closes."""
-        is_video = frame.number is not None
+        is_video = frame.input.is_video
         file = (VIDEO if is_video else PICTURE).format(name)
         if self._style is None:
             self._folder.remove(file)
             return None
         segments = found.ids, found.classes, found.categories, found.scores
         picture = draw(found.image, *segments, self._style, steady=is_video, in_place=True)
-        if frame.number is None:
+        if not is_video:
             files.enter_context(self._folder.writing(file)).write_bytes(encode(picture, ".jpg"))
             return file
         if file != self._video_file:
@@ -41,5 +41,5 @@ class OverlayWriter(ExitStack):
             self.callback(self._folder.seal, [file])
             self._append = self.enter_context(write_video(self._folder.claim(file), frame.rate, found.ids.shape))
             self._video_file = file
-        self._append(frame.number, picture)
+        self._append(frame.time, picture)
         return file

@@ -87,7 +87,8 @@ class PanopticWriter:
                 image["georeference"] = asdict(georeference)
         else:
             stem = self._stems[item] = self._stems.get(item) or reserve(item.stem, VIDEO)
-            name, image["frame"] = reserve(f"{stem}_{frame.number:06d}", _ID_MAP), frame.number
+            name = reserve(f"{stem}_{frame.number:06d}", _ID_MAP)
+            image |= {"frame": frame.number, "time": round(frame.time, 6)}
         with ExitStack() as files:  # neither file is replaced until both are written
             if overlay := self._overlays.add(stem, frame, prediction, files):
                 image["overlay"] = PurePosixPath(overlay).name

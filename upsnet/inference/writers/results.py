@@ -47,6 +47,7 @@ class Result:
 
     def __init__(self, entry: Entry, root: Path, categories: dict[int, Category], tolerance: float) -> None:
         self.name, self.source, self.frame = entry.name, Path(entry.path), entry.source[1]
+        self.time: float | None = entry.image.get("time")  # of a frame, in seconds
         self.georeference = Georeference(**stated) if (stated := entry.image.get("georeference")) else None
         self.segments: list[Segment] = []
         for record in json.loads(entry.segments):
