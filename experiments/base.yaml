@@ -10,3 +10,4 @@ train:
   warmup_steps: 1500
 test:
   smooth_outlines: false
+  fixed_evaluation: true

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from upsnet.allocator import keep_freed_memory
-from upsnet.commands.arguments import add_model, add_settings
+from upsnet.commands.arguments import add_model, add_settings, check_settings
 from upsnet.evaluation import MEMORY_ADVICE
 
 SUMMARY = "score a model on a validation split"
@@ -17,13 +17,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    check_settings(args.settings, args.cfg)
     from upsnet.evaluation.request import Evaluation, Request
-
-    request = Request.checked(args.weights, args.settings, args.cfg)  # before the seconds that torch takes to import
     from upsnet.distributed.job import join
     from upsnet.report.page import update_reports
     from upsnet.weights.onnx_file import is_exported
 
+    request = Request.checked(args.weights, args.settings, args.cfg)
     keep_freed_memory()
     device = args.device or ("cpu" if is_exported(args.weights) else None)
     with join(device, memory_advice=MEMORY_ADVICE) as cluster:

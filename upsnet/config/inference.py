@@ -1,7 +1,7 @@
 """Settings of prediction and evaluation, and of the tuning of their thresholds."""
 
 import difflib
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -25,6 +25,9 @@ class TestConfig(Section):
     `test.trained_scale`. Setting `test.size` alone unsets it. Accepts `auto`."""
     trained_scale: Positive | None = None
     """The factor by which a typical training image was resized. It is `auto` unless set, so training records it."""
+    find_scale: bool = True
+    """For an image far larger than the training images, try a few parts of it at finer scales, and work in tiles at
+    the one where the model is most confident. It has no effect under `test.scale`."""
     tile: Annotated[Count, Field(ge=32)] | None = None
     """Side of the tiles that a larger image is cut into, in pixels after resizing. Unless set, only `test.scale` leads
     to tiles. Accepts `auto`.
@@ -41,7 +44,12 @@ class TestConfig(Section):
     class_thresholds: dict[str, Fraction] = Field(default={})
     """Score thresholds of single thing classes, as `{name: threshold}`. The others keep `test.score_threshold`."""
     max_instances: Count = 100
-    """Most instances in one image, or in one tile. Accepts `auto`."""
+    """Most instances in one image, or in one tile, unless `test.raise_caps` finds that it needs more. Accepts `auto`."""
+    raise_caps: bool = True
+    """Run a crowded image again with room for more objects, until all are found. Setting `test.max_instances` or
+    `model.rpn.test_proposals` to a number turns it off."""
+    fixed_evaluation: bool = False
+    """Leave `test.find_scale` and `test.raise_caps` to prediction, and score every image alike, as the paper does."""
     nms_threshold: Fraction = 0.5
     """IoU above which the weaker of two detections is dropped."""
     overlap_limit: Fraction = 0.3
@@ -74,6 +82,24 @@ class TestConfig(Section):
                 f"images of 1000 pixels that is `test.scale={self.size / 1000:g}`."
             )
         return self.trained_scale
+
+    _room: int = 1
+
+    @property
+    def room(self) -> int:
+        """The factor on `model.rpn.test_proposals`, which is above 1 only for an image that proved crowded."""
+        return self._room
+
+    def with_caps_raised(self, factor: int) -> Self:
+        """Return these settings with `factor` times as many instances and proposals."""
+        raised = self.model_copy(update={"max_instances": factor * self.max_instances})
+        raised._room *= factor
+        return raised
+
+    @property
+    def unfitted(self) -> Self:
+        """The same settings, to be followed as they stand for every image."""
+        return self.model_copy(update={"find_scale": False, "raise_caps": False})
 
     @property
     def lowest_threshold(self) -> float:

@@ -29,6 +29,8 @@ EXPERIMENTS = next((p for p in [_PACKAGE / "experiments"] if p.is_dir()), _PACKA
 _HIDDEN_BY: dict[str, dict[str, Any]] = {
     "data.sizes": {"data.scale": None},
     "test.size": {"test.scale": None},
+    "test.max_instances": {"test.raise_caps": False},
+    "model.rpn.test_proposals": {"test.raise_caps": False},
     "test.score_threshold": {"test.class_thresholds": {}, "tune.score_threshold": False},
     "test.stuff_area_limit": {"tune.stuff_area_limit": False},
 }

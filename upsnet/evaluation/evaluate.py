@@ -87,7 +87,7 @@ def _run_model(
     others: Iterable[Segmentation] = ()
     if predictor.backend.is_exported:  # the file's whole graph is scored, as other programs will run it
         predictor.check_scorable(truth.image)
-        whole = predictor.predict(truth.image)
+        whole = predictor.predict(truth.image, to_score=True)
         found = Segmentation(whole.ids, whole.classes, whole.scores)
     else:
         own = None if test.class_thresholds else test.score_threshold

@@ -1,7 +1,4 @@
-"""A request to score a weights file: its settings, its data, and the place for its results.
-
-Importing this module does not import torch, so that a mistyped key is refused at once.
-"""
+"""A request to score a weights file: its settings, its data, and the place for its results."""
 
 from __future__ import annotations
 

@@ -58,11 +58,11 @@ class Checked:
 def check_file(file: Path, stored: StoredModel, images: list[NamedImage]) -> Checked:
     """Raise `CheckFailedError` unless the file gives what the stored model gives on the images, each run whole."""
     model = replace(stored, unfinished=False).build()  # building it for the graph has warned of that
-    untiled = stored.config.test.model_copy(update={"tile": NO_TILES})
+    untiled = stored.config.test.unfitted.model_copy(update={"tile": NO_TILES})
     reference = Predictor(TorchBackend(model), untiled, warns=False)
     try:
         exported = Predictor(OnnxBackend(read_exported(file)), untiled, warns=False)
-        checked = _check_segments(reference, exported, stored.config.test, images)
+        checked = _check_segments(reference, exported, stored.config.test.unfitted, images)
         if checked.instances >= _ENOUGH_INSTANCES or not stored.categories.num_things:
             return checked
         return replace(checked, instances=checked.instances + _check_detections(reference, exported, images[-2:]))

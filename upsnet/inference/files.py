@@ -29,6 +29,7 @@ from upsnet.visualization.drawing import Style
 
 log = logging.getLogger(__name__)
 
+_FRAMES_A_SCALE = 100  # probing every frame would be slow and flicker, and the first alone may be blank
 LARGE_PIXELS = 1 << 24  # an image with more is never held beside another such
 
 
@@ -107,8 +108,10 @@ def _predictions(predictor: Predictor, inputs: Inputs) -> Generator[tuple[Frame,
             read_video(item.path) as video,
             progress(video.count or None, item.path.name) as bar,
         ):
-            for number, time, picture in video.frames():
-                yield Frame(item, number, time, video.rate), [predictor.predict(picture, item.path)]
+            for count, (number, time, picture) in enumerate(video.frames()):
+                if count % _FRAMES_A_SCALE == 0:
+                    fitted = predictor.fitted_to(picture, item.path)
+                yield Frame(item, number, time, video.rate), [fitted.predict(picture, item.path)]
                 bar.update(number + 1)
 
 

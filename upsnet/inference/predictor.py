@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from itertools import chain, islice
 from typing import TypedDict, Unpack, overload
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from upsnet.config import Config, TestConfig, override
 from upsnet.inference.backends import Backend
+from upsnet.inference.fitting import find_scale, may_need_a_finer_scale, with_more_room
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.tiling import cut_tiles, stitch
 from upsnet.inference.tiling.blending import Blend
@@ -35,6 +37,13 @@ class Thresholds(TypedDict, total=False):
     stuff_area_limit: int | None
 
 
+class _Crowded(Exception):
+    """Ends the work on an image, which is to start again under the settings `test`."""
+
+    def __init__(self, test: TestConfig) -> None:
+        self.test = test
+
+
 class Predictor:
     """Call it with an image, or with a list of them. An image is a path, a file's bytes, a Pillow image or an array.
 
@@ -44,6 +53,7 @@ class Predictor:
     def __init__(self, backend: Backend, test: TestConfig, *, warns: bool = True) -> None:
         self.backend, self.categories, self.test = backend, backend.categories, test
         self._warnings, self._warns = InputWarnings(backend.config, backend.is_exported), warns
+        self._has_scale = False  # which probes chose, so that there is nothing to warn of
         self._check(test)
 
     @overload
@@ -72,18 +82,31 @@ class Predictor:
             predictions.update(zip(batch, found, strict=True))
         return [predictions[index] for index in range(len(arrays))]
 
-    def predict(self, pixels: np.ndarray, name: object = _UNNAMED) -> Prediction:
+    def predict(self, pixels: np.ndarray, name: object = _UNNAMED, *, to_score: bool = False) -> Prediction:
         """Return the prediction for decoded [H, W, C] pixels, which are not copied. `name` is for messages."""
-        return self._predict([pixels], [name], self.test)[0]
+        return self._predict([pixels], [name], self._for_scoring() if to_score else self.test)[0]
+
+    def fitted_to(self, pixels: np.ndarray, name: object = _UNNAMED) -> "Predictor":
+        """Return a predictor that keeps to the scale which suits these pixels, for the frames of a video."""
+        fitted = copy(self)
+        fitted.test = self._at_best_scale(self._input(pixels, name), name, self.test)
+        fitted._has_scale = True
+        return fitted
 
     def input_size(self, size: Size) -> Size:
         """Return the (height, width) at which the network sees an image of `size`, whole or in tiles."""
         return input_size(size, self.test)
 
     def forward(self, pixels: np.ndarray, min_score: float = 1, for_ap: bool = False) -> ModelOutput:
-        """Return the heads' outputs for one image. They can be fused at any score threshold down to `min_score`."""
+        """Return the heads' outputs for an image to score. They can be fused at any threshold down to `min_score`."""
         self.check_scorable(pixels)
-        return self._forward([self._input(pixels, _UNNAMED)], [_UNNAMED], self.test, min_score, for_ap)
+        inputs = [self._input(pixels, _UNNAMED)]
+        test = self._at_best_scale(inputs[0], _UNNAMED, self._for_scoring())
+        while True:
+            try:
+                return self._forward(inputs, [_UNNAMED], test, min_score, for_ap)
+            except _Crowded as crowded:
+                test = crowded.test
 
     def fuse(self, output: ModelOutput, size: Size, test: TestConfig | None = None) -> Segmentation:
         """Segment one image at (height, width) from its `forward`, under the predictor's settings or under `test`."""
@@ -101,7 +124,7 @@ class Predictor:
         """
         self.check_scorable(pixels)
         height, width = self.input_size(_size(pixels))
-        tiling = self._tiling(pixels) or Tiling.over((height, width), max(height, width), overlap=0)
+        tiling = self._tiling(pixels, self.test) or Tiling.over((height, width), max(height, width), overlap=0)
         boxes = (np.reshape(boxes, (-1, 4)) * np.tile([width / pixels.shape[1], height / pixels.shape[0]], 2)).astype(
             "f4"
         )
@@ -121,15 +144,23 @@ class Predictor:
     def _predict(self, arrays: list[np.ndarray], names: list[object], test: TestConfig) -> list[Prediction]:
         """Predict one of `_batches`."""
         inputs = list(map(self._input, arrays, names))
-        if len(inputs) == 1 and not self._tiling(inputs[0]) and (whole := self.backend.segment_whole(inputs[0], test)):
-            found = [whole]
-            if self._warns:
-                count = int((whole.classes >= self.categories.num_stuff).sum())
-                self._warnings.check_count(count, test, names[0], is_fused=True)
-        else:
-            output = self._forward(inputs, names, test)
-            found = self.backend.fuse(output, test, list(map(_size, arrays)), with_semantic=False)
+        found = self._segment(inputs, names, self._at_best_scale(inputs[0], names[0], test))
         return [as_prediction(*pair, self.categories) for pair in zip(arrays, found, strict=True)]
+
+    def _segment(self, inputs: list[np.ndarray], names: list[object], test: TestConfig) -> list[Segmentation]:
+        try:
+            is_whole = len(inputs) == 1 and not self._tiling(inputs[0], test)
+            if is_whole and (whole := self.backend.segment_whole(inputs[0], test)):
+                count = int((whole.classes >= self.categories.num_stuff).sum())
+                self._check_count(count, inputs[0], names[0], test, is_fused=True)
+                return [whole]
+            output = self._forward(inputs, names, test)
+        except _Crowded as crowded:
+            if len(inputs) == 1:
+                return self._segment(inputs, names, crowded.test)
+            # One by one, so that no image's result depends on the others of its batch.
+            return [self._segment([pixels], [name], test)[0] for pixels, name in zip(inputs, names, strict=True)]
+        return self.backend.fuse(output, test, list(map(_size, inputs)), with_semantic=False)
 
     def _forward(
         self,
@@ -140,17 +171,17 @@ class Predictor:
         for_ap: bool = False,
     ) -> ModelOutput:
         """Run the network on whole images, or on the tiles of one."""
-        tiling = self._tiling(inputs[0])
+        tiling = self._tiling(inputs[0], test)
         min_score = min(min_score, test.score_threshold, _SIGHTING_SCORE if tiling else 1)
         lowered = test.model_copy(update={"score_threshold": min_score})
 
         def run(images: list[np.ndarray], names: list[object]) -> ModelOutput:
             sizes = [(scaled_view_sizes if tiling else view_sizes)(_size(image), test) for image in images]
             output = self._forward_views(images, sizes, lowered, for_ap)
-            if self._warns:
+            if self._warns or test.raise_caps:
                 counts = (output.instances.scores > test.lowest_threshold).sum(1).tolist()
                 for count, name in zip(counts, names, strict=True):
-                    self._warnings.check_count(count, test, name, in_tile=tiling is not None)
+                    self._check_count(count, inputs[0], name, test, in_tile=tiling is not None)
             return output
 
         if not tiling:
@@ -189,24 +220,44 @@ class Predictor:
         """Convert pixels to the type and the channels that the model takes."""
         taken = for_model(pixels, self.backend.config.pixel_ranges, name)
         self._warnings.check_values(pixels, name)
-        if self._warns:
-            self._warnings.check_scale(_size(pixels), self.input_size(_size(pixels)), self.test, name)
         return taken
 
-    def _tiling(self, pixels: np.ndarray) -> Tiling | None:
-        resized = self.input_size(_size(pixels))
-        side = tile_side(resized, self.test) if self.backend.can_tile else None
-        return None if side is None else Tiling.over(resized, side, self.test.tile_overlap)
+    def _for_scoring(self) -> TestConfig:
+        return self.test.unfitted if self.test.fixed_evaluation else self.test
+
+    def _at_best_scale(self, pixels: np.ndarray, name: object, test: TestConfig) -> TestConfig:
+        """Return `test` with the scale that probes of the image choose, if there is a choice."""
+        size = _size(pixels)
+        if not may_need_a_finer_scale(self.backend, size, test):
+            if self._warns and not self._has_scale:
+                self._warnings.check_scale(size, input_size(size, test), test, name)
+            return test
+        factor = find_scale(self.backend, pixels, test)
+        if self._warns:
+            self._warnings.state_scale(factor, size, name)
+        return test.model_copy(update={"scale": factor, "find_scale": False})
+
+    def _check_count(self, count: int, pixels: np.ndarray, name: object, test: TestConfig, **kind: bool) -> None:
+        """Raise `_Crowded` if the `count` objects of an image or its tile call for more room, and there is some."""
+        if roomier := with_more_room(self.backend, count, _size(pixels), test):
+            raise _Crowded(roomier)
+        if self._warns:
+            self._warnings.check_count(count, test, name, **kind)
+
+    def _tiling(self, pixels: np.ndarray, test: TestConfig) -> Tiling | None:
+        resized = input_size(_size(pixels), test)
+        side = tile_side(resized, test) if self.backend.can_tile else None
+        return None if side is None else Tiling.over(resized, side, test.tile_overlap)
 
     def _batches(self, arrays: list[np.ndarray]) -> Iterator[list[int]]:
-        """Group the images that are padded to the same size. One that is cut into tiles stays alone.
+        """Group the images that are padded to the same size. One that may be cut into tiles stays alone.
 
         Padding shows in the features, so any other batch would differ from the single images' results.
         """
         groups: dict[tuple[Size, ...], list[int]] = defaultdict(list)
         multiple = self.backend.size_multiple
         for index, pixels in enumerate(arrays):
-            if self._tiling(pixels):
+            if self._tiling(pixels, self.test) or may_need_a_finer_scale(self.backend, _size(pixels), self.test):
                 yield [index]
             else:
                 views = view_sizes(_size(pixels), self.test)

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from upsnet.config import ModelConfig, TestConfig
+from upsnet.inference.fitting import PROPOSALS_AN_OBJECT
 from upsnet.io.channels import DROPPED_BAND, drops_a_band, is_out_of_range
 from upsnet.structures.arrays import Size
 
@@ -14,7 +15,6 @@ _FAR_SMALLER = 2.5  # times than the training images
 _MUCH_SHRUNK = 3  # times, for a model that does not record the scale of those
 _SURVIVING = 0.8  # of the instances: the share that the panoptic head may keep of a full list
 _BUILT_IN = " An ONNX file has both caps built in: export it again to raise them."
-_PROPOSALS_AN_OBJECT = 3  # several fall on each, so with fewer some objects get none
 
 
 class InputWarnings:
@@ -46,7 +46,7 @@ class InputWarnings:
             self._warn(
                 "scale",
                 f"{shrunk}, where training used {trained:.2g} times. Unless its objects are that much larger, most "
-                "will be missed. Set `test.scale=trained` to work through it in tiles.",
+                "will be missed. If they are as large as in training, set `test.scale=trained` for tiles.",
             )
         elif trained is None and test.scale is None and factor < 1 / _MUCH_SHRUNK:
             self._warn(
@@ -59,12 +59,12 @@ class InputWarnings:
         self, count: int, test: TestConfig, name: object, in_tile: bool = False, is_fused: bool = False
     ) -> None:
         """Warn if a cap may have cut short the `count` objects found in an image, or in one of its tiles."""
-        proposals = self._model.rpn.test_proposals
+        proposals = test.room * self._model.rpn.test_proposals
         if count >= test.max_instances:
             cap = "which is all that `test.max_instances` allows"
         elif is_fused and count >= _SURVIVING * test.max_instances:
             cap = "which is nearly all that `test.max_instances` allows"
-        elif count * _PROPOSALS_AN_OBJECT > proposals:
+        elif count * PROPOSALS_AN_OBJECT > proposals:
             cap = f"which is about all that `model.rpn.test_proposals`={proposals} can find"
         else:
             return
@@ -72,10 +72,19 @@ class InputWarnings:
         self._warn(
             "count",
             f"{place} has {count} objects, {cap}, so others may be missing. Raise `test.max_instances`, with "
-            f"{_PROPOSALS_AN_OBJECT} times as many `model.rpn.test_proposals`, or work in {tiles} with `test.tile`.",
+            f"{PROPOSALS_AN_OBJECT} times as many `model.rpn.test_proposals`, or work in {tiles} with `test.tile`.",
         )
 
-    def _warn(self, kind: str, message: str) -> None:
+    def state_scale(self, factor: float | None, size: Size, name: object) -> None:
+        """Say which scale the probes chose, for the first image that is resized and the first that is tiled."""
+        choice = "is resized whole" if factor is None else f"is worked through in tiles, at {factor:.2g} times its size"
+        if self._is_first("resized" if factor is None else "tiled"):
+            log.info("%s (%dx%d pixels) %s, where the model is most confident.", name, size[1], size[0], choice)
+
+    def _is_first(self, kind: str) -> bool:
         mine = object()
-        if self._given.setdefault(kind, mine) is mine:  # one atomic step; a lock might be held during a fork
+        return self._given.setdefault(kind, mine) is mine  # one atomic step; a lock might be held during a fork
+
+    def _warn(self, kind: str, message: str) -> None:
+        if self._is_first(kind):
             log.warning("%s", message + _BUILT_IN * (self._exported and kind == "count"))

@@ -46,7 +46,7 @@ class OnnxBackend(Backend):
             self._exported.check_settings(self._exported.config.model_copy(update={"test": test}))
 
     def segment_whole(self, image: np.ndarray, test: TestConfig) -> Segmentation | None:
-        if test != self._exported.config.test:
+        if test.unfitted != self._exported.config.test.unfitted:
             return None
         ids, category_ids, scores = self._whole(image=np.ascontiguousarray(image))
         return Segmentation(ids, np.array([self._classes[id_] for id_ in category_ids.tolist()], np.int64), scores)

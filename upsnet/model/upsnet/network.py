@@ -69,7 +69,7 @@ class UPSNet(PanopticModel):
         if not (with_instances and self.categories.num_things):
             none = Detections.none(len(sizes), 0).map(partial(beside, sizes))
             return ModelOutput(semantic, sizes, none, none if for_ap else None)
-        proposals = self.rpn.propose(pyramid, sizes, self.config.rpn.test_proposals)
+        proposals = self.rpn.propose(pyramid, sizes, test.room * self.config.rpn.test_proposals)
         candidates = self.box_head.candidates(pyramid, proposals, sizes)
         instances = self._detect(pyramid, candidates, test, test.lowest_threshold, per_class=False)
         longer = self._detect(pyramid, candidates, test, test.ap_score_threshold, per_class=True) if for_ap else None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from upsnet.storage.integrity import file_checksum, parse_record, read_json_lines, tensor_checksum
+from upsnet.storage.migrations.configs import TEST_KEYS_ADDED_IN_0_3
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,17 @@ def _read_beside(record: Record, name: str) -> Record:
         return {}
 
 
-RESULTS: list[Callable[[Record], Record]] = [_gained_a_checksum, _with_an_identity, _without_the_background]
+def _with_every_setting(record: Record) -> Record:
+    """Release 0.3 added keys to `test`. Settings that were not recorded stay empty."""
+    return record | {"settings": TEST_KEYS_ADDED_IN_0_3 | record["settings"]} if record.get("settings") else record
+
+
+RESULTS: list[Callable[[Record], Record]] = [
+    _gained_a_checksum,
+    _with_an_identity,
+    _without_the_background,
+    _with_every_setting,
+]
 
 
 def migrate_validations(events: list[Record], categories: Iterable[Any]) -> list[Record]:

@@ -1,0 +1,94 @@
+"""Fitting the `test` settings to one image: the scale at which the model reads it best, and room for its objects."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from upsnet.config import TestConfig
+from upsnet.inference.backends import Backend
+from upsnet.inference.views import input_size, tile_side
+from upsnet.io.resizing import resize, scaled_shape
+from upsnet.structures.arrays import Size, to_numpy
+from upsnet.structures.outputs import semantic_grid
+
+_FAR_SHRUNK = 1.8  # times more than the training images; the model bears less
+_PLACES = ((0.5, 0.5), (0.15, 0.85), (0.85, 0.15))  # of the probes, as fractions of the room around one
+_PROBE_SCORE = 0.1  # doubtful detections are evidence too, against a scale
+_MARGIN = 1.05  # by which a finer scale must be more confident, as it takes longer
+_CLEARLY_SEEN = 0.25  # the confidence from which a fall at the next scale shows that the best is behind
+PROPOSALS_AN_OBJECT = 3  # several fall on each, so with fewer some objects get none
+# Of the objects that there is room for. Raising the caps only costs time; smaller tiles also lose context.
+_CROWDED, _FULL = 0.5, 0.75
+_MOST_INSTANCES, _LEAST_TILE = 2500, 64
+
+
+def may_need_a_finer_scale(backend: Backend, size: Size, test: TestConfig) -> bool:
+    """Check whether `test.size` would shrink an image far more than the training images, and probes could say more."""
+    if not (test.find_scale and test.scale is None and test.trained_scale):
+        return False
+    is_shrunk = _FAR_SHRUNK * _factor(size, test) < test.trained_scale and _factor(size, test) < 1
+    return is_shrunk and backend.can_tile and backend.categories.num_things > 0
+
+
+def find_scale(backend: Backend, pixels: np.ndarray, test: TestConfig) -> float | None:
+    """Return the factor at which the model is most confident of [H, W, C] pixels, or None if that is `test.size`.
+
+    A larger photo of a familiar scene must be shrunk, and a mosaic must not, and only their content tells them apart.
+    So a few probes are tried at each doubling, from the whole image up to the scale of the training images.
+    """
+    assert test.trained_scale is not None
+    size = pixels.shape[0], pixels.shape[1]
+    whole = _factor(size, test)
+    doublings = round(math.log2(test.trained_scale / whole))
+    best, highest = None, _confidence(backend, iter([resize(pixels, *input_size(size, test))]), test)
+    for factor in np.geomspace(whole, test.trained_scale, 1 + doublings)[1:].tolist():
+        confidence = _confidence(backend, _probes(pixels, factor, test.tile or test.size), test)
+        if confidence > _MARGIN * highest:
+            best, highest = factor, confidence
+        elif confidence < highest >= _CLEARLY_SEEN:
+            break
+    return best
+
+
+def with_more_room(backend: Backend, count: int, size: Size, test: TestConfig) -> TestConfig | None:
+    """Return settings that can find more than the `count` objects of an image or a tile, if it may hold more.
+
+    The caps are raised where they can be. An ONNX file has them built in, so it gets smaller tiles.
+    """
+    usual = min(test.max_instances / test.room, backend.config.rpn.test_proposals / PROPOSALS_AN_OBJECT)
+    capacity = usual * math.sqrt(test.room)  # further proposals fall more and more on the objects already found
+    if not test.raise_caps or count < (_FULL if backend.is_exported else _CROWDED) * capacity:
+        return None
+    if not backend.is_exported and 4 * test.max_instances <= _MOST_INSTANCES:
+        return test.with_caps_raised(4)
+    resized = input_size(size, test)
+    side = round(0.6 * (tile_side(resized, test) or max(resized)))  # two such tiles cover a side
+    return test.model_copy(update={"tile": side}) if backend.can_tile and side >= _LEAST_TILE else None
+
+
+def _factor(size: Size, test: TestConfig) -> float:
+    return max(input_size(size, test)) / max(size)
+
+
+def _probes(pixels: np.ndarray, factor: float, side: int) -> Iterator[np.ndarray]:
+    """Yield a few parts of an image, resized by `factor` to at most `side` pixels."""
+    height, width = (min(length, math.ceil(side / factor)) for length in pixels.shape[:2])
+    for down, across in _PLACES:
+        top, left = round(down * (pixels.shape[0] - height)), round(across * (pixels.shape[1] - width))
+        yield resize(pixels[top : top + height, left : left + width], *scaled_shape(height, width, factor))
+
+
+def _confidence(backend: Backend, images: Iterator[np.ndarray], test: TestConfig) -> float:
+    """Measure from 0 to 1 how sure the model is of some images, however many objects they show.
+
+    It is the detections' mean score, weighted by itself, times the mean probability of each pixel's likeliest class.
+    """
+    lowered, scores, certainties = test.model_copy(update={"score_threshold": _PROBE_SCORE}), [], []
+    for image in images:
+        output, (rows, columns) = backend.forward([image], lowered), semantic_grid(image.shape)
+        logits = to_numpy(output.semantic[0, :, :rows, :columns])
+        scores.append(to_numpy(output.instances.scores[0]))
+        certainties.append((1 / np.exp(logits - logits.max(0)).sum(0)).mean())
+    found = np.concatenate(scores)
+    return float((found**2).sum() / (found.sum() + 1) * np.mean(certainties))  # the 1 discounts a lone detection
