@@ -18,8 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     check_settings(args.settings, args.cfg)
-    from upsnet.evaluation.request import Evaluation, Request
     from upsnet.distributed.job import join
+    from upsnet.evaluation.request import Evaluation, Request
     from upsnet.report.page import update_reports
     from upsnet.weights.onnx_file import is_exported
 
