@@ -145,7 +145,7 @@ CAPPED = {"test.score_threshold": 0.1, "test.max_instances": 1}
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
-        (ROOMY | {"test.trained_scale": 1.5}, "Set `test.scale=trained`"),
+        (ROOMY | {"test.trained_scale": 1.5, "test.find_scale": False}, "set `test.scale=trained`"),
         (ROOMY | {"test.trained_scale": 0.5}, None),
         (ROOMY | {"test.size": 32}, "set `test.scale` to 32 divided"),
         (ROOMY | {"test.scale": 0.2}, None),
