@@ -63,9 +63,9 @@ def test_the_peers_get_our_muon(shape):
     torch.manual_seed(0)
     theirs = copy.deepcopy(ours := torch.nn.Parameter(torch.randn(shape)))
     config = TrainConfig(optimizer="muon", weight_decay=0.05)
-    solver, muon = Optimizer({"w": ours}, {"w": ParameterGroup(hidden_matrix=True)}, config), harness.Muon([theirs])
+    optimizer, muon = Optimizer({"w": ours}, {"w": ParameterGroup(hidden_matrix=True)}, config), harness.Muon([theirs])
     for _ in range(3):
         theirs.grad = torch.randn(shape)
-        solver.update({"w": theirs.grad}, 0.1)
+        optimizer.update({"w": theirs.grad}, 0.1)
         muon.step(0.1, 0.05)
     torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)

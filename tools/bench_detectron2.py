@@ -94,7 +94,7 @@ def upsnet_side(case: dict[str, Any]) -> Side:
     model: Any = UPSNet(config.model, Categories(tuple(categories)))
     initialise(model, config)
     parameters = trainable(model.to(DEVICE))
-    solver = Optimizer(parameters, model.parameter_groups(), config.train)
+    optimizer = Optimizer(parameters, model.parameter_groups(), config.train)
     image = case["image"].permute(1, 2, 0).contiguous()
     batch = Batch.collate(
         [Sample(image, Target(case["ids"], case["classes"], case["boxes"], torch.zeros(0, 4), 0), "")]
@@ -109,7 +109,7 @@ def upsnet_side(case: dict[str, Any]) -> Side:
         seen["foreground" if model.training else "detections"] = len(inputs[1][0].boxes)
 
     def update() -> None:
-        solver.update({name: parameter.grad for name, parameter in parameters.items()}, RATE)  # type: ignore[misc]
+        optimizer.update({name: parameter.grad for name, parameter in parameters.items()}, RATE)  # type: ignore[misc]
         model.zero_grad()
 
     @torch.no_grad()

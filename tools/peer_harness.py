@@ -113,7 +113,7 @@ def _resized(image: Image.Image, side: float, resampling: Image.Resampling = Ima
 
 
 class Muon:
-    """Muon as upsnet's solver has it. Torch's own takes no kernels, and its bfloat16 is slow on a CPU."""
+    """Muon as upsnet's optimizer has it. Torch's own takes no kernels, and its bfloat16 is slow on a CPU."""
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self._momenta = {parameter: torch.zeros_like(parameter) for parameter in parameters}

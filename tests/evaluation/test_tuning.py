@@ -6,7 +6,7 @@ import pytest
 import upsnet
 from tests.evaluation.helpers import RELEASE, category, on_ranks, segments, validation, write_split
 from upsnet.config import TestConfig
-from upsnet.config.tuning import TuneConfig
+from upsnet.config.inference import TuneConfig
 from upsnet.data.scenes import write_scenes
 from upsnet.evaluation import tuning
 from upsnet.evaluation.panoptic_quality import PQStat, pq_stat

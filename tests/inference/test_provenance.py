@@ -7,7 +7,7 @@ import torch
 
 from tests.model.examples import TINY, lively_model, noise
 from upsnet.config import TestConfig, load_config
-from upsnet.config.changes import ADJUSTABLE_MODEL_KEYS, settings
+from upsnet.config.root import ADJUSTABLE_MODEL_KEYS, settings
 from upsnet.inference.provenance import inference_settings
 from upsnet.structures.batch import Images
 

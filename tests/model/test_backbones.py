@@ -18,9 +18,9 @@ from upsnet.errors import InputError
 from upsnet.model import Backbone, register_backbone
 from upsnet.model.backbones import base as backbone
 from upsnet.structures.batch import Images
+from upsnet.weights.adapting import adapted
 from upsnet.weights.initial import initialise
 from upsnet.weights.model_file import read_model, save_model
-from upsnet.weights.stem import adapted
 
 EXAMPLE = Path(__file__).parents[2] / "examples/convnext_backbone.py"
 SCENES = Path(__file__).parents[1] / "release/0.1.0/scenes"

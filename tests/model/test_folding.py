@@ -32,8 +32,8 @@ def assert_up_to_date(conv):
 
 
 def solve(conv, optimizer):
-    solver = Optimizer({"weight": conv.weight}, {"weight": ParameterGroup()}, TrainConfig(optimizer=optimizer))
-    solver.update({"weight": torch.ones_like(conv.weight)}, lr=0.1)
+    ours = Optimizer({"weight": conv.weight}, {"weight": ParameterGroup()}, TrainConfig(optimizer=optimizer))
+    ours.update({"weight": torch.ones_like(conv.weight)}, lr=0.1)
 
 
 CHANGES = {

@@ -10,7 +10,7 @@ from upsnet.model.precision import with_tf32
 from upsnet.nms import backends, choice
 from upsnet.nms.choice import CHOICES, DTYPES, SETTING, Choice
 from upsnet.operators import panoptic_argmax  # noqa: F401  (adds the choices)
-from upsnet.storage.cache import cache_folder
+from upsnet.storage import cache_folder
 
 ROI_ALIGN, REAL_SECONDS = CHOICES["roi_align"], Choice.seconds
 # Each kernel, and a slight error in one of the tensors that it fills.

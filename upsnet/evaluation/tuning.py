@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from upsnet.config import TestConfig
-from upsnet.config.tuning import TuneConfig
+from upsnet.config.inference import TuneConfig
 from upsnet.data.labels import Labelled
 from upsnet.data.split import Split
 from upsnet.evaluation.metrics import is_made_up

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from upsnet.config import Config, Overrides, override
-from upsnet.config.changes import check_changes, settings
+from upsnet.config.inference import TUNABLE
 from upsnet.config.loading import updated
-from upsnet.config.tuning import TUNABLE
+from upsnet.config.root import check_changes, settings
 from upsnet.inference.backends import Device
 from upsnet.inference.backends.onnx_runtime import OnnxBackend
 from upsnet.inference.predictor import Predictor

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from upsnet.config import Config
-from upsnet.config.changes import settings
+from upsnet.config.root import settings
 
 _INFERENCE_KEYS = ("test.", "model.rpn.test_proposals", "model.rpn.nms_threshold", "model.box_head.passes")
 

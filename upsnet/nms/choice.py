@@ -23,8 +23,8 @@ from torch import Tensor
 
 from upsnet.errors import InputError
 from upsnet.nms import backends
+from upsnet.storage import cache_folder
 from upsnet.storage.atomic import write_text
-from upsnet.storage.cache import cache_folder
 from upsnet.storage.integrity import file_checksum, parse_record, with_checksum
 
 _REPEATS = 5

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from upsnet.config.changes import settings
+from upsnet.config.root import settings
 from upsnet.errors import InputError
 from upsnet.evaluation.analysis import Interval, image_sums, paired_intervals
 from upsnet.evaluation.metrics import class_rows, group_rows, headline_key

@@ -18,8 +18,8 @@ from pydantic import TypeAdapter
 
 from upsnet import __version__
 from upsnet.config import Config, Overrides
-from upsnet.config.changes import settings
 from upsnet.config.loading import command_line, config_from_tree
+from upsnet.config.root import settings
 from upsnet.errors import InputError
 from upsnet.storage.integrity import ChecksumError, parse_record, with_checksum
 from upsnet.storage.migrations import check_version, current_version, migrate
