@@ -44,7 +44,7 @@ class TestConfig(Section):
     class_thresholds: dict[str, Fraction] = Field(default={})
     """Score thresholds of single thing classes, as `{name: threshold}`. The others keep `test.score_threshold`."""
     max_instances: Count = 100
-    """Most instances in one image, or in one tile, unless `test.raise_caps` finds that it needs more. Accepts `auto`."""
+    """Most instances in one image or tile, unless `test.raise_caps` finds that it needs more. Accepts `auto`."""
     raise_caps: bool = True
     """Run a crowded image again with room for more objects, until all are found. Setting `test.max_instances` or
     `model.rpn.test_proposals` to a number turns it off."""
