@@ -9,6 +9,7 @@ data:
   object_crops: auto
   crops_per_image: auto
   min_visible: 0.25
+  flip: auto
   vertical_flip: auto
   quarter_turns: auto
   rotation: auto

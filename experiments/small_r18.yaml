@@ -3,6 +3,7 @@ format_version: 2
 data:
   sizes: auto
   crop: [320, 320]
+  flip: auto
   repeat_threshold: 0.8
   workers: 0
 model:

@@ -19,7 +19,7 @@ from upsnet.storage.migrations import current_version
 # Keys that accept `auto`. The loader lists them in `Config.auto`, so that the fields keep their plain types.
 FITTED_KEYS = (
     *("data.sizes", "data.max_size", "data.scale", "data.crop", "data.object_crops", "data.crops_per_image"),
-    *("data.vertical_flip", "data.quarter_turns", "data.rotation"),
+    *("data.flip", "data.vertical_flip", "data.quarter_turns", "data.rotation"),
     "model.backbone.token_stride",
     "model.learn_unlabelled",
     "model.pixel_ranges",

@@ -16,6 +16,7 @@ from upsnet.config.loading import updated
 from upsnet.data.autoconfig import framing
 from upsnet.data.autoconfig.object_layout import ObjectLayout, best_anchor_sizes, resize_factors
 from upsnet.data.autoconfig.orientation import has_no_up
+from upsnet.data.autoconfig.symmetry import Symmetry
 from upsnet.data.records import spread
 from upsnet.data.split import Split
 from upsnet.io.channels import UnreadableImage, is_ordinary, range_in_use
@@ -133,6 +134,8 @@ def _fit_to_objects(config: Config, train: Split) -> Config:
     """Fit the keys that follow from the objects' sizes and numbers, and from the way that the images face."""
     objects = ObjectLayout(train)
     no_up = cache(lambda: has_no_up(train, objects))
+    symmetry = Symmetry(train)
+    may_turn = cache(lambda flip: no_up() and _is_harmless(symmetry.turned_pair(flip), "turned"))
     # Recipes that leave the scale to `data.sizes` have bounded images, and count their objects in whole images.
     any_size = "data.scale" in config.auto or config.data.scale is not None
     rules: Rules = {
@@ -142,9 +145,10 @@ def _fit_to_objects(config: Config, train: Split) -> Config:
         "data.crop": lambda c: framing.fitted_crop(objects, c.data),
         "data.object_crops": lambda c: framing.fitted_object_crops(objects, c.data),
         "data.crops_per_image": lambda c: framing.fitted_crops_per_image(objects, c.data),
-        "data.vertical_flip": lambda c: c.data.flip and no_up(),
-        "data.quarter_turns": lambda _: no_up(),
-        "data.rotation": lambda _: 45 * no_up(),
+        "data.flip": lambda _: _is_harmless(symmetry.mirrored_pair(), "mirrored"),
+        "data.vertical_flip": lambda c: c.data.flip and may_turn(c.data.flip),
+        "data.quarter_turns": lambda c: may_turn(c.data.flip),
+        "data.rotation": lambda c: 45 * may_turn(c.data.flip),
         "test.size": lambda c: round(np.median(c.data.sizes)),
         "test.max_size": lambda c: framing.fitted_max_size(objects, c.test.size),
         "test.scale": lambda c: "trained" if c.data.scale else None,
@@ -161,6 +165,13 @@ def _fit_to_objects(config: Config, train: Split) -> Config:
     busy = objects.busy(fitted.data)
     log.info("Fitted to %d objects, about %d in a busy image: %s", objects.counts.sum(), busy, words.replace('"', ""))
     return fitted
+
+
+def _is_harmless(exchanged: tuple[str, str] | None, how: str) -> bool:
+    """Return whether a flip or turn exchanges no classes. If it does, log them."""
+    if exchanged:
+        log.info("A %s `%s` looks like a `%s`, so training images are not %s.", how, *exchanged, how)
+    return exchanged is None
 
 
 def _token_stride(config: Config, train: Split) -> int:
