@@ -24,7 +24,7 @@ from upsnet.errors import InputError, with_remedy
 from upsnet.evaluation.ranks import Alone, Skipped, map_images
 from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
-from upsnet.io.channels import UnreadableImage, for_model, for_training, is_out_of_range, to_rgb
+from upsnet.io.channels import UnreadableImage, for_model, to_rgb
 from upsnet.io.images import as_pixels, read_header, read_image, read_pixels
 from upsnet.io.resizing import resize_image
 from upsnet.model.upsnet.network import UPSNet
@@ -293,10 +293,24 @@ def test_gaps_and_hot_pixels_leave_the_input_bounded(tmp_path, caplog):
     assert caplog.text.count("has values far from those that the model was trained on, 100 to 250") == 1
 
 
-def test_8_bits_are_out_of_range_for_a_model_of_16():
-    grey = as_pixels(bands(1, np.uint8))
-    assert is_out_of_range(grey, [(115, 2555)])
-    assert not is_out_of_range(grey, [(90, 255)]) and not is_out_of_range(bands(1), [(115, 2555)])
+@pytest.mark.parametrize(
+    ("trained", "fit", "unfit", "reason"),
+    [
+        (
+            bands(3, np.uint8),
+            np.dstack([bands(3, np.uint8), np.full(SIZE, 255, np.uint8)]),
+            bands(4, np.uint8),
+            "fourth",
+        ),
+        (bands(3), bands(1), bands(3, np.uint8), "has 8 bits"),
+    ],
+)
+def test_prediction_converts_an_image_only_where_nothing_is_lost(tmp_path, trained, fit, unfit, reason):
+    config, split = fitted(tmp_path, [trained])
+    predictor = Predictor(TorchBackend(UPSNet(config.model, split.categories).eval()), config.test)
+    assert predictor(fit).ids.shape == SIZE
+    with pytest.raises(InputError, match=reason):
+        predictor(unfit)
 
 
 @pytest.mark.parametrize("mixed", [False, True])
@@ -307,18 +321,6 @@ def test_ordinary_images_are_not_scaled(tmp_path, caplog, mixed):
     assert ("store all images alike" in caplog.text) == mixed
     samples = TrainingSamples(split, config.data, 0, config.model)
     assert {samples.draw(number)[0].image.dtype for number in range(3)} == {torch.uint8}
-
-
-@pytest.mark.parametrize("is_alpha", [False, True])
-def test_an_rgb_model_warns_of_a_fourth_band_unless_it_is_alpha(tmp_path, caplog, capsys, is_alpha):
-    pixels = bands(4, np.uint8)
-    pixels[..., 3] |= np.uint8(255 * is_alpha)
-    config, split = fitted(root := tmp_path / "data", [pixels, pixels], "model.pixel_ranges=null")
-    samples = TrainingSamples(split, config.data, 0, config.model)
-    assert {samples.draw(number)[0].image.shape[2] for number in range(4)} == {3}
-    assert caplog.text.count(".tif has a fourth band") == (not is_alpha)
-    assert check_data([root], ["model.pixel_ranges=null"], True, tmp_path / "sheet.png") == 0
-    assert json.loads(capsys.readouterr().out)["problem_counts"].get("unused_band", 0) == 2 * (not is_alpha)
 
 
 def test_an_image_with_other_channels_than_the_rest_is_named(tmp_path):
@@ -343,6 +345,7 @@ def test_a_model_without_ranges_stretches_each_image_on_its_own():
         (bands(1) + 200, bands(1, np.uint8), "has 8 bits"),
         (bands(3, np.float32) / 3000, bands(3, np.uint8), "has 8 bits"),
         (bands(5), bands(5, np.uint8), "has 8 bits"),
+        (bands(3, np.uint8), bands(4, np.uint8), "has a fourth band"),
         (bands(5), bands(6), "has 6 channel(s)"),
         (bands(3, np.uint8), bands(6), "has 6 channel(s)"),
     ],
@@ -370,8 +373,8 @@ def test_8_bit_images_fit_the_ranges_that_were_measured_on_them(tmp_path):
     pixels[..., 4] = 255
     ranges = fitted(tmp_path, [pixels])[0].model.pixel_ranges
     for image in (pixels, pixels * 0):
-        assert np.array_equal(for_training(image, ranges), image)
-    assert for_training(bands(3, np.uint8), [(0, 256)] * 3).shape == (*SIZE, 3)
+        assert np.array_equal(for_model(image, ranges), image)
+    assert for_model(bands(3, np.uint8), [(0, 256)] * 3).shape == (*SIZE, 3)
 
 
 def test_the_check_follows_the_ranges_that_are_set(tmp_path):

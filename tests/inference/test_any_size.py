@@ -164,11 +164,6 @@ def test_one_warning_names_the_setting(load, large, caplog, overrides, said):
     assert [said in message for message in caplog.messages] == [True] * (said is not None)
 
 
-def test_a_band_that_the_model_leaves_out_gets_one_warning(load, photo, caplog):
-    load(ROOMY)([np.dstack([photo, photo[..., 0]])] * 2)
-    assert ["fourth band" in message for message in caplog.messages] == [True]
-
-
 def test_threads_may_share_a_predictor(load, photo):
     predictor, calls = load(TILES), [(np.roll(photo, 7 * n, 1), n / 10) for n in range(6)]
 

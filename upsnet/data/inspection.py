@@ -22,7 +22,7 @@ from upsnet.data.records import UNREADABLE, Annotation, Entry, Problem, Problems
 from upsnet.data.selection import is_empty
 from upsnet.data.split import Split, read_entry
 from upsnet.errors import InputError
-from upsnet.io.channels import DROPPED_BAND, Ranges, UnreadableImage, drops_a_band, for_training
+from upsnet.io.channels import Ranges, UnreadableImage, for_model
 from upsnet.structures.categories import VOID, Categories
 from upsnet.structures.regions import Regions
 
@@ -108,7 +108,7 @@ class Inspection:
         if isinstance(ranges, str):
             ranges = measure_pixel_ranges(self.train)[0] if self.train else None
         # With no training split, nothing tells which images a model would take.
-        check_pixels = partial(_pixel_problems, ranges) if self.train else None
+        check_pixels = (lambda pixels, name: for_model(pixels, ranges, name)) if self.train else None
         for name, index in self.indexes.items():
             counts = self.counts[name] = SplitCounts(index.layout, empty_images=int(is_empty(index).sum()))
             reading, names = self._reading(index)
@@ -227,30 +227,24 @@ def _is_in_pieces(mask: np.ndarray) -> bool:
     return cv2.connectedComponents(grown.view(np.uint8))[0] > 2
 
 
-def _pixel_problems(ranges: Ranges | None, entry: Entry, pixels: np.ndarray) -> list[Problem]:
-    """List what a model with these ranges would lose of an image. Raises `UnreadableImage` if it cannot take it."""
-    for_training(pixels, ranges, entry.path)
-    if drops_a_band(pixels, ranges):
-        return [Problem("unused_band", entry.file_name, entry.id, DROPPED_BAND % entry.path)]
-    return []
-
-
 def _inspect(
     index: Index,
     reading: Interpretation,
-    check_pixels: Callable[[Entry, np.ndarray], list[Problem]] | None,
+    check_pixels: Callable[[np.ndarray, str], object] | None,
     entry: Entry,
 ) -> tuple[ImageContent, list[Annotation], list[Problem]]:
     """Return an image's content, its annotations that painting leaves visible, and problems that indexing missed."""
     pixels = read_entry(entry)
-    of_pixels, problems = check_pixels(entry, pixels) if check_pixels else [], Problems()
+    if check_pixels:
+        check_pixels(pixels, entry.path)
+    problems = Problems()
     content = ImageContent.of(entry, pixels, reading.segments(entry), reading.num_stuff)
     if entry.label_path and not entry.compared:
         entry.annotations, problems.listed = compare_with_pixels(entry)
-        return content, entry.annotations, of_pixels + problems.listed
+        return content, entry.annotations, problems.listed
     seen = set(reading.regions(entry)[1])
     for i, annotation in enumerate(entry.annotations):
         if i not in seen and annotation.shape and annotation.role == Role.MASK and reading.class_of(annotation) >= 0:
             text = hidden_text(entry, annotation, index.categories[annotation.category].name)
             problems.add("hidden_object", index.labels, entry.id, text)
-    return content, [a for i, a in enumerate(entry.annotations) if i in seen], of_pixels + problems.listed
+    return content, [a for i, a in enumerate(entry.annotations) if i in seen], problems.listed

@@ -86,7 +86,6 @@ def _run_model(
     thresholds: list[float | None] = []
     others: Iterable[Segmentation] = ()
     if predictor.backend.is_exported:  # the file's whole graph is scored, as other programs will run it
-        predictor.check_scorable(truth.image)
         whole = predictor.predict(truth.image, to_score=True)
         found = Segmentation(whole.ids, whole.classes, whole.scores)
     else:

@@ -19,7 +19,7 @@ from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.inputs import find_inputs
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor, as_prediction
-from upsnet.io.channels import UnreadableImage, for_model, for_training
+from upsnet.io.channels import UnreadableImage, for_model
 from upsnet.io.images import read_pixels
 from upsnet.structures.arrays import to_numpy
 from upsnet.weights.model_file import StoredModel
@@ -159,7 +159,7 @@ def trial_images(stored: StoredModel, paths: Sequence[Path], output: Path) -> li
     side = test.size if test.resize_factor is None else min(test.tile or test.size, test.size) / test.resize_factor
     most = None if test.resize_factor is None else max(1, round(2 * side))  # to run whole in modest memory
     for name, pixels in _given_images(paths, output) if paths else _validation_images(stored):
-        for_training(pixels, model.pixel_ranges, name)  # refuses an image that the model cannot take
+        for_model(pixels, model.pixel_ranges, name)  # refuses an image that the model cannot take
         images.append(NamedImage(name, pixels[:most, :most].copy()))
     return [*images, *_generated_images(model, side)]
 

@@ -18,7 +18,7 @@ from upsnet.inference.tiling.blending import Blend
 from upsnet.inference.tiling.grid import Tiling
 from upsnet.inference.views import input_size, merge_views, scaled_view_sizes, tile_side, view_sizes
 from upsnet.inference.warnings import InputWarnings
-from upsnet.io.channels import for_model, for_training, to_rgb
+from upsnet.io.channels import for_model, to_rgb
 from upsnet.io.images import ImageSource, as_pixels
 from upsnet.io.resizing import resize
 from upsnet.structures.arrays import Size, spans
@@ -99,7 +99,6 @@ class Predictor:
 
     def forward(self, pixels: np.ndarray, min_score: float = 1, for_ap: bool = False) -> ModelOutput:
         """Return the heads' outputs for an image to score. They can be fused at any threshold down to `min_score`."""
-        self.check_scorable(pixels)
         inputs = [self._input(pixels, _UNNAMED)]
         test = self._at_best_scale(inputs[0], _UNNAMED, self._for_scoring())
         while True:
@@ -122,7 +121,6 @@ class Predictor:
         Returns probabilities [N, 1 + things], background first, and logits [classes, h, w] that span the whole image.
         In tiles, a box is judged by its part in the tile that its centre belongs to.
         """
-        self.check_scorable(pixels)
         height, width = self.input_size(_size(pixels))
         tiling = self._tiling(pixels, self.test) or Tiling.over((height, width), max(height, width), overlap=0)
         boxes = (np.reshape(boxes, (-1, 4)) * np.tile([width / pixels.shape[1], height / pixels.shape[0]], 2)).astype(
@@ -136,10 +134,6 @@ class Predictor:
             probabilities[own], logits = self.backend.classify(tile.copy(), boxes[own] - corners[number], self.test)
             blend.add(logits[: len(self.categories)])
         return probabilities, blend.logits
-
-    def check_scorable(self, pixels: np.ndarray) -> None:
-        """Refuse an image that training would refuse, so that it cannot lower a score."""
-        for_training(pixels, self.backend.config.pixel_ranges)
 
     def _predict(self, arrays: list[np.ndarray], names: list[object], test: TestConfig) -> list[Prediction]:
         """Predict one of `_batches`."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from upsnet.config import ModelConfig, TestConfig
 from upsnet.inference.fitting import PROPOSALS_AN_OBJECT
-from upsnet.io.channels import DROPPED_BAND, drops_a_band, is_out_of_range
+from upsnet.io.channels import is_out_of_range
 from upsnet.structures.arrays import Size
 
 log = logging.getLogger(__name__)
@@ -25,10 +25,8 @@ class InputWarnings:
         self._given: dict[str, object] = {}
 
     def check_values(self, pixels: np.ndarray, name: object) -> None:
-        """Warn if [H, W, C] pixels have a band that the model leaves out, or another range than in training."""
+        """Warn if [H, W, C] pixels have another range than those in training."""
         ranges = self._model.pixel_ranges
-        if "band" not in self._given and drops_a_band(pixels, ranges):
-            self._warn("band", DROPPED_BAND % (name,))
         if ranges and "range" not in self._given and is_out_of_range(pixels, ranges):
             listed = ", ".join(f"{low:g} to {high:g}" for low, high in ranges)
             self._warn(

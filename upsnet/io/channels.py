@@ -11,10 +11,6 @@ import numpy as np
 from upsnet.errors import InputError
 
 Ranges = Sequence[tuple[float, float]]  # `model.pixel_ranges`
-DROPPED_BAND = (  # takes the image's name
-    "%s has a fourth band that does not look like transparency. The model takes RGB (`model.pixel_ranges` is null), so "
-    "that band is not used. A model uses all bands if all its training images have them, and that key is `auto`."
-)
 _PERCENTILES = (0.05, 99.95)  # of a range in use; a few hot pixels must not set it
 
 
@@ -52,11 +48,34 @@ def to_rgb(pixels: np.ndarray) -> np.ndarray:
 
 
 def for_model(pixels: np.ndarray, ranges: Ranges | None, name: object = "the image") -> np.ndarray:
-    """The pixels as a model with these ranges takes them: 8-bit RGB if it has none, and else float32, not scaled."""
+    """Return the pixels as a model with these ranges takes them: 8-bit RGB if it has none, and else unscaled float32.
+
+    Raises `UnreadableImage` if that would lose a band, or if the ranges would make 8 bits all black or all white.
+    """
+    taken = _with_channels(pixels, ranges, name)
+    if ranges is None or pixels.dtype != np.uint8:
+        return taken
+    low, high = np.array(ranges).T
+    is_deeper = low.max() > 255 or high.max() > 2 * 255  # the range of a constant channel ends at twice its value
+    if is_deeper or (is_ordinary(pixels) and _is_mostly_cut_off(_fractions(pixels, ranges))):
+        raise UnreadableImage(
+            f"{name} has 8 bits, and the model takes values from {low.min():g} to {high.max():g} "
+            "(`model.pixel_ranges`). Give images of that depth, or train on 8 bits with `model.pixel_ranges=null`."
+        )
+    return taken
+
+
+def _with_channels(pixels: np.ndarray, ranges: Ranges | None, name: object = "the image") -> np.ndarray:
+    """Give the pixels a model's channels where that loses nothing: grey is repeated, and transparency is dropped."""
     channels = pixels.shape[2]
     if ranges is None:
-        if channels in (1, 3, 4):
+        if channels in (1, 3) or (channels == 4 and is_alpha(pixels[..., 3])):
             return to_rgb(pixels)
+        if channels == 4:
+            raise UnreadableImage(
+                f"{name} has a fourth band that is not transparency, and the model takes RGB. Give it the three bands "
+                "that it should see, or train on images that all have four, with `model.pixel_ranges=auto`."
+            )
     elif channels == len(ranges):
         return pixels.astype(np.float32, copy=False)
     elif channels == 1 and len(ranges) == 3:
@@ -72,26 +91,6 @@ def for_model(pixels: np.ndarray, ranges: Ranges | None, name: object = "the ima
     )
 
 
-def drops_a_band(pixels: np.ndarray, ranges: Ranges | None) -> bool:
-    """Whether `for_model` leaves out a channel that holds more than transparency. `DROPPED_BAND` is the warning."""
-    return ranges is None and pixels.shape[2] == 4 and not is_alpha(pixels[..., 3])
-
-
-def for_training(pixels: np.ndarray, ranges: Ranges | None, name: object = "the image") -> np.ndarray:
-    """`for_model`, for an image to learn or to score. It refuses 8 bits that the ranges would make black or white."""
-    taken = for_model(pixels, ranges, name)
-    if ranges is None or pixels.dtype != np.uint8:
-        return taken
-    low, high = np.array(ranges).T
-    is_deeper = low.max() > 255 or high.max() > 2 * 255  # the range of a constant channel ends at twice its value
-    if is_deeper or (is_ordinary(pixels) and _is_mostly_cut_off(_fractions(pixels, ranges))):
-        raise UnreadableImage(
-            f"{name} has 8 bits, and the model takes values from {low.min():g} to {high.max():g} "
-            "(`model.pixel_ranges`). Store all images at the same depth, or train with `model.pixel_ranges=null`."
-        )
-    return taken
-
-
 def range_in_use(values: np.ndarray) -> tuple[float, float]:
     """Return the ends of the finite values, but for outliers. They are equal only if all values are."""
     finite = values[np.isfinite(values)]
@@ -102,16 +101,14 @@ def range_in_use(values: np.ndarray) -> tuple[float, float]:
 
 
 def is_out_of_range(pixels: np.ndarray, ranges: Ranges) -> bool:
-    """Whether an image is plainly on another scale than the ranges, such as 8 bits for a model of 16."""
-    if pixels.dtype == np.uint8 and np.max(ranges) > 255:
-        return True
+    """Return whether an image seems to be in other units than the ranges. A blank frame can seem so too."""
     fractions = _fractions(pixels, ranges)
     return bool(fractions.size and (_is_mostly_cut_off(fractions) or fractions.max() < 0.01))
 
 
 def _fractions(pixels: np.ndarray, ranges: Ranges) -> np.ndarray:
     """Return a spread of the finite values, where 0 and 1 are the ends of their channel's range."""
-    (low, high), pixels = np.array(ranges).T, for_model(pixels, ranges)
+    (low, high), pixels = np.array(ranges).T, _with_channels(pixels, ranges)
     sample = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
     return ((sample - low) / (high - low))[np.isfinite(sample)]
 

@@ -1,6 +1,5 @@
 """Decoded training images, ready to be cropped, and a bounded cache of them."""
 
-import logging
 from collections import OrderedDict
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +10,9 @@ import numpy as np
 from upsnet.config import DataConfig
 from upsnet.data.labels import Labelled
 from upsnet.data.split import Split
-from upsnet.io.channels import DROPPED_BAND, Ranges, drops_a_band, for_training
+from upsnet.io.channels import Ranges, for_model
 from upsnet.io.resizing import AVERAGED_FROM, resize, resize_ids, resized_shape, scaled_shape
 from upsnet.structures.regions import Regions
-
-log = logging.getLogger(__name__)
 
 
 class Objects(NamedTuple):
@@ -60,7 +57,7 @@ class DecodedImages:
     def __init__(self, split: Split, config: DataConfig, ranges: Ranges | None, at_least: int) -> None:
         self._split, self._config, self._ranges, self._at_least = split, config, ranges, at_least
         self._kept: OrderedDict[int, Decoded] = OrderedDict()
-        self.num_bytes, self._has_warned = 0, False
+        self.num_bytes = 0
 
     def __getitem__(self, i: int) -> Decoded:
         if i not in self._kept:
@@ -74,10 +71,7 @@ class DecodedImages:
 
     def _decode(self, i: int) -> Decoded:
         labelled, path, config = self._split.read(i, mark_ignored=True), self._split.info(i).path, self._config
-        image, ids = for_training(labelled.image, self._ranges, path), labelled.ids
-        if not self._has_warned and drops_a_band(labelled.image, self._ranges):
-            self._has_warned = True
-            log.warning(DROPPED_BAND, path)
+        image, ids = for_model(labelled.image, self._ranges, path), labelled.ids
         shape = ids.shape[0], ids.shape[1]
         largest = training_shape(shape, config, max(config.sizes), config.scale_jitter)
         if AVERAGED_FROM * largest[0] < shape[0]:  # no sample needs more detail
