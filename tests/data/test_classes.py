@@ -75,11 +75,12 @@ def test_classes_that_the_model_lacks_are_ignored_or_refused(tmp_path, caplog):
 @pytest.mark.parametrize("isthing", [None, 0])
 @pytest.mark.parametrize("make", [instances, panoptic])
 def test_without_meaningful_flags_all_are_things_and_the_log_says_so(tmp_path, caplog, make, isthing):
+    caplog.set_level("WARNING", "upsnet")
     write(tmp_path, flagged(make(), isthing))
     split = open_train(tmp_path)
     assert [c.name for c in split.categories if c.isthing] == ["road", "car", "dog"]
     assert picture(split) == [("background", 4 * WIDTH), *PICTURE]
-    (message,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    (message,) = caplog.messages
     assert "`data.stuff" in message and "`data.background" in message
 
     caplog.clear()

@@ -58,8 +58,8 @@ def find_class_names(tree: Tree, sources: Sequence[Source], used: Collection[int
             found if found or not folder.startswith(os.path.join(root, "")) else nearest(os.path.dirname(folder), root)
         )
 
-    folders = {(os.path.dirname(labels[0]), str(s.root)): None for s in sources for labels in tree.labelled(s)}
-    groups = [nearest(os.path.normpath(folder), root) for folder, root in folders]
+    folders = {(labels[0].rpartition("/")[0], s.root): None for s in sources for labels in tree.labelled(s)}
+    groups = [nearest(os.path.normpath(folder), str(root)) for folder, root in folders]
     firsts = dict(next(iter(group.items())) for group in groups if group)
     given = numbered(tree.settings.class_names or ())
     if not firsts:

@@ -33,9 +33,11 @@ from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage
 
 _EXAMPLES = 3  # label files that are tried, of each folder and suffix
 _PARTNERS = 5  # images that each example is aligned with
-_NEIGHBOURS = 1000  # a guess is tried on this many files before and after each of its two examples
+_NEIGHBOURS = 300  # a guess is tried on this many files before and after each of its two examples
+_SEARCHED = 1000  # images that are ranked, of those that have a common word in their paths
 _MAX_FAILURES, _MAX_LOOKS = 40, 300  # of groups of labels that fit no image, and of files decoded in vain
 _SEPARATORS = "_-. "
+_NO_DIGITS = str.maketrans("0123456789", "/" * 10)
 
 
 class Link(NamedTuple):
@@ -109,9 +111,6 @@ def find_links(
     return search.links
 
 
-_NO_DIGITS = str.maketrans("0123456789", "/" * 10)
-
-
 class _Search:
     def __init__(self, labels: list[str], images: list[str], is_label_of: Callable[[str, str], bool]) -> None:
         self.labels, self.images, self.is_label_of = labels, images, is_label_of
@@ -148,6 +147,8 @@ class _Search:
         """Return the best link for one label file. Other images that fit as well are its rivals."""
         found, labels = [], _around(self.labels, label)
         for image in islice(self._partners(label), _PARTNERS):
+            if found and names_labels(words(image)) and not names_labels(words(found[0].files.images)):
+                break  # a damaged label can look like a photo
             images = [path for path in _around(self.images, image) if path not in self.paired_labels]
             links = [
                 Link(files, pair(Pattern(files.images), Pattern(files.labels), images, labels))
@@ -243,7 +244,7 @@ def _around(paths: list[str], path: str) -> list[str]:
 def _nearest(positions: list[int], near: int) -> Sequence[int]:
     """Return some of the sorted positions: all if they are few, or else the first ones and those around `near`."""
     at = bisect_left(positions, near)
-    return positions[:_NEIGHBOURS] + positions[max(at - _NEIGHBOURS // 2, 0) : at + _NEIGHBOURS // 2]
+    return positions[:_SEARCHED] + positions[max(at - _SEARCHED // 2, 0) : at + _SEARCHED // 2]
 
 
 def _stem(path: str) -> str:

@@ -72,6 +72,9 @@ class Tree:
         self.is_restricted = bool(labels or images)
         self._label_top, self._image_top = (self.prefix(top or root) for top in (labels, images))
         self._pairs = cache(self._pair)
+        self._sorted = cache(
+            lambda suffixes: sorted(path for each in suffixes for path in self._by_suffix.get(each, ()))
+        )
         for top in (labels, images) if labels and images else (root,):
             for folder, names in walk(top, depth=DEPTH):
                 if names == [PREDICTIONS_MARK] and folder != str(top):
@@ -99,7 +102,8 @@ class Tree:
         return by_suffix
 
     def with_suffix(self, suffixes: Collection[str]) -> list[str]:
-        return sorted(path for suffix in suffixes for path in self._by_suffix.get(suffix, ()))
+        """Return the files that have one of these suffixes, sorted."""
+        return self._sorted(frozenset(suffixes))
 
     def free_labels(self, suffixes: Collection[str]) -> list[str]:
         """Return the files with these suffixes that may be labels, and that no format has taken."""
