@@ -1,5 +1,7 @@
 """Describing a folder: every file and value is accounted for, and what is ambiguous is asked."""
 
+import hashlib
+import itertools
 import json
 import random
 import shutil
@@ -205,7 +207,62 @@ def test_a_mask_for_each_class(tmp_path, labels):
     assert open_train(described(tmp_path, tmp_path / "d.yaml")).identity == open_train(tmp_path).identity
 
 
+@pytest.mark.parametrize(
+    ("image", "label"),
+    [
+        ("images/A{n:02}.tif", "worms/A{n:02}_0{k}_ground_truth.png"),
+        ("images/{n}_test.tif", "1st_manual/{n}_manual{k}.png"),
+        ("{hash}/images/{hash}.png", "{hash}/masks/{own}.png"),
+        ("images/{n}.jpg", "masks/{n}_{k}.png"),
+        ("images/{n}.jpg", "masks/{k}_{n}.png"),
+        ("0{half}/t{n:03}.tif", "0{half}_GT/SEG/man_seg{n:03}_{k}.tif"),
+    ],
+)
+def test_numbers_that_agree_by_chance_pair_nothing(tmp_path, image, label):
+    for n, k in itertools.product(range(12), range(1, 4)):
+        hashes = {key: hashlib.sha256(str(seed).encode()).hexdigest() for key, seed in [("hash", n), ("own", (n, k))]}
+        save_image(tmp_path / image.format(n=n, half=n % 2, **hashes))
+        mask = np.roll(painted(255 * np.eye(3)[k - 1]), n % 3, axis=1)
+        save_image(tmp_path / label.format(n=n, k=k, half=n % 2, **hashes), mask)
+    splits = open_training(DataConfig(root=tmp_path))
+    assert [picture(split, i) for split in splits for i in range(len(split))] == [NAMELESS] * 12
+
+
+def test_splits_may_be_told_by_the_names_of_files(tmp_path):
+    write_label_images(tmp_path, ["train_a", "train_b", "val_a"])
+    assert stems(tmp_path) == ["train_atrain_b", "val_a"]
+
+
+def test_a_list_whose_names_fit_nothing_and_a_split_without_label_files_are_asked_about(tmp_path):
+    write_label_images(tmp_path / "list", "abc")
+    save_text(tmp_path / "list/val.txt", "x\ny")
+    asks(tmp_path / "list", "val.txt seems to list the validation images")
+    samples.write_yolo(tmp_path / "yolo", config="train: images/train\nval: images/val")
+    save_image(tmp_path / "yolo/images/val/x.jpg")
+    asks(tmp_path / "yolo", "`val` has no label files")
+
+
+def test_masks_of_both_polarities_are_asked_about(tmp_path):
+    write_label_images(tmp_path, "ab", BINARY)
+    write_label_images(tmp_path, "cd", ~BINARY)
+    asks(tmp_path, "c.png looks inverted")
+
+
+@pytest.mark.parametrize("values", [[255] * 3, [128, 128, 255]])
+def test_a_voc_folder_of_grey_levels(tmp_path, values):
+    write_pairs(tmp_path, "JPEGImages/{}.jpg", "SegmentationClass/{}.png", values=painted(values))
+    assert sum(area for name, area in picture(open_train(tmp_path)) if name != "background") == 248
+
+
+def test_object_255_is_an_object_in_an_image_that_has_so_many(tmp_path, monkeypatch):
+    monkeypatch.setattr("upsnet.data.discovery.values.JUDGED_IMAGES", (1, 1))
+    write_label_images(tmp_path, "a")
+    write_label_images(tmp_path, "b", np.arange(768, dtype=np.uint16).reshape(24, 32) // 2)
+    assert len(picture(open_train(tmp_path), 1)) == 384
+
+
 LISTS = {
+    "folds": {"splits_final.json": json.dumps([{"train": ["a", "b", "c"], "val": ["d", "e"]}])},
     "stems": {"train.txt": "a\nb\nc", "val.txt": "d\ne"},
     "paths elsewhere": {
         "meta/splits/train_list.txt": "C:\\x\\images\\a.jpg\nb.jpg\nc.jpg",

@@ -58,6 +58,11 @@ def test_other_files_in_the_folder_are_left_alone(train):
     assert before.items() <= contents(".").items()
 
 
+def test_a_run_resumes_on_the_description_that_it_stored(train):
+    train(SHORT)
+    assert read_model(train("train.steps=4", f"data.root={RUN}/data-description.yaml").weights).step == 4
+
+
 def test_an_edited_config_of_the_run_is_used_and_kept(train):
     train(SHORT)
     edited = (RUN / "config.yaml").read_text().replace("  steps: 3", "  steps: 4  # one more")

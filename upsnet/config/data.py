@@ -122,7 +122,8 @@ class DataConfig(Section):
     """Samples to take from an image each time it is decoded, mixed with those of up to seven other images. Accepts
     `auto`, which takes more from large images, so that decoding does not hold training up."""
     flip: bool = True
-    """Mirror half of the training images left to right."""
+    """Mirror half of the training images left to right. Accepts `auto`, which does so unless one class is the mirror
+    image of another, like left and right doors."""
     vertical_flip: bool = False
     """Mirror half of the training images top to bottom. Accepts `auto`, which does so if `data.flip` is on and the
     images have no top and bottom, like micrographs and aerial photos."""

@@ -13,7 +13,7 @@ from upsnet.data.annotations import Id, ImageLabels, SplitRecord
 from upsnet.data.filenames import Finder, Pattern, files_matching, folded, pair, role_of, split_name, suffix_of, walk
 from upsnet.data.label_images import compare_with_pixels, connected_parts, decode_label, number_components, read_label
 from upsnet.data.records import Annotation, Box, Entry, Role, Source, read_each, spread
-from upsnet.data.split_lists import find_listed, read_split_lists
+from upsnet.data.split_lists import ListedImages, read_split_lists
 from upsnet.errors import InputError
 from upsnet.io.channels import UnreadableImage
 from upsnet.io.images import IMAGE_SUFFIXES, Header, read_header
@@ -145,7 +145,14 @@ class Listing(SplitRecord):
                 found.setdefault(image, {})
         order = sorted(found, key=lambda image: (image.split("/")[:-1], image))
         by_path = {_joined(root, image): list(found[image]) for image in order if found[image] or image not in is_label}
-        return by_path if objects else {path: by_path[path] for path in self._listed(list(by_path))}
+        return (
+            by_path
+            if objects
+            else {
+                path: by_path[path]
+                for path in self._listed({image: [file.path for file in files] for image, files in by_path.items()})
+            }
+        )
 
     def matching(self, pattern: Pattern, suffixes: Collection[str]) -> list[str]:
         """Return the files with these suffixes that fit a pattern, spelt from the source's root as it is."""
@@ -179,7 +186,7 @@ class Listing(SplitRecord):
     def finish(self) -> None:
         """Do what has to wait until the reader is done."""
         if not self._lists_applied:
-            listed = set(self._listed([image.entry.path for image in self.images]))
+            listed = set(self._listed({image.entry.path: [] for image in self.images}))
             self.images = [image for image in self.images if image.entry.path in listed]
         self.read_label_images()
         self._split_into_parts()
@@ -192,23 +199,23 @@ class Listing(SplitRecord):
         self._report_repeated_files()
         self._find_hidden_objects()
 
-    def _listed(self, paths: list[str]) -> list[str]:
+    def _listed(self, labels: dict[str, list[str]]) -> list[str]:
         """Return the images that the source's split lists leave it, in the order of its own list."""
-        source, self._lists_applied = self.source, True
+        source, paths, self._lists_applied = self.source, list(labels), True
         if not source.only and not source.without:
             return paths
-        finder = Finder(source.root, paths)
+        images = ListedImages(source.root, labels)
         self.watch(*filter(None, [source.only, *source.without]))
         if source.only:
             lists = read_split_lists(source.only, self.encoding)
             if len(lists) != 1 and source.name not in lists:
                 raise InputError(f"{source.only}: has no list called `{source.name}`. Give the split its list's name.")
-            found = find_listed(finder, lists[source.name] if len(lists) > 1 else next(iter(lists.values())))
+            found = images.find(lists[source.name] if len(lists) > 1 else next(iter(lists.values())))
             for name in (name for name, path in found.items() if path is None):
                 self.skip_image(name, f"{source.only}: {name} names no one image of {source.labels}.")
             paths = list(dict.fromkeys(filter(None, found.values())))
         others = [lines for file in source.without for lines in read_split_lists(file, self.encoding).values()]
-        taken = {path for lines in others for path in find_listed(finder, lines).values()}
+        taken = {path for lines in others for path in images.find(lines).values()}
         return [path for path in paths if path not in taken]
 
     def _of_own_split(self, name: str, path: str | UnreadableImage) -> str | UnreadableImage:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from upsnet.data.filenames import ROLES, Finder, role_of
@@ -22,6 +22,13 @@ def read_split_lists(file: Path, encoding: str) -> dict[str, list[str]]:
     if file.suffix.lower() == ".json":
         content = read_json(file, encoding)
         lists = content if isinstance(content, dict) else {file.stem: content}
+        if isinstance(content, list) and all(isinstance(fold, dict) for fold in content):  # as nnU-Net has its folds
+            prefixes = [f"fold{n}-" * (len(content) > 1) for n in range(len(content))]
+            lists = {
+                prefix + name: lines
+                for prefix, fold in zip(prefixes, content, strict=True)
+                for name, lines in fold.items()
+            }
         return {
             name: [str(line) for line in lines]
             for name, lines in lists.items()
@@ -35,11 +42,28 @@ def read_split_lists(file: Path, encoding: str) -> dict[str, list[str]]:
     return dict(by_cell) or {file.stem: lines}
 
 
-def find_listed(finder: Finder, lines: Sequence[str]) -> dict[str, str | None]:
-    """Return the image that each line names, or None.
+class ListedImages:
+    """Finds the images that the lines of a split list name: by their own names, or else by those of their labels."""
+
+    def __init__(self, root: Path, labels: Mapping[str, Sequence[str]]) -> None:
+        """`labels` has the whole path of each image, with those of its label files."""
+        self._by_label = {label: image for image, paths in labels.items() for label in paths[:1]}
+        self._finders = Finder(root, labels), Finder(root, self._by_label)
+
+    def find(self, lines: Sequence[str]) -> dict[str, str | None]:
+        """Return the image for the name on each line, or None."""
+        found = _find(self._finders[0], lines)
+        if self._by_label and 2 * sum(map(bool, found.values())) <= len(found):
+            by_label = {name: self._by_label.get(label or "") for name, label in _find(self._finders[1], lines).items()}
+            return max(found, by_label, key=lambda each: sum(map(bool, each.values())))
+        return found
+
+
+def _find(finder: Finder, lines: Sequence[str]) -> dict[str, str | None]:
+    """Return the file that each line names, or None.
 
     A line is a stem or a path, alone or among other cells such as its mask's path. The cell that is used is the one
-    that names an image in the most lines, so that a row's number is not taken for a name.
+    that names a file in the most lines, so that a row's number is not taken for a name.
     """
     rows = [[line.strip("\"'"), *_cells(line)] for line in lines]
     sample = rows[:: len(rows) // 50 + 1]

@@ -58,7 +58,7 @@ def files_of(tree: Tree, source: Source) -> tuple[set[str], set[str]]:
         images.update(image for image, paths in labels.labels.items() if paths or shows_nothing)
         others.update(*labels.labels.values())
         if source.format == "labelme":  # a file may name an image elsewhere, or embed it
-            others.update(path for path in labels.strays if not re.search(r"(^|/)(splits?|train|val\w*)\.json$", path))
+            others.update(path for path in labels.strays if not re.search(r"(^|/)(split\w*|train|val\w*)\.json$", path))
         others.update(*tree.pairs(source, Files(files.images, files.objects)).labels.values() if files.objects else ())
     if source.files and (images or source.format != "labelme"):
         return images, others
@@ -114,7 +114,7 @@ def summarised(unused: dict[str, str]) -> list[str]:
         groups = defaultdict(list)
         for path, reason in unused.items():
             groups["".join(f"{part}/" for part in path.split("/")[:-1][:depth]), reason].append(path)
-        if len(groups) <= 12:
+        if len(groups) <= 5:
             break
     return [
         f"{paths[0]}: {reason}" if len(paths) == 1 else f"{len(paths):,} files like {paths[0]}: {reason}"
@@ -178,6 +178,12 @@ def with_doubts(tree: Tree, source: Source, unused: dict[str, str]) -> Source:
             f"{images[0]} have none."
         )
         return replace(source, question=f"{seen} Rename them, or add their patterns to the description.")
+    masks = [path for path in labels if unused[path] != NO_IMAGE and suffix_of(path) in LABEL_SUFFIXES]
+    if len(masks) > max(1, paired / 20) and source.format == "label-images":
+        seen = f"{len(masks)} files such as {masks[0]} may be more labels, but fit no image."
+        return replace(
+            source, question=f"{seen} Add their pattern, or name the folder to read with `data.train_labels`."
+        )
     if len(strays := [path for path in labels if unused[path] == NO_IMAGE]) > max(paired, 2):
         return replace(source, question=f"Most label files, such as {strays[0]}, have no image. Add the images.")
     return source

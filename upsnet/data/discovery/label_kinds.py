@@ -33,6 +33,7 @@ class _Choice(NamedTuple):
     kept: dict[Kind, str]  # with the class of each, if it has one
     note: str = ""
     question: str = ""
+    doubtful: tuple[Kind, ...] = ()  # the kinds that the question is about, besides the kept one
 
 
 def find_label_images(tree: Tree) -> list[Source]:
@@ -62,7 +63,7 @@ def _sources(tree: Tree, links: list[Link], format_name: str, choose: Callable[[
             # To YOLO an image without a label file shows nothing, so a folder that has none must stay out.
             has_bare_folders = {*map(folder_of, link.pairs.labels)} != {*map(folder_of, link.labelled)}
             for split, files in by_split(link, by_folder=format_name == "yolo" and has_bare_folders):
-                other = "" if kind not in rivals or kind in choice.kept else "-".join(words(" ".join(kind))) or "plain"
+                other = "" if kind not in rivals or kind in choice.kept else _name_of(kind)
                 found[other, split].append((files._replace(category=choice.kept.get(kind, "")), link))
     sources = []
     for (other, split), members in sorted(found.items()):
@@ -82,7 +83,8 @@ def _sources(tree: Tree, links: list[Link], format_name: str, choose: Callable[[
                 f"{', '.join(others)}"
             )
             notes = (f"{choice.note} ({keys})",) if choice.note else ()
-            source = replace(source, notes=notes, question=choice.question and f"{choice.question} {keys}.")
+            is_open = any((_name_of(kind), split) in found for kind in choice.doubtful)
+            source = replace(source, notes=notes, question=f"{choice.question} {keys}." if is_open else "")
         for link in [link for _, link in members if link.rivals][:1]:
             question = (
                 f"The labels {link.files.labels} fit the images {link.files.images}, and also "
@@ -96,12 +98,17 @@ def _sources(tree: Tree, links: list[Link], format_name: str, choose: Callable[[
 
 def _kind(link: Link) -> Kind:
     own = set(own_words(*link.files[1::-1]))
+    stem = re.sub(r"(?<!class)[-_ ]\d+$", "", link.files.labels.rpartition(".")[0])  # without an object's number
 
     def piece(text: str) -> str:
         kept = (t for t in TOKEN.findall(text) if not t.isalnum() or (t.lower() in own and not role_of(t)))
         return "".join(kept).strip("_-. *")
 
-    return tuple(filter(None, map(piece, FIELD.sub("/", link.files.labels.rpartition(".")[0]).split("/"))))
+    return tuple(filter(None, map(piece, FIELD.sub("/", stem).split("/"))))
+
+
+def _name_of(kind: Kind) -> str:
+    return "-".join(words(" ".join(kind))) or "plain"
 
 
 def _shown(kinds: Kinds) -> str:
@@ -123,7 +130,11 @@ def _one_of(kinds: Kinds, reasons: str) -> _Choice:
     first = next(iter(kinds))
     if len(kinds) == 1:
         return _Choice({first: ""}, f"the labels are {_shown(kinds)}, as {reasons}")
-    return _Choice({first: ""}, question=f"The images have several kinds of labels: {_shown(kinds)}. Choose one:")
+    return _Choice(
+        {first: ""},
+        question=f"The images have several kinds of labels: {_shown(kinds)}. Choose one:",
+        doubtful=tuple(kinds)[1:],
+    )
 
 
 def _has(kind: Kind, vocabulary: frozenset[str]) -> bool:
@@ -179,8 +190,15 @@ def are_versions(masks_by_image: list[list[str]]) -> bool:
     for files in spread([files for files in masks_by_image if len(files) > 1], _LOOKED_AT):
         masks = [mask for mask in read_each(_marked, files[:8]) if isinstance(mask, np.ndarray) and mask.any()]
         pairs = [(a, b) for a, b in combinations(masks, 2) if a.shape == b.shape]
-        votes += [any(2 * np.count_nonzero(a & b) > np.count_nonzero(a | b) for a, b in pairs)] if pairs else []
+        votes += [any(_are_alike(*pair) for pair in pairs)] if pairs else []
     return 2 * sum(votes) > len(votes)
+
+
+def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Tell whether two masks mostly agree, or one is a large region of interest around the other."""
+    both, either = np.count_nonzero(first & second), np.count_nonzero(first | second)
+    is_inside = both > 0.95 * min(np.count_nonzero(first), np.count_nonzero(second))
+    return bool(2 * both > either or (is_inside and either > 0.4 * first.size))
 
 
 def _marked(file: str) -> np.ndarray:

@@ -37,7 +37,15 @@ _NEIGHBOURS = 300  # a guess is tried on this many files before and after each o
 _SEARCHED = 1000  # images that are ranked, of those that have a common word in their paths
 _MAX_FAILURES, _MAX_LOOKS = 40, 300  # of groups of labels that fit no image, and of files decoded in vain
 _SEPARATORS = "_-. "
+_SPLIT_PREFIX = re.compile(r"(train|training|val|valid|validation|test)[-_]")
 _NO_DIGITS = str.maketrans("0123456789", "/" * 10)
+
+
+class _Score(NamedTuple):
+    """How many files a link pairs. Images count first: a coincidence can heap every label on a few of them."""
+
+    images: int
+    labels: int
 
 
 class Link(NamedTuple):
@@ -52,10 +60,9 @@ class Link(NamedTuple):
         return {image: labels for image, labels in self.pairs.labels.items() if labels}
 
     @property
-    def score(self) -> tuple[int, int]:
-        """How many labels and images it pairs."""
+    def score(self) -> _Score:
         counts = [len(labels) for labels in self.pairs.labels.values() if labels]
-        return sum(counts), len(counts)
+        return _Score(len(counts), sum(counts))
 
 
 def own_words(path: str, other: str) -> list[str]:
@@ -127,11 +134,15 @@ class _Search:
         for example in examples:
             if guess := self._best_guess(example):
                 guesses.append(guess)
-                if guess.score[1] > 1 and min(len(group), _NEIGHBOURS) <= guess.score[0] and not _takes_any_name(guess):
+                if (
+                    guess.score.images > 1
+                    and min(len(group), _NEIGHBOURS) <= guess.score.labels
+                    and not _takes_any_name(guess)
+                ):
                     break
         if not guesses:
             return False
-        best = max(guesses, key=lambda link: (link.score[1] > 1 and not _takes_any_name(link), link.score))
+        best = max(guesses, key=lambda link: (link.score.images > 1 and not _takes_any_name(link), link.score))
         images = [path for path in self.images if path not in self.paired_labels]
         link = best._replace(pairs=pair(Pattern(best.files.images), Pattern(best.files.labels), images, self.labels))
         labels = {label for labels in link.pairs.labels.values() for label in labels}
@@ -145,7 +156,8 @@ class _Search:
 
     def _best_guess(self, label: str) -> Link | None:
         """Return the best link for one label file. Other images that fit as well are its rivals."""
-        found, labels = [], _around(self.labels, label)
+        found: list[Link] = []
+        labels = _around(self.labels, label)
         for image in islice(self._partners(label), _PARTNERS):
             if found and names_labels(words(image)) and not names_labels(words(found[0].files.images)):
                 break  # a damaged label can look like a photo
@@ -155,23 +167,26 @@ class _Search:
                 for files in _guesses(image, label)
             ]
             links = [link for link in links if self._is_sound(link, image, label, images)]
-            if any(link.score[1] > 1 and not _takes_any_name(link) for link in links):
+            if any(link.score.images > 1 and not _takes_any_name(link) for link in links):
                 links = [link for link in links if not _takes_any_name(link)]
             if links:
                 found.append(max(links, key=lambda link: link.score))
-        most = max((link.score[0] for link in found), default=0)
-        found = [link for link in found if 2 * link.score[0] > most]
+        most = max((link.score for link in found), default=_Score(0, 0))
+        found = [link for link in found if 2 * link.score.images > most.images and 2 * link.score.labels > most.labels]
         found.sort(key=lambda link: (_doubt(link), [-count for count in link.score]))
         if not found:
             return None
         best = found[0]
-        equals = (link for link in found if _doubt(link) == _doubt(best) and link.score[1] > 0.9 * best.score[1])
-        rivals = [link for link in equals if best.labelled.keys().isdisjoint(link.labelled)]
+        equals = (
+            link for link in found if _doubt(link) == _doubt(best) and link.score.images > 0.9 * best.score.images
+        )
+        apart = (link for link in equals if best.labelled.keys().isdisjoint(link.labelled))
+        rivals = [link for link in apart if link.files.labels == best.files.labels]
         return best._replace(rivals=tuple(dict.fromkeys(link.files.images for link in rivals)))
 
     def _partners(self, label: str) -> Iterator[str]:
         """Yield the images that may go with a label file, first those that share the rarest words with it."""
-        tokens = {_plain(word) for word in words(_stem(label))[-12:]}
+        tokens = {_plain(word) for word in words(_stem(label))[-24:]}
         hits = {token: self._holding(token) for token in tokens}
         rarest = sorted((token for token in tokens if len(hits[token]) > 0), key=lambda t: (len(hits[t]), t))
         near = bisect_left(self.images, label)
@@ -194,6 +209,8 @@ class _Search:
     def _is_sound(self, link: Link, image: str, label: str, images: list[str]) -> bool:
         """Tell a rule from a coincidence, such as the one that pairs a stray `a_5.png` with `a_6.jpg`."""
         files, labelled = link.files, link.labelled
+        if re.search(r"\{name\d*\}\{(name|number)", files.images + " " + files.labels):  # one name, cut anywhere
+            return False
         is_related = (
             len(labelled) > 1 or FIELD.search(files.images.rpartition("/")[2]) or names_labels(own_words(label, image))
         )
@@ -210,8 +227,11 @@ class _Search:
             )
             if any(not names_labels(own_words(path, image)) for path in others):
                 return False
-        numbers = [[w for w in own_words(folder_of(a) + ".", b) if w.isdigit()] for a, b in (files[:2], files[1::-1])]
-        if all(numbers) or ("{subfolder}" in files.labels and len(labels) > len(labelled)):
+        # `batch1/images` does not go with `batch2/masks`.
+        numbers = [re.findall(r"(?:^|/|\}[-_ ]?)\d+/", folder_of(text)) for text in files[:2]]
+        if (all(numbers) and numbers[0] != numbers[1]) or (
+            "{subfolder}" in files.labels and len(labels) > len(labelled)
+        ):
             return False
         if _takes_any_name(link) and not labels.isdisjoint(self.paired):
             return False
@@ -227,10 +247,10 @@ def _doubt(link: Link) -> tuple[bool, int, bool, bool]:
     """Return how unlikely a link's images are to be the labelled ones: pictures are, and those further away."""
     images, labels = link.files[:2]
     own = own_words(images, labels)
-    shared = set(FIELD.findall(folder_of(images))) & set(FIELD.findall(folder_of(labels))) - {"subfolder"}
+    unexplained = len(own_words(f"{folder_of(labels)}.", images))
     return (
         not PICTURE_WORDS.isdisjoint(own),
-        -len(shared),
+        unexplained,
         folder_of(images) != folder_of(labels),
         IMAGE_WORDS.isdisjoint(own),
     )
@@ -314,6 +334,12 @@ def by_split(link: Link, by_folder: bool = False) -> Iterator[tuple[str, Files]]
 
     With `by_folder`, there are patterns for each folder of images.
     """
+    prefixes = {_split_prefix(link, image) for image in link.labelled}
+    if len(prefixes) > 1 and all(prefixes):  # the splits are told by the files' names, as in `val_001.png`
+        for prefix in sorted(prefixes):
+            files = _narrowed(link, list(link.labelled))
+            yield prefix[:-1], Files(*(text.replace("{name}", prefix + "{name}") for text in files))
+        return
     groups = defaultdict(list)
     heads = cache(_split_and_head)
     for image, labels in link.labelled.items():
@@ -328,6 +354,12 @@ def by_split(link: Link, by_folder: bool = False) -> Iterator[tuple[str, Files]]
             parts = list(by_top.values())
         for part in parts:
             yield split, _narrowed(link, part)
+
+
+def _split_prefix(link: Link, image: str) -> str:
+    prefix = _SPLIT_PREFIX.match(image, image.rfind("/") + 1)
+    is_whole = prefix and link.files.images.endswith("/{name}.*") and not role_of(folder_of(image))
+    return prefix[0] if prefix and is_whole else ""
 
 
 def _split_and_head(folder: str) -> tuple[str, str]:

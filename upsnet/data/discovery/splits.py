@@ -11,7 +11,7 @@ from upsnet.data.discovery.class_names import is_class_list
 from upsnet.data.discovery.tree import Tree, folder_of
 from upsnet.data.filenames import Finder, role_of, split_name
 from upsnet.data.records import Source, spread
-from upsnet.data.split_lists import LIST_SUFFIXES, find_listed, read_split_lists
+from upsnet.data.split_lists import LIST_SUFFIXES, ListedImages, read_split_lists
 from upsnet.errors import InputError
 from upsnet.io.fields import EncodingError
 
@@ -28,22 +28,36 @@ def with_split_lists(tree: Tree, sources: list[Source]) -> list[Source]:
     if not files or not wholes or len({source.name for source in wholes if not source.joins}) > 1:
         return sources
     whole, has_val = wholes[0], any(role_of(source.name) == "val" for source in sources)
-    images = files_of(tree, whole)[0]
-    finder = Finder(tree.root, [os.path.join(tree.root, path) for path in images])
+    labels = {
+        image: paths for files in whole.files for image, paths in tree.pairs(whole, files).labels.items() if paths
+    }
+    root = os.path.join(tree.root, "")
+    images = ListedImages(
+        tree.root, {root + image: [root + path for path in labels.get(image, ())] for image in files_of(tree, whole)[0]}
+    )
     lists: list[tuple[str, Path]] = []
+    unfit: list[Source] = []
     for file in files:
         for name, lines in _lists_in(file, tree.encoding).items():
             name = name if role_of(name) else split_name(tree.prefix(file.parent))
-            found = find_listed(finder, spread(lines, 100)) if role_of(name) and lines else {}
+            found = images.find(spread(lines, 100)) if role_of(name) and lines else {}
             paths = [path for path in found.values() if path]
             if 2 * len(paths) > len(found) and not (has_val and _is_for_another_folder(tree, found, name)):
                 lists.append((name, file))
+            elif found and role_of(name) == "val" and not has_val and file.suffix != ".json":
+                question = (
+                    f"{file} seems to list the validation images, but its names, such as {min(found)!r:.80}, fit none. "
+                    "Mend it; `data.val_split=holdout` does without it."
+                )
+                unfit.append(Source(name, file, (tree.root,), format="coco", root=tree.root, question=question))
     others = [(name, file) for name, file in lists if role_of(name) != "train"]
     if has_val:
         tree.passed_over |= {tree.prefix(file)[:-1]: "the splits are given by their folders" for _, file in lists}
         clash = next((file for name, file in others if role_of(name) == "val"), None)
         question = f"{clash} lists images for validation that lie in the split `{whole.name}`. Remove it, or move them."
         return [replace(source, question=question) if clash and source is whole else source for source in sources]
+    if not any(role_of(name) == "val" for name, _ in lists):
+        sources = sources + unfit[:1]
     if not lists:
         return sources
     repeats = Counter(name for name, _ in lists)

@@ -19,7 +19,18 @@ OBJECT_WORDS = frozenset({"instance", "instances", "inst", "object", "objects"})
 CLASS_WORDS = frozenset({"semantic", "semantics", "class", "classes", "trimap", "trimaps"})
 LABEL_WORDS = frozenset(
     {"mask", "masks", "label", "labels", "lbl", "seg", "segs", "segmentation", "segmentations", "gt", "truth"}
-    | {"groundtruth", "annotation", "annotations", "annot", "ann", "anno", "manual", "target", "targets"}
+    | {
+        "groundtruth",
+        "groundtruths",
+        "annotation",
+        "annotations",
+        "annot",
+        "ann",
+        "anno",
+        "manual",
+        "target",
+        "targets",
+    }
     | {"instance", "instances", "inst", "semantic", "trimap", "trimaps"}
 )
 IMAGE_WORDS = frozenset(
@@ -32,7 +43,8 @@ PICTURE_WORDS = frozenset(
     | {"pred", "preds", "predict", "predicted", "prediction", "predictions", "cp", "flows", "outlines"}
 )
 
-TOKEN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_a-zA-Z]+|\d+|(?s:.)")
+_HASH = r"(?<![^\W_])(?=[0-9a-f]*\d)(?=\d*[a-f])[0-9a-f]{8,}(?![^\W_])"  # its letters and digits mean nothing
+TOKEN = re.compile(_HASH + r"|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_a-zA-Z]+|\d+|(?s:.)")
 
 
 def words(text: str) -> list[str]:

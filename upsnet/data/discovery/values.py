@@ -102,6 +102,17 @@ def judge_voc(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
     values = {value for sample in samples for value in sample.areas} - {0}
     names = find_class_names(tree, sources, values - {VOID_VALUE})
     named, notes = list(names.classes), list(names.notes)
+    are_maps = all(sample.kind == "grey" for sample in samples) and not any(f.objects for s in sources for f in s.files)
+    is_binary = (
+        VOID_VALUE in values
+        and all(len(sample.areas.keys() - {0}) < 2 for sample in samples)
+        and values <= {1, VOID_VALUE}
+    )
+    has_levels = min(values, default=0) > max(len(named or VOC_CLASSES), 15) and values.isdisjoint(
+        entry.value for entry in named
+    )
+    if are_maps and (is_binary or has_levels):  # only the folders' names are VOC's
+        return judge_label_images(tree, sources) | {"format": "label-images"}
     if values == {VOID_VALUE} and len(classes := [entry for entry in named if entry.is_class]) <= 1:
         name = classes[0].name if classes else OBJECT
         named = [NamedValue(0, BACKGROUND), NamedValue(VOID_VALUE, name)]
@@ -117,7 +128,12 @@ def judge_voc(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
             )
             named.append(NamedValue(0, BACKGROUND))
         named = [entry._replace(value=i) for i, entry in enumerate(sorted(named, key=lambda e: not e.is_background))]
-    return {"classes": tuple(named), "notes": tuple(notes), "question": names.question}
+    return {
+        "classes": tuple(named),
+        "notes": tuple(notes),
+        "question": names.question
+        or (_about_interpolation(samples) if all(s.kind != "color" for s in samples) else ""),
+    }
 
 
 class _Judge:
@@ -239,6 +255,8 @@ class _Judge:
         rims, others = self._total("rims"), sorted(marks.difference(_VOID_VALUES))
         is_rim = {value: rims[value] > 0.7 * self.areas[value] for value in marks}
         void = set(_VOID_VALUES) - {entry.value for entry in self.named} - {self.ground}
+        if marks == {255}:
+            return void - marks
         if 255 not in marks & void or not others or is_rim[255]:
             return void
         if (
@@ -254,7 +272,12 @@ class _Judge:
             len(classes) == len(others) + 1 and len(self.samples) > 2 and others == list(range(1, len(classes)))
         )
         is_together = any(255 in sample.areas and sample.areas.keys() & others for sample in self.samples)
-        if is_missing or (len(others) == 1 and is_together and self.areas[255] > self.areas[others[0]]):
+        is_like_a_class = (
+            len(self.samples) > 2 and self._border_share(255) < share / 2
+        )  # a void margin holds the border
+        if is_missing or (
+            len(others) == 1 and is_together and (is_like_a_class or self.areas[255] > self.areas[others[0]])
+        ):
             self.ask(
                 f"The value 255 covers {share:.0%} of the pixels, in whole regions. It may be a class, or "
                 "mark pixels to "
@@ -264,6 +287,16 @@ class _Judge:
 
     def _parts(self, marks: set[int], void: set[int]) -> dict[str, Any]:
         asked, name = self.settings.label_values, self._object_class()
+        shares = {s.file: s.border[self.ground] / s.border.total() for s in self.samples if len(s.areas) == 2}
+        inverted = [file for file, share in shares.items() if share < 0.1]
+        if all(abs(share - 0.5) > 0.4 for share in shares.values()) and 0.15 * len(shares) < len(inverted) < len(
+            shares
+        ):
+            self.ask(
+                f"{inverted[0]} looks inverted beside {max(shares, key=shares.__getitem__)}: another value "
+                "surrounds its "
+                "regions. Save all the masks with one background."
+            )
         if asked != "classes":
             self.notes.append(
                 "each connected part of a mask is one object, as the masks have one value besides the background "
@@ -293,12 +326,7 @@ class _Judge:
             "class is then "
             "an object)"
         )
-        ramps, steps = (sum(getattr(sample, name) for sample in self.samples) for name in ("ramps", "steps"))
-        if self.pixels == "values" and ramps > max(2 * steps, 20):
-            self.ask(
-                f"{self.samples[0].file}: the edges of its regions pass through the values in between, as if it was "
-                f"interpolated on resizing. Those rims would be learnt as other classes. {_RESAVE}"
-            )
+        self.ask(_about_interpolation(self.samples) if self.pixels == "values" else "")
         if self.pixels == "values" and self.ground and self.ground < 255:
             marks, self.ground = marks - {0} | {self.ground}, 0
         if self.pixels == "colors" and named and not any(entry.color for entry in named):
@@ -377,7 +405,7 @@ class _Judge:
     def _hold_objects(self, images: list[set[int]], listed: int, name_words: list[str]) -> tuple[bool, str]:
         """Return whether the values are objects, and the reason. `images` has each sample's marked values."""
         filled = [image for image in images if image]
-        most = max(map(len, filled), default=0)
+        most, first = max(map(len, filled), default=0), int(not any(0 in image for image in filled))
         if not OBJECT_WORDS.isdisjoint(name_words) or not CLASS_WORDS.isdisjoint(name_words):
             return CLASS_WORDS.isdisjoint(name_words), "their names say so"
         if self.names.file_name or 1 < listed >= len(set().union(*filled)) - 1:
@@ -391,12 +419,23 @@ class _Judge:
             return False, "many values lie in several places"
         if len(filled) > 2 and all(image == filled[0] for image in filled):
             return False, "all images have the same values"
-        if 10 * sum(image == set(range(1, len(image) + 1)) for image in filled) >= 9 * len(filled):
+        if 10 * sum(image == set(range(first, len(image) + first)) for image in filled) >= 9 * len(filled):
             return True, "they count up from 1, each in one place"
         commonest = max(Counter(value for image in filled for value in image).values())
         if commonest <= max(len(filled) / 4, 1) or sum(map(len, filled)) > 5 * len(filled):
             return True, "there are many, each in one place"
         return False, "the same few recur from image to image"
+
+
+def _about_interpolation(samples: list[_Sample]) -> str:
+    """Return a question if class maps seem to have been resized smoothly, and else nothing."""
+    is_rough = 2 * sum(not sample.is_flat for sample in samples) > len(samples)
+    if not is_rough and sum(s.ramps for s in samples) <= max(2 * sum(s.steps for s in samples), 20):
+        return ""
+    return (
+        f"{samples[0].file}: the edges of its regions pass through the values in between, as if it was interpolated "
+        f"on resizing. Those rims would be learnt as other classes. {_RESAVE}"
+    )
 
 
 def _encoding(samples: list[_Sample], named: list[NamedValue]) -> Encoding:

@@ -41,7 +41,22 @@ def find_yolo(tree: Tree) -> list[Source]:
             sources[source.name, source.files, None] = (
                 _with_classes(tree, source, *next(iter(configs.items()))) if configs else source
             )
-    return list(sources.values())
+    return [_asking_if_bare(tree, source) for source in sources.values()]
+
+
+def _asking_if_bare(tree: Tree, source: Source) -> Source:
+    """Have a split ask if it has no label file at all. Read as it is, its images would all show nothing."""
+    if role_of(source.name) == "test" or any(tree.labelled(source)):
+        return source
+    way_on = (
+        "`data.val_split=holdout` does without it"
+        if role_of(source.name) == "val"
+        else "`data.train_split` chooses another"
+    )
+    return replace(
+        source,
+        question=f"The split `{source.name}` has no label files like {source.files[0].labels}. Add them; {way_on}.",
+    )
 
 
 def _configs(tree: Tree) -> list[Path]:
