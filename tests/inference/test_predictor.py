@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -128,3 +133,23 @@ def test_an_8_bit_model_refuses_float_arrays_but_stretches_float_files(predictor
     Image.fromarray(dull.astype(np.float32)).save(tmp_path / "a.tif")
     for deep in (tmp_path / "a.tif", dull.astype(np.uint16)):
         assert np.ptp(predictor(deep).image) == 255
+
+
+FORKED = """
+import multiprocessing, sys, numpy, torch, upsnet
+torch.set_num_threads(2)
+segment, image = upsnet.load(sys.argv[1], "cpu"), numpy.zeros((300, 300, 3), numpy.uint8)
+def count(_):
+    return len(segment(image).segments)
+wanted = count(0)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.map_async(count, [0]).get(120) == [wanted]
+"""
+
+
+@pytest.mark.parametrize("file", ["finished/model.safetensors", "model.onnx"])
+def test_a_process_that_has_predicted_may_fork(file):
+    if file.endswith("onnx"):
+        pytest.importorskip("onnxruntime")
+    command = [sys.executable, "-c", FORKED, Path(__file__).parents[1] / "release/0.2.0" / file]
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "2"})

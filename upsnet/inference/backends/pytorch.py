@@ -1,7 +1,9 @@
 """Running a `PanopticModel` on its device."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ class TorchBackend(Backend):
     def __init__(self, model: PanopticModel) -> None:
         self.model, self.config, self.categories = model, model.config, model.categories
         self.device, self.size_multiple = next(model.parameters()).device, model.size_multiple
+        _survive_forks()
         # A CPU gains nothing from more tiles at once, and a large image needs the memory.
         self.tile_batch_pixels = 1 << 18 if self.device.type == "cpu" else self.batch_pixels
 
@@ -52,6 +55,13 @@ class TorchBackend(Backend):
     def _inference(self, test: TestConfig) -> Iterator[None]:
         with torch.no_grad(), with_tf32(test.tf32, self.device), in_precision(test.precision, self.device):
             yield
+
+
+@cache
+def _survive_forks() -> None:
+    """Have a forked worker compute on one thread. Torch's pool of threads is not copied, and it would wait for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def choose_device(device: Device) -> torch.device:
