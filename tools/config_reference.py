@@ -50,7 +50,7 @@ COMMON = {
     "model.backbone.frozen_stages=2": "Fine-tunes most of the backbone",
     "test.score_threshold=0.3": "Keeps less certain objects",
     "test.scale=trained": "Predicts large images in tiles",
-    "test.max_instances=500": "Allows more objects in an image",
+    "test.size=512": "Sets the size that images are predicted at",
 }
 ALL_KEYS = f"""
 ## All keys
