@@ -29,7 +29,7 @@ from upsnet.report import write_report
 from upsnet.report.comparison import compare, open_entrant
 from upsnet.report.page import update_reports
 from upsnet.storage.integrity import with_checksum
-from upsnet.storage.migrations.results import migrate_validations
+from upsnet.storage.migrations.results import read_run_log
 from upsnet.structures.categories import Categories
 
 CELL, DUST, ROAD = category(1, "cell", 1), category(2, "dust", 1), category(3, "road", 0)
@@ -120,9 +120,12 @@ def test_results_that_averaged_the_background_are_read_without_it(split, tmp_pat
 def test_validations_that_averaged_the_background_are_read_without_it(split, tmp_path):
     old = {"step": 5, "kind": "validation", "message": "PQ 66.00", "pq": 66, "pq_things": 35, "pq_stuff": 97}
     new = {"step": 9, "kind": "validation", "message": "PQ 40.00", "pq": 40, "pq_things": 40}
-    assert [event["pq"] for event in migrate_validations([old, new], split.categories)] == [35, 40]
-    assert migrate_validations([old], CLASSES) == [old]
-    save_untrained_model(tmp_path / "model.safetensors", split.categories)
-    write_lines(tmp_path / "events.jsonl", [old, new])
+    write_lines(events := tmp_path / "events.jsonl", [old, new])
+    save_untrained_model(tmp_path / "best.safetensors", CLASSES)
+    assert read_run_log(events) == [old, new]
+    for name in ("best.safetensors", "model.safetensors"):  # a run that was killed has only the first
+        (tmp_path / "best.safetensors").unlink()
+        save_untrained_model(tmp_path / name, split.categories)
+        assert [event["pq"] for event in read_run_log(events)] == [35, 40]
     text = Page(write_report(tmp_path).read_text()).text
     assert "PQ 35.00" in text and "PQ 66.00" not in text

@@ -19,7 +19,7 @@ import upsnet
 from tests.release.conftest import SURFACE, other_value
 from upsnet.cli import main
 from upsnet.config import Config, load_config
-from upsnet.config.loading import config_from_tree, fields, flatten
+from upsnet.config.loading import config_from_tree, fields, flatten, given_keys
 from upsnet.config.root import settings
 from upsnet.storage.migrations import migrate
 from upsnet.weights.model_file import read_model
@@ -184,6 +184,23 @@ def test_a_finished_run_is_left_alone(release):
     assert main(["train", "--cfg", "finished.yaml"]) == 0
     for name in ("model.safetensors", "metrics.jsonl", "eval/metrics.json"):
         assert Path("finished", name).read_bytes() == (release / "finished" / name).read_bytes()
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_a_run_keeps_its_way_of_scoring_under_a_paper_s_recipe_unless_the_user_says(release):
+    """The recipes have gained these keys since, and the fixtures were trained without them."""
+    keys = ["test.smooth_outlines", "test.fixed_evaluation", "data.copies"]
+    stored, recipe = settings(load_config("finished/config.yaml")), settings(load_config("r50_coco"))
+    assert all(stored[key] != recipe[key] for key in keys)
+    for name in ("r50_coco", "r101_coco", "r50_cityscapes"):
+        assert not given_keys(name) & set(keys)
+    assert given_keys("r50_coco", {key: recipe[key] for key in keys}) >= set(keys)
+
+    own = {key: value for key, value in stored.items() if key not in keys}
+    Path("paper.yaml").write_text(yaml.safe_dump(own | {"base": "r50_coco"}))
+    assert main(["train", "--cfg", "paper.yaml"]) == 0
+    assert Path(MODEL).read_bytes() == (release / MODEL).read_bytes()
+    assert main(["train", "--cfg", "paper.yaml", "test.smooth_outlines=false"]) == 2
 
 
 def test_the_report_shows_old_results_beside_new_ones(release):

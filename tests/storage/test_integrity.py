@@ -5,6 +5,7 @@ import torch
 
 from upsnet.storage.atomic import remove_partial_files
 from upsnet.storage.integrity import parse_record, read_json_lines, tensor_checksum, with_checksum
+from upsnet.storage.migrations import current_version, read_record
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
@@ -17,12 +18,12 @@ def test_a_tensor_checksum_covers_names_shapes_and_values_but_not_layout(dtype):
 
 
 def test_no_changed_byte_of_a_record_gives_other_content():
-    record = {"format_version": 2, "pq": 31.25, "name": "\u732b", "sizes": [1, 2]}
+    record = {"format_version": current_version("bad step"), "pq": 31.25, "name": "\u732b", "sizes": [1, 2]}
     text = json.dumps(with_checksum(record), separators=(",", ":")).encode()
-    assert parse_record(text) == record
+    assert read_record("bad step", text, "a file") == parse_record(text) == record
     for position in range(len(text)):
         with pytest.raises(ValueError):
-            parse_record(text[:position] + bytes([text[position] ^ 1]) + text[position + 1 :])
+            read_record("bad step", text[:position] + bytes([text[position] ^ 1]) + text[position + 1 :], "a file")
 
 
 @pytest.mark.parametrize(("ending", "steps"), [(b'{"step": 9', [1, 2]), (b'{"step": 9}', [1, 2, 9]), (b"", [1, 2])])

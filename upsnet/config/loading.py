@@ -40,6 +40,9 @@ _SCALED_WITH = {
     "train.steps": ("train.decay_steps",),
     "test.size": ("test.max_size",),
 }
+# The paper's recipes set these to score as the paper does. They count as defaults, so a run or a model keeps its own.
+_PAPER_RECIPES = ("experiments/base.yaml", "experiments/r50_*.yaml")
+_PAPER_SCORING = {("test.smooth_outlines", False), ("test.fixed_evaluation", True), ("data.copies", "scored")}
 
 Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` words, or values by their dotted keys
 
@@ -68,7 +71,8 @@ def given_keys(experiment: str | Path, overrides: Overrides = ()) -> set[str]:
     for layer in _layers(experiment, overrides):
         implied |= _unset_by(layer).keys()
         implied.update(*(_SCALED_WITH.get(key, ()) for key in given & layer.values.keys()))
-        given |= layer.values.keys()
+        is_papers = any(map(Path(layer.source).match, _PAPER_RECIPES))
+        given |= layer.values.keys() - {key for key, v in _PAPER_SCORING if is_papers and layer.values.get(key) == v}
     return given | implied
 
 

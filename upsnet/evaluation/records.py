@@ -11,8 +11,8 @@ from upsnet.config import Config
 from upsnet.data.split import Split
 from upsnet.errors import InputError
 from upsnet.inference.provenance import inference_settings
+from upsnet.storage import migrations
 from upsnet.storage.integrity import parse_record, with_checksum
-from upsnet.storage.migrations import current_version, migrate
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class DamagedResults(InputError):
 
 def as_stored(content: Mapping[str, Any]) -> Record:
     """Add the format version and the checksum that a result file has."""
-    return with_checksum({"format_version": current_version("results"), **content})
+    return with_checksum({"format_version": migrations.current_version("results"), **content})
 
 
 def as_text(record: Record, indent: int | None = 2) -> str:
@@ -89,15 +89,15 @@ def read_record(path: Path) -> Record | None:
     """Read a result file in today's format. Returns None if it is absent, and raises `DamagedResults`."""
     if not path.is_file():
         return None
+    text = path.read_bytes()
     try:
-        record = parse_record(path.read_bytes())
-        if "format_version" not in record:
+        if "format_version" not in parse_record(text):
             raise ValueError("it states no format version")
+        return migrations.read_record("results", text, path, path=path)
+    except InputError:
+        raise
     except ValueError as error:
         raise DamagedResults(f"{path} is damaged ({error}). `upsnet eval` writes it again.") from error
-    record = migrate("results", record | {"path": path}, path)  # a migration may need the files beside it
-    del record["path"]
-    return record
 
 
 def read_if_sound(path: Path, *, warn: bool = True) -> Record | None:

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from upsnet.errors import InputError
 from upsnet.evaluation.metrics import COLUMNS, class_rows, group_rows, headline_key
@@ -23,10 +23,11 @@ from upsnet.evaluation.verdicts import CAUSES
 from upsnet.report.charts import LineChart, line_chart
 from upsnet.report.explanation import explain
 from upsnet.report.templates import fill_template, picture_url
-from upsnet.storage.integrity import read_json_lines
-from upsnet.storage.migrations.results import migrate_validations
+from upsnet.storage.migrations.results import read_run_log
 from upsnet.storage.ownership import is_run_folder, open_output
-from upsnet.structures.categories import Categories
+
+if TYPE_CHECKING:
+    from upsnet.weights.model_file import StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -48,16 +49,6 @@ class EventGroup:
     shown: list[Record]
     hidden: int
     is_problem: bool
-
-
-@dataclass(frozen=True)
-class RunModel:
-    """What the page says about a run's model."""
-
-    checksum: str
-    step: int | None  # of training, where known
-    unfinished: bool
-    categories: Categories
 
 
 def write_report(run: Path) -> Path:
@@ -93,10 +84,9 @@ def update_reports(results: Path) -> Path:
 def _write_run_page(run: Path) -> Path | None:
     """Write the run's page, and return the folder of the results that it shows, if any."""
     with open_output(run) as output:  # first, so that a page made from an older model cannot replace a newer one
-        steps, events = read_json_lines(run / "metrics.jsonl"), read_json_lines(run / "events.jsonl")
+        steps, events = read_run_log(run / "metrics.jsonl"), read_run_log(run / "events.jsonl")
         model, file = _read_run_model(run), run / "config.yaml"
         config = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None
-        events = migrate_validations(events, model.categories) if model else events
         evaluations = stored_results(run, warn=True) if model else ()
         own = (pair for pair in evaluations if model and pair[1]["weights"]["checksum"] == model.checksum)
         results, metrics = next(own, None) or (None, {})
@@ -105,18 +95,17 @@ def _write_run_page(run: Path) -> Path | None:
     return results
 
 
-def _read_run_model(run: Path) -> RunModel | None:
+def _read_run_model(run: Path) -> "StoredModel | None":
     """Read the run's `model.safetensors`. Returns None if it is absent or damaged."""
     if not (run / MODEL_FILE).is_file():
         return None
     from upsnet.weights.model_file import read_model  # imports torch
 
     try:
-        stored = read_model(run / MODEL_FILE)
+        return read_model(run / MODEL_FILE)
     except InputError as error:
         log.warning("%s The report shows no scores for it.", error)
         return None
-    return RunModel(stored.checksum, stored.step, stored.unfinished, stored.categories)
 
 
 def _render(

@@ -52,21 +52,28 @@ def with_checksum(record: Mapping[str, Any]) -> dict[str, Any]:
     return content | {CHECKSUM_KEY: zlib.crc32(json.dumps(content, sort_keys=True).encode())}
 
 
-def parse_record(text: str | bytes) -> dict[str, Any]:
-    """Return a JSON record without its checksum, or raise `ValueError` if it is damaged.
-
-    The checksum is required where the record states a `format_version` above 1, and verified wherever it is present.
-    """
+def parse_object(text: str | bytes) -> dict[str, Any]:
+    """Return the JSON object in a text, or raise `ValueError`."""
     try:
         record = json.loads(text)
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
     if not isinstance(record, dict):
         raise ValueError("it holds no JSON object")
-    stated = record.pop(CHECKSUM_KEY, None)
-    if (stated is not None or record.get("format_version", 1) != 1) and stated != with_checksum(record)[CHECKSUM_KEY]:
+    return record
+
+
+def without_checksum(record: dict[str, Any]) -> dict[str, Any]:
+    """Take the checksum out of a record, and raise `ChecksumError` if it is missing or wrong."""
+    if record.pop(CHECKSUM_KEY, None) != with_checksum(record)[CHECKSUM_KEY]:
         raise ChecksumError
     return record
+
+
+def parse_record(text: str | bytes) -> dict[str, Any]:
+    """Return a JSON record without the checksum that it may have, or raise `ValueError` if it is damaged."""
+    record = parse_object(text)
+    return without_checksum(record) if CHECKSUM_KEY in record else record
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:

@@ -21,8 +21,8 @@ from upsnet.config import Config, Overrides
 from upsnet.config.loading import command_line, config_from_tree
 from upsnet.config.root import settings
 from upsnet.errors import InputError
-from upsnet.storage.integrity import ChecksumError, parse_record, with_checksum
-from upsnet.storage.migrations import check_version, current_version, migrate
+from upsnet.storage.integrity import ChecksumError, with_checksum
+from upsnet.storage.migrations import current_version, read_record
 from upsnet.structures.categories import Categories, Category
 from upsnet.weights.onnx_session import Session
 
@@ -105,8 +105,7 @@ def read_exported(path: Path, device: object = None) -> ExportedModel:
         raise InputError(f"{path}: it lacks upsnet's metadata. Give a whole file that `upsnet export` wrote.")
     content = _read(path)
     try:
-        check_version("onnx", json.loads(text)["format_version"], path)
-        record = migrate("onnx", parse_record(text) | {"content": content}, path)
+        record = read_record("onnx", text, path, content=content)
         categories = Categories(TypeAdapter(tuple[Category, ...]).validate_python(record["categories"]))
         config, has_network = config_from_tree(record["config"], str(path)), record["has_network"]
         checked, checksum = slice(*record["checked_bytes"]), record["graph_crc32"]

@@ -3,7 +3,6 @@
 No code outside this package knows that there were earlier versions.
 """
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from functools import reduce
@@ -11,17 +10,13 @@ from operator import getitem
 from typing import Any, Literal
 
 from upsnet.errors import InputError
-from upsnet.storage.integrity import ChecksumError, parse_record
+from upsnet.storage.integrity import CHECKSUM_KEY, parse_object, without_checksum
 from upsnet.storage.migrations.configs import CONFIGS, keys_set_under_0_2
 from upsnet.storage.migrations.predictions import PREDICTIONS
-from upsnet.storage.migrations.results import RESULTS
+from upsnet.storage.migrations.results import RESULTS, gained_a_checksum
 
 Kind = Literal["model", "checkpoint", "config", "bad step", "results", "predictions", "onnx"]
 Record = dict[str, Any]
-
-
-def _gained_a_checksum(record: Record) -> Record:
-    return record
 
 
 def _model_gained_a_spec(record: Record) -> Record:
@@ -67,7 +62,7 @@ MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
     "model": [_model_gained_a_spec],
     "checkpoint": [_checkpoint_with_named_metrics, _checkpoint_with_given_keys],
     "config": CONFIGS,
-    "bad step": [_gained_a_checksum],
+    "bad step": [gained_a_checksum],
     "results": RESULTS,
     "predictions": PREDICTIONS,
     "onnx": [_onnx_without_a_network],
@@ -97,11 +92,13 @@ def migrate(kind: Kind, record: Mapping[str, Any], source: object) -> Record:
     return migrated | {"format_version": current_version(kind)}
 
 
-def read_record(kind: Kind, text: str | bytes, source: object) -> Record:
-    """Parse a JSON record, verify its checksum and migrate it. Raise `ValueError` if it is damaged."""
-    try:
-        record = parse_record(text)
-    except ChecksumError:  # a newer release may compute its checksums in another way
-        check_version(kind, json.loads(text).get("format_version", 1), source)
-        raise
-    return migrate(kind, record, source)
+def read_record(kind: Kind, text: str | bytes, source: object, **context: Any) -> Record:
+    """Parse a JSON record, verify its checksum and migrate it. Raise `ValueError` if it is damaged.
+
+    `context` is what the migrations of this kind need to know about the record's file.
+    """
+    record = parse_object(text)
+    # The version comes first, as a newer release may compute checksums in another way. Version 1 needed none.
+    if check_version(kind, record.get("format_version", 1), source) > 1 or CHECKSUM_KEY in record:
+        record = without_checksum(record)
+    return {key: value for key, value in migrate(kind, record | context, source).items() if key not in context}

@@ -3,13 +3,12 @@
 Each record arrives with its file's `path`, because what an old one lacks can often be found in the files beside it.
 """
 
-import json
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from upsnet.storage.integrity import file_checksum, parse_record, read_json_lines, tensor_checksum
+from upsnet.storage.integrity import file_checksum, parse_object, parse_record, read_json_lines, tensor_checksum
 from upsnet.storage.migrations.configs import TEST_KEYS_ADDED_IN_0_3
 
 log = logging.getLogger(__name__)
@@ -20,7 +19,7 @@ UNKNOWN = "unknown"  # in place of a checksum, a source or a fingerprint that wa
 _BACKGROUND = ("background", False, (60, 60, 60))  # the name, `isthing` and colour of the class that was made up
 
 
-def _gained_a_checksum(record: Record) -> Record:
+def gained_a_checksum(record: Record) -> Record:
     return record
 
 
@@ -52,15 +51,28 @@ def _evaluated_checksum(folder: Path) -> str:
     events = [event["kind"] for event in read_json_lines(folder.parent / "events.jsonl") if event.get("kind") in kinds]
     if events[-1:] != ["evaluation"]:
         return UNKNOWN
-    from safetensors import SafetensorError, safe_open
+    if _model_record(model).get("format_version") != 1:
+        return UNKNOWN
+    from safetensors import SafetensorError
 
     try:
-        with safe_open(model, "pt") as file:
-            if json.loads((file.metadata() or {})["upsnet"])["format_version"] == 1:
-                return tensor_checksum({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-    except (SafetensorError, ValueError, KeyError, ModuleNotFoundError) as error:  # an ONNX user may have no torch
+        from safetensors.torch import load
+
+        return tensor_checksum(load(model.read_bytes()))
+    except (SafetensorError, ModuleNotFoundError) as error:  # an ONNX user may have no torch
         log.debug("%s cannot be matched with the results in %s: %s", model, folder, error)
-    return UNKNOWN
+        return UNKNOWN
+
+
+def _model_record(path: Path) -> Record:
+    """Read the record of a model file as it was stored. One that is absent or damaged gives an empty record."""
+    try:
+        with path.open("rb") as file:  # `safe_open` refuses a name that is not UTF-8
+            header = parse_object(file.read(min(int.from_bytes(file.read(8), "little"), path.stat().st_size)))
+        return parse_record(header["__metadata__"]["upsnet"])
+    except (OSError, ValueError, KeyError, TypeError) as error:  # its own reader reports it
+        log.debug("%s: %s", path, error)
+        return {}
 
 
 def _without_the_background(record: Record) -> Record:
@@ -124,20 +136,33 @@ def _with_every_setting(record: Record) -> Record:
 
 
 RESULTS: list[Callable[[Record], Record]] = [
-    _gained_a_checksum,
+    gained_a_checksum,
     _with_an_identity,
     _without_the_background,
     _with_every_setting,
 ]
 
 
+def read_run_log(path: Path) -> list[Record]:
+    """Return the undamaged records of a run's .jsonl file, in today's form."""
+    records = read_json_lines(path)
+    models = (_model_record(path.with_name(name)) for name in ("model.safetensors", "best.safetensors"))
+    model: Record = next(filter(None, models), {})
+    categories = model.get("spec", model).get("categories", [])
+    stuff = [(each["name"], False, tuple(each.get("color") or ())) for each in categories if not each["isthing"]]
+    return _validations_without_the_background(records) if stuff == [_BACKGROUND] else records
+
+
 def migrate_validations(events: list[Record], categories: Iterable[Any]) -> list[Record]:
-    """Take a made-up background out of the PQ of a run's validation events, if it is the model's only stuff.
+    is_made_up = [(c.name, c.isthing, c.color) for c in categories if not c.isthing] == [_BACKGROUND]
+    return _validations_without_the_background(events) if is_made_up else events
+
+
+def _validations_without_the_background(events: list[Record]) -> list[Record]:
+    """Take a made-up background out of the PQ of a run's validation events, where it is the only stuff.
 
     Such events have a `pq_stuff` only if release 0.2 wrote them. One that has no PQ without the background is dropped.
     """
-    if [(c.name, c.isthing, c.color) for c in categories if not c.isthing] != [_BACKGROUND]:
-        return events
     migrated = []
     for event in events:
         if event.get("kind") != "validation" or "pq_stuff" not in event:
