@@ -5,7 +5,7 @@ import pytest
 from PIL import ImageDraw
 
 from upsnet.structures.categories import Categories, Category
-from upsnet.visualization import fonts
+from upsnet.visualization import captions
 from upsnet.visualization.drawing import draw
 
 CAT = "\U000f732b"  # of private use, so that no font of this machine has it
@@ -28,8 +28,8 @@ def font(tmp_path, monkeypatch):
     builder.setupHorizontalHeader(ascent=80, descent=-20)
     builder.setupNameTable({"familyName": "Squares", "styleName": "Regular"})
     builder.save(tmp_path / "squares.ttf")
-    monkeypatch.delenv(fonts.VARIABLE, raising=False)
-    fonts._file_for.cache_clear()
+    monkeypatch.delenv(captions.FONT_VARIABLE, raising=False)
+    captions._font_file.cache_clear()
     return tmp_path / "squares.ttf"
 
 
@@ -44,7 +44,7 @@ def label_of(name, monkeypatch):
 @pytest.mark.parametrize("how", ["installed", "set"])
 def test_a_font_with_the_names_letters_is_used(font, monkeypatch, how):
     if how == "set":
-        monkeypatch.setenv(fonts.VARIABLE, str(font))
+        monkeypatch.setenv(captions.FONT_VARIABLE, str(font))
     elif shutil.which("fc-match"):
         folders = f"<dir>/usr/share/fonts</dir><dir>{font.parent}</dir><cachedir>{font.parent}/cache</cachedir>"
         font.with_name("fonts.conf").write_text(f"<fontconfig>{folders}</fontconfig>")
@@ -57,7 +57,7 @@ def test_a_font_with_the_names_letters_is_used(font, monkeypatch, how):
 
 
 def test_without_one_the_id_is_shown_and_one_warning_says_why(font, monkeypatch, caplog):
-    monkeypatch.setenv(fonts.VARIABLE, str(font.with_name("missing.ttf")))
+    monkeypatch.setenv(captions.FONT_VARIABLE, str(font.with_name("missing.ttf")))
     assert [label_of(CAT, monkeypatch)[0] for _ in range(2)] == ["class 7"] * 2
     assert (caplog.text.count("No installed font"), caplog.text.count("missing.ttf")) == (1, 1)
 

@@ -13,8 +13,8 @@ import upsnet
 from tests.inference.test_outlines import by_pixel_centres
 from tests.inference.test_writers import scene
 from tests.storage.full_disk import size_limit
-from upsnet.inference import json_text
-from upsnet.inference.json_text import json_pieces
+from upsnet.inference import coco_format
+from upsnet.inference.coco_format import json_pieces
 from upsnet.inference.prediction import Prediction
 from upsnet.visualization import drawing
 
@@ -75,7 +75,7 @@ def test_a_notebook_shows_a_large_prediction_shrunk(found):
 
 
 def test_json_in_pieces_is_json_whole(monkeypatch):
-    monkeypatch.setattr(json_text, "ROWS_AT_A_TIME", 2)
+    monkeypatch.setattr(coco_format, "ROWS_AT_A_TIME", 2)
     rows = np.arange(10).reshape(5, 2) / 3
     lazy = {"a": iter([{'"': rows, "none": rows[:0]}, iter([]), {}]), "b": {"c": [1, None, "\xe9"]}}
     whole = {"a": [{'"': rows.tolist(), "none": []}, [], {}], "b": {"c": [1, None, "\xe9"]}}

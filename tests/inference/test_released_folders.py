@@ -32,11 +32,13 @@ def add_to(tmp_path, monkeypatch, photo):
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_every_result_stays_listed_with_all_that_was_stated(add_to, capsys, release):
     old = read_json(RELEASES / release / "predicted/panoptic.json")
+    settings = old["info"].pop("settings", {})
     for _ in range(2):
         assert add_to(release) == 0
         (group,) = read_json(Path("out/panoptic.json"))["earlier"]
         assert group["categories"] == old["categories"]
         assert group["info"].items() >= (old["info"] | {"format_version": 2}).items()
+        assert (group["info"]["settings"] or {}).items() >= settings.items()  # with the keys that were added since
         for key in ("images", "annotations"):
             assert all(new.items() >= stated.items() for new, stated in zip(group[key], old[key], strict=True))
     # Release 0.1 did not say which model made its results.

@@ -2,6 +2,8 @@ import csv
 import json
 import os
 import shutil
+import signal
+import sqlite3
 import weakref
 from pathlib import Path
 from urllib.parse import unquote
@@ -26,9 +28,9 @@ from upsnet.inference import files, writers
 from upsnet.inference.outlines import signed_area, trace
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
-from upsnet.inference.writers.csv import _as_text
+from upsnet.inference.writers.tables import _as_text
 from upsnet.io.channels import to_rgb
-from upsnet.io.images import read_image, read_pixels
+from upsnet.io.images import read_ids, read_image, read_pixels
 from upsnet.structures.categories import Categories, Category
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # inside pycocotools
@@ -228,7 +230,8 @@ def test_two_models_never_share_a_formats_folder(predict, photo, capsys):
 
 
 @pytest.mark.parametrize("name", ["labelme/a.json", "yolo/labels/a.txt", "coco/annotations.json", "coco/images/a.png"])
-def test_a_folder_with_corrections_is_left_alone(predict, photo, capsys, name):
+def test_a_folder_with_corrections_is_left_alone(predict, photo, monkeypatch, capsys, name):
+    monkeypatch.setattr("upsnet.storage.ownership.LONG_LEDGER_BYTES", 0)  # shortening it must forget nothing
     save(photo, "a.png")
     arguments = ("a.png", "--format", name.partition("/")[0])
     assert predict(*arguments) == 0
@@ -261,26 +264,53 @@ def test_a_users_own_writer_is_found_and_an_unknown_one_is_refused(predict, phot
 
 @pytest.fixture
 def predict_with(predict, photo, monkeypatch):
-    """Predict three images, one after the other, with a writer of the test's own."""
+    """Predict three images with a writer of the test's own."""
     save(photo, "a.png", "b.png", "c.png")
-    monkeypatch.setattr(files, "LARGE_PIXELS", 0)
 
     def run(write):
-        monkeypatch.setattr(writers, "_registered", {"own": write})
-        return predict("a.png", "b.png", "c.png", "--format", "csv,own")
+        monkeypatch.setattr(writers, "_registered", {})
+        writers.register_writer("own", write)
+        return predict("a.png", "b.png", "c.png", "--format", "own,csv")
 
     return run
 
 
-def test_a_writer_gets_each_result_as_it_is_made_and_holds_no_pixels_meanwhile(predict_with, monkeypatch):
-    seen, while_the_model_runs = [], []
+def test_formats_are_written_as_results_arrive_and_hold_no_pixels_meanwhile(predict, photo, monkeypatch):
+    save(photo, "a.png", "b.png", "c.png")
+    read, while_the_model_runs = [], []
+
+    def reading(path):
+        read.append(weakref.ref(ids := read_ids(path)))
+        return ids
+
+    monkeypatch.setattr(files, "LARGE_PIXELS", 0)
+    monkeypatch.setattr("upsnet.inference.writers.results.read_ids", reading)
+    before_image(monkeypatch, 3, lambda: while_the_model_runs.extend(ids() is None for ids in read))
+    assert predict("a.png", "b.png", "c.png", "--format", ALL) == 0
+    assert len(read) == 3 and while_the_model_runs == [True, True]
+
+
+def test_a_users_writer_may_use_what_is_tied_to_the_main_thread(predict_with):
+    database = sqlite3.connect(":memory:")  # like pyplot's windows, it works only in the thread that made it
+
+    def write(results, folder):
+        folder.write_text("count.txt", str(database.execute("select ?", [len(results)]).fetchone()[0]))
+
+    assert predict_with(write) == 0 and Path("out/own/count.txt").read_text() == "3"
+    database.close()
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_ends_a_users_writer_at_once(predict_with, number, code):
+    seen = []
 
     def write(results, folder):
         for result in results:
-            seen.append(weakref.ref(result.ids))
+            seen.append(result.name)
+            folder.write_text("a.txt", "")
+            signal.default_int_handler(number, None) if number == signal.SIGINT else signal.raise_signal(number)
 
-    before_image(monkeypatch, 3, lambda: while_the_model_runs.extend(ids() for ids in seen))
-    assert predict_with(write) == 0 and len(seen) == 3 and while_the_model_runs == [None, None]
+    assert predict_with(write) == code and seen == ["a"] and not Path("out/own").exists()
 
 
 @pytest.mark.parametrize(
@@ -307,7 +337,7 @@ def test_a_writer_that_fails_ends_the_command_and_changes_no_format(predict_with
             folder.write_text("a.txt" if result.name == "a" else name[:], "")
 
     assert predict_with(write) == code and words in capsys.readouterr().err
-    assert len(results()) == 2 and sorted(path.name for path in Path("out").glob("*/")) == ["overlays", "panoptic"]
+    assert len(results()) == 3 and sorted(path.name for path in Path("out").glob("*/")) == ["overlays", "panoptic"]
 
 
 def test_a_correction_made_while_the_model_runs_is_kept(predict, photo, monkeypatch):

@@ -15,8 +15,6 @@ from upsnet.errors import InputError
 from upsnet.inference.writers import WRITERS, check_format
 
 if TYPE_CHECKING:
-    from upsnet.inference.predictor import Predictor
-    from upsnet.inference.provenance import Provenance
     from upsnet.visualization.drawing import Style
 
 log = logging.getLogger(__name__)
@@ -60,18 +58,24 @@ def run(args: Namespace) -> None:
     if not 0 <= args.simplify < math.inf:
         args.parser.error("--simplify takes a number of pixels, such as 1")
     check_settings(args.settings)
-    formats = [name.strip().lower() for names in args.format for name in names.split(",") if name.strip()]
+    formats = list(dict.fromkeys(",".join(args.format).lower().replace(",", " ").split()))
     for name in formats:
         check_format(name)
     style = _style(args)
     from upsnet.inference.files import predict_files
     from upsnet.inference.inputs import find_inputs
+    from upsnet.inference.loading import build_predictor, configure, read_weights
+    from upsnet.inference.provenance import Provenance, inference_settings
 
     inputs = find_inputs(args.paths, args.output)
     inputs.warn_of_skipped()
     if not inputs.media:
         raise InputError("\n".join(inputs.problems))
-    predictor, provenance = _load(args)
+    stored = read_weights(args.weights, args.device)
+    config = configure(stored, stored.config, args.settings)
+    provenance = Provenance(str(args.weights.expanduser().absolute()), stored.checksum, inference_settings(config))
+    predictor = build_predictor(stored, config, args.device)
+    del stored  # its tensors would stay in memory beside the model's
     if style:
         style.shown(predictor.categories)  # refuses an unknown class before any work
     for problem in inputs.problems:
@@ -85,16 +89,6 @@ def run(args: Namespace) -> None:
     if problems := inputs.problems:
         more = f" (and {len(problems) - 1} more, listed above)" if problems[1:] else ""
         raise InputError(f"Not every input could be read: {problems[0]}{more}")
-
-
-def _load(args: Namespace) -> "tuple[Predictor, Provenance]":
-    from upsnet.inference.loading import build_predictor, configure, read_weights
-    from upsnet.inference.provenance import Provenance, inference_settings
-
-    stored = read_weights(args.weights, args.device)
-    config = configure(stored, stored.config, args.settings)
-    provenance = Provenance(str(args.weights.expanduser().absolute()), stored.checksum, inference_settings(config))
-    return build_predictor(stored, config, args.device), provenance
 
 
 def _style(args: Namespace) -> "Style | None":

@@ -1,23 +1,52 @@
-"""Results in COCO's formats, written as they come so that memory stays flat."""
+"""Results as JSON, in COCO's formats. They are written a piece at a time, so that memory stays flat."""
+
+from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from upsnet import __version__
-from upsnet.inference.json_text import json_pieces
-from upsnet.inference.prediction import Segment
 from upsnet.storage.migrations import current_version
 from upsnet.structures.categories import Categories
 from upsnet.visualization.colors import class_colors
 
+if TYPE_CHECKING:
+    from upsnet.inference.prediction import Segment
+
 PANOPTIC_JSON = "panoptic.json"
 PANOPTIC_FOLDER = "panoptic"
 OVERLAY_FOLDER = "overlays"
+ROWS_AT_A_TIME = 10_000  # of an array; the outlines of a large image would take gigabytes as Python lists
 
 Record = dict[str, Any]
+
+
+def json_pieces(value: Any) -> Iterator[str]:
+    """Yield the text that `json.dumps` would give. Arrays and iterators stand for lists; real lists hold neither."""
+    if isinstance(value, np.ndarray):
+        yield "["
+        for start in range(0, len(value), ROWS_AT_A_TIME):
+            yield ", " * bool(start) + json.dumps(value[start : start + ROWS_AT_A_TIME].tolist())[1:-1]
+        yield "]"
+    elif isinstance(value, Iterator):
+        yield "["
+        for number, item in enumerate(value):
+            yield ", " * bool(number)
+            yield from json_pieces(item)
+        yield "]"
+    elif isinstance(value, dict) and any(isinstance(item, np.ndarray | Iterator | dict) for item in value.values()):
+        yield "{"
+        for number, (key, item) in enumerate(value.items()):
+            yield f"{', ' * bool(number)}{json.dumps(key)}: "
+            yield from json_pieces(item)
+        yield "}"
+    else:
+        yield json.dumps(value)
 
 
 @contextmanager
@@ -40,15 +69,19 @@ def json_list(path: Path, opening: str = "", closing: Callable[[], str] = str) -
         file.write(f"\n]{closing()}\n")
 
 
+def coco_json(path: Path, head: Record, images: list[Record]) -> AbstractContextManager[Callable[[Record], None]]:
+    """Return a `json_list` of a COCO file's annotations. `images` follows them, so it may grow until the end."""
+    return json_list(path, f'{json.dumps(head)[:-1]},\n"annotations": ', lambda: f',\n"images": {json.dumps(images)}}}')
+
+
 @contextmanager
 def panoptic_json(
     path: Path, categories: Categories, provenance: Record | None = None
 ) -> Iterator[Callable[[Record, str, list[Segment]], None]]:
     """Yield a function that takes an entry of `images`, the name of its PNG and its segments."""
     images: list[Record] = []
-    info, listed = info_record(provenance or {}), category_records(categories)
-    opening = f'{{"info": {json.dumps(info)},\n"categories": {json.dumps(listed)},\n"annotations": '
-    with json_list(path, opening, lambda: f',\n"images": {json.dumps(images)}}}') as append:
+    head = {"info": info_record(provenance or {}), "categories": category_records(categories)}
+    with coco_json(path, head, images) as append:
 
         def add(image: Record, png_name: str, segments: list[Segment]) -> None:
             append({"image_id": image["id"], "file_name": png_name, "segments_info": [*map(segment_record, segments)]})

@@ -22,6 +22,7 @@ from upsnet.inference.predictor import Predictor
 from upsnet.inference.provenance import Provenance
 from upsnet.inference.writers.folder import FormatWriter, warn_of_other_models
 from upsnet.inference.writers.panoptic import PanopticWriter
+from upsnet.inference.writers.results import Results
 from upsnet.io.images import read_header, read_pixels
 from upsnet.io.video import read_video
 from upsnet.storage.ownership import open_output
@@ -49,18 +50,21 @@ def predict_files(
     `tolerance` is how many pixels simplified polygons may stray. With no `style` there are no overlays. Once `stop` is
     set, the work ends after the current image.
     """
+
+    def check_stop() -> None:
+        if stop.is_set():
+            raise TerminatedError(f"Ended by SIGTERM. {output / PANOPTIC_JSON} lists the images that are done.")
+
+    results = Results(output, predictor.categories, provenance, tolerance, check_stop)
     with open_output(output, keep=[item.path for item in inputs.media]) as folder, ExitStack() as stack:
         panoptic = PanopticWriter(folder, provenance, predictor.categories, style, inputs.skipped)
-        writers = [
-            stack.enter_context(FormatWriter(name, folder, provenance, predictor.categories, inputs.media, tolerance))
-            for name in dict.fromkeys(formats)
-        ]
+        writers = [stack.enter_context(FormatWriter(name, folder, results, inputs.media)) for name in formats]
 
         def write(frame: Frame, held: list[Prediction]) -> None:
             with _naming(frame.input):
-                entry = panoptic.add(frame, held.pop())
+                result = results.result(panoptic.add(frame, held.pop()))
                 for writer in writers:
-                    writer.add(entry)
+                    writer.add(result)
 
         with panoptic, ThreadPoolExecutor(1) as thread, closing(_predictions(predictor, inputs)) as predictions:
             writing = thread.submit(lambda: None)
@@ -70,17 +74,11 @@ def predict_files(
                 writing = thread.submit(write, frame, held)
                 if is_large or stop.is_set():
                     writing.result()
-                    _check_stop(stop, output)
+                    check_stop()
             writing.result()
         if panoptic.added:
             for writer in writers:
-                earlier = writer.earlier(panoptic.earlier())
-                with progress(len(earlier), "Adding earlier results", visible=bool(earlier)) as bar:
-                    for entry in earlier:
-                        _check_stop(stop, output)
-                        writer.add(entry)
-                        bar.advance()
-                writer.publish()
+                writer.publish(panoptic.earlier())
             warn_of_other_models(folder, provenance)
     return len(panoptic.added)
 
@@ -123,11 +121,6 @@ def _read_ahead(path: Path) -> np.ndarray | None:
     except Exception as error:
         log.debug("%s could not be read ahead: %s", path, error)
         return None
-
-
-def _check_stop(stop: Event, output: Path) -> None:
-    if stop.is_set():
-        raise TerminatedError(f"Ended by SIGTERM. {output / PANOPTIC_JSON} lists the images that are done.")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from upsnet.errors import InputError
-from upsnet.inference.json_text import json_pieces
+from upsnet.inference.coco_format import json_pieces
 from upsnet.inference.outlines import Polygon, trace
 from upsnet.storage.atomic import replacing
 from upsnet.structures.categories import Categories

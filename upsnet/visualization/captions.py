@@ -1,21 +1,37 @@
-"""The text of an overlay: a label on each segment that has room for one, circles round specks, and the legend."""
+"""The text of an overlay: a label on each segment that has room for one, circles round specks, and the legend.
 
+The font is `UPSNET_FONT`, a usual one, or whichever installed font has the letters of a class's name.
+"""
+
+import logging
 import math
+import os
+import shutil
+import subprocess
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from upsnet.console import printable
 from upsnet.structures.categories import Category
 from upsnet.structures.measures import Measure, PixelBox
 from upsnet.visualization.colors import Color
-from upsnet.visualization.fonts import Font, font_for
 
+log = logging.getLogger(__name__)
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+FONT_VARIABLE = "UPSNET_FONT"
+# Pillow finds these by name, also where there is no fontconfig, as on macOS and in slim containers.
+USUAL_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "NotoSansCJK-Regular.ttc")
+_PROBE_SIZE = 16
+_NO_LETTER = "\U0010ffff"  # no font has it, so each draws its sign for a missing letter
 LONGEST_NAME = 32
 _INK, _PAPER = (17, 20, 28), (255, 255, 255)
 _MOST_CIRCLED = 0.05  # of a picture's area
@@ -105,7 +121,7 @@ class _Page:
         size, line, pad = self._size, self._line, round(0.6 * self._size)
         listed = sorted(counts, key=lambda category: (not category.isthing, category.name))
         rows = [(colors[c], *self._name(c), str(counts[c]) if c.isthing else "") for c in listed]
-        plain, most = font_for("0", size)[0], max(2, (self._height * 3 // 4 - 4 * pad) // line)
+        plain, most = _font_for("0", size)[0], max(2, (self._height * 3 // 4 - 4 * pad) // line)
         if len(rows) > most:
             rows[most - 1 :] = [(_INK, f"{len(rows) - most + 1} more", plain, "")]
         text = max(font.getlength(name) + size * bool(count) + plain.getlength(count) for _, name, font, count in rows)
@@ -131,7 +147,7 @@ class _Page:
 
     def _name(self, category: Category) -> tuple[str, Font]:
         name = printable(" ".join(category.name.split()))
-        font, is_legible = font_for(name, self._size)
+        font, is_legible = _font_for(name, self._size)
         if not is_legible:
             name = f"class {category.id}"
         return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}...", font
@@ -172,3 +188,54 @@ def _object_boxes(captions: list[Caption]) -> np.ndarray:
 def _overlaps(boxes: np.ndarray, box: PixelBox) -> np.ndarray:
     """Return the area that each of [N, 4] boxes shares with another."""
     return (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(min=0).prod(1)
+
+
+def _font_for(text: str, size: int) -> tuple[Font, bool]:
+    """Return a font of `size` pixels, and whether it can show the text. If none can, it is one for plain ASCII."""
+    chosen = os.environ.get(FONT_VARIABLE)
+    file = _font_file(text, chosen)
+    font = _load_font(file or _font_file("class 0123456789", chosen), size) or ImageFont.load_default(size)
+    return font, file is not None or text.isascii()
+
+
+@cache
+def _font_file(text: str, chosen: str | None) -> str | None:
+    letters = {*text, *"0%"} - {" "}  # a score follows the name
+    for file in _font_candidates(letters, chosen):
+        if (font := _load_font(file, _PROBE_SIZE)) and _look(font, _NO_LETTER) not in (_look(font, x) for x in letters):
+            return file
+    if not text.isascii():  # Pillow's own font has little else
+        log.warning(
+            "No installed font has the letters of `%s`, so pictures show the class's id. "
+            "Install fontconfig and a font such as Noto Sans CJK, or set %s to a font file.",
+            *(text, FONT_VARIABLE),
+        )
+    return None
+
+
+def _font_candidates(letters: set[str], chosen: str | None) -> Iterator[str]:
+    if chosen and _is_usable(chosen):
+        yield chosen
+    yield from USUAL_FONTS
+    if shutil.which("fc-match"):
+        pattern = "sans-serif:scalable=true:charset=" + " ".join(f"{ord(letter):x}" for letter in letters)
+        yield os.fsdecode(subprocess.run(["fc-match", "--format=%{file}", pattern], stdout=subprocess.PIPE).stdout)
+
+
+@cache
+def _is_usable(chosen: str) -> bool:
+    if not (font := _load_font(chosen, _PROBE_SIZE)):
+        log.warning("%s is `%s`, which is not a TrueType or OpenType font. It is ignored.", FONT_VARIABLE, chosen)
+    return font is not None
+
+
+def _look(font: Font, letter: str) -> tuple[float, bytes]:
+    return font.getlength(letter), bytes(font.getmask(letter))
+
+
+@lru_cache(maxsize=32)
+def _load_font(file: str | None, size: int) -> Font | None:
+    try:
+        return ImageFont.truetype(os.path.expanduser(file), size) if file else None
+    except OSError:  # not installed, or not a font that scales
+        return None

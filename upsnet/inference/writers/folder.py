@@ -8,30 +8,35 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from threading import Semaphore
-from typing import Self
 
-from upsnet.data.originals import ORIGINALS_KEY
+import numpy as np
+import tifffile
+from PIL import Image
+
+from upsnet.data.originals import ORIGINALS_KEY, Content, Originals
 from upsnet.errors import InputError
-from upsnet.inference.coco_format import Record, info_record
+from upsnet.inference.coco_format import Record, info_record, json_pieces
 from upsnet.inference.inputs import Input
-from upsnet.inference.json_text import json_pieces
 from upsnet.inference.provenance import Provenance
 from upsnet.inference.writers import find_writer
-from upsnet.inference.writers.image_copies import ImageCopier
 from upsnet.inference.writers.results import Entry, Result, Results
+from upsnet.io.channels import is_ordinary, to_rgb
+from upsnet.io.images import read_header, read_pixels
+from upsnet.io.video import Frames, read_video
 from upsnet.storage.atomic import replacing
 from upsnet.storage.migrations import migrate
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, check_name, written_files
-from upsnet.structures.categories import Categories
 
 log = logging.getLogger(__name__)
 
+_BROWSER_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+_COPY_SUFFIXES = (*_BROWSER_SUFFIXES, ".tif", ".tiff")
+_LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".avif")
 _ELSEWHERE = "Choose another output folder, or move this one away."
 
 
@@ -39,11 +44,15 @@ class FormatFolder:
     """Where a writer puts its files. Names are relative to the format's folder. A file appears whole or not at all."""
 
     def __init__(self, staging: Path) -> None:
-        self.staging, self.copier = staging, ImageCopier()
+        self.staging = staging
         self.written: set[str] = set()  # the files in `staging`
         self.reusable: dict[Path, str] = {}  # copies of earlier commands, by their names without the suffix
         self.reused: set[str] = set()
         self.originals: dict[str, Record] = {}  # of the copies with other bytes, so that training can pair them
+        self.video = ExitStack()  # holds the latest video open for its next frame
+        self._frames: Frames = iter(())
+        self._position: tuple[Path, int] | None = None
+        self._originals_of_inputs = Originals()
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -70,112 +79,87 @@ class FormatFolder:
         if name := self.reusable.get(Path(subfolder, result.name)):  # its source may be gone by now
             self.reused.add(name)
             return Path(name).name
-        suffix, write = self.copier.prepare(result.source, result.frame, for_browser)
+        source, suffix, pixels = result.source, result.source.suffix.lower(), None
+        # Tools differ on EXIF rotation and on rare formats, so such an image is written anew.
+        usual = _BROWSER_SUFFIXES if for_browser else _COPY_SUFFIXES
+        if result.frame is not None:
+            pixels, suffix = self._frame(source, result.frame), ".jpg"
+        elif suffix not in usual or read_header(source).orientation != 1:
+            pixels = read_pixels(source)
+            if for_browser or is_ordinary(pixels):
+                pixels, suffix = to_rgb(pixels), ".jpg" if suffix in _LOSSY_SUFFIXES else ".png"
+            else:
+                suffix = ".tif"  # training on the copy must see the full depth
         with self.writing(name := Path(subfolder, result.name + suffix).as_posix()) as partial:
-            write(partial)
-        if result.frame is None and (original := self.copier.original(result.source, for_browser)):
-            self.originals[name] = original._asdict()
+            if pixels is None:
+                shutil.copyfile(source, partial)
+            else:
+                _save_image(pixels, suffix, partial)
+        if result.frame is None:
+            earlier = self._originals_of_inputs.of(source.absolute())  # the input may be such a copy itself
+            if earlier or pixels is not None:
+                self.originals[name] = (earlier or Content.of(source))._asdict()
         return result.name + suffix
 
+    def _frame(self, video: Path, wanted: int) -> np.ndarray:
+        if self._position is None or self._position[0] != video or self._position[1] >= wanted:
+            self.video.close()
+            self._frames = self.video.enter_context(read_video(video)).frames()
+        self._position = video, wanted
+        for number, _, pixels in self._frames:
+            if number == wanted:
+                return pixels
+        raise InputError(f"{video} no longer has a frame {wanted}. Predict it again.")
 
-class FormatWriter:
-    """Feeds a format's `write(results, folder)` one result at a time, and publishes its files at the end.
 
-    That function loops over the results, so it needs a thread to wait in. It runs only while `add` or `publish` waits
-    for it, and so needs no locks. Leaving the context ends it, and discards what was not published.
+class FormatWriter(ExitStack):
+    """Runs one format's writer, and publishes its files at the end. Leaving the context before that discards them.
+
+    It refuses at once if predicting `inputs` would cost corrections, or another model's results.
     """
 
-    def __init__(
-        self,
-        name: str,
-        output: OutputFolder,
-        provenance: Provenance,
-        categories: Categories,
-        inputs: list[Input],
-        tolerance: float,
-    ) -> None:
-        self._output, self._path, self._prefix, self._provenance = output, output.root / name, f"{name}/", provenance
-        self._mark = self._check_corrections()
-        if self._mark and not provenance.made(self._mark):
-            self._check_losses({item.location for item in inputs})
-        self._write, self._folder = find_writer(name), FormatFolder(output.scratch / name)
-        self._results = Results(self._fetch, output.root, categories, provenance, tolerance)
-        self._entries: list[Entry] = []
-        self._thread, self._task = ThreadPoolExecutor(1), Future[None]()
-        self._its_turn, self._our_turn = Semaphore(0), Semaphore(0)
-        self._is_complete = self._is_cancelled = False
+    def __init__(self, name: str, output: OutputFolder, results: Results, inputs: list[Input]) -> None:
+        super().__init__()
+        self._output, self._path, self._prefix = output, output.root / name, f"{name}/"
+        self._results, self._provenance = replace(results, entries=[]), results.provenance
+        if (mark := self._check_corrections()) and not self._provenance.made(mark):
+            self._check_losses(mark["images"].values(), {item.location for item in inputs})
+        self._folder = FormatFolder(output.scratch / name)
+        self.enter_context(self._folder.video)
+        self._write = self.enter_context(find_writer(name)(self._results, self._folder))
 
-    def add(self, entry: Entry) -> None:
-        """Let the writer take one result. Raises what the writer raises."""
-        self._entries.append(entry)
-        self._resume()
+    def add(self, result: Result) -> None:
+        self._results.entries.append(result.entry)
+        self._write(result)
 
-    def earlier(self, entries: list[Entry]) -> list[Entry]:
-        """Return those of the same model's earlier results that the folder holds, which must be added again."""
-        mark = self._mark = self._check_corrections()  # the user may have begun to correct while the model ran
-        if mark is None:
-            return []
-        is_same_model = self._provenance.made(mark)
-        held = [entry for entry in entries if entry.name in mark["images"]]
-        final = self._entries + held
-        self._check_losses({entry.path for entry in final}, {entry.name for entry in final if is_same_model})
-        if is_same_model and mark["complete"]:
-            unchanged = {entry.name for entry in held if mark["images"][entry.name] == _as_marked(entry)}
-            self._folder.reusable = {
-                path.with_suffix(""): name
-                for name in self._files()
-                if (path := Path(name)).suffix in ImageCopier.SUFFIXES and path.stem in unchanged
-            }
-        return held
-
-    def publish(self) -> None:
-        """Let the writer finish, and put its files in place of the folder's."""
-        self._is_complete = True
-        self._resume()
-        folder, mark = self._folder, self._mark
-        self._output.check(self._prefix + name for name in folder.written)
+    def publish(self, earlier: list[Entry]) -> None:
+        """Add those of the same model's `earlier` results that the folder holds, and replace the folder's files."""
+        folder, mark = self._folder, self._check_corrections()  # the user may have begun to correct meanwhile
+        held = mark["images"] if mark else {}
+        is_same_model = mark is not None and self._provenance.made(mark)
+        earlier = [entry for entry in earlier if entry.name in held]
+        images: Record = {e.name: {"path": e.path, "crc32": e.checksum} for e in self._results.entries + earlier}
+        dropped = [image for name, image in held.items() if not (is_same_model and name in images)]
+        self._check_losses(dropped, {image["path"] for image in images.values()})
+        if mark and is_same_model and mark["complete"]:
+            unchanged = {entry.name for entry in earlier if held[entry.name] == images[entry.name]}
+            copies = [path for path in map(Path, self._files()) if path.suffix in _COPY_SUFFIXES]
+            folder.reusable = {path.with_suffix(""): path.as_posix() for path in copies if path.stem in unchanged}
+        for result in self._results.reading(earlier):
+            self.add(result)
+        self.close()  # which lets the writer finish
         if mark:
             folder.originals |= {name: each for name, each in mark[ORIGINALS_KEY].items() if name in folder.reused}
-        self._write_mark(complete=False)
+        self._output.check(self._prefix + name for name in folder.written)
+        self._write_mark(images, complete=False)
         # Another model's files go first, so that no kill leaves the two mixed.
-        staying = folder.written | folder.reused if mark and self._provenance.made(mark) else set()
+        staying = folder.written | folder.reused if is_same_model else set()
         for name in self._files() - staying - {PREDICTIONS_MARK}:
             self._output.remove(self._prefix + name)
         for name in sorted(folder.written):
             with self._output.writing(self._prefix + name) as partial:
                 shutil.move(folder.staging / name, partial)
-        self._write_mark(complete=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        self._is_cancelled = True
-        self._its_turn.release()
-        self._thread.shutdown()
-        self._folder.copier.close()
-
-    def _resume(self) -> None:
-        """Run the writer until it asks for a result that is not there yet, or ends."""
-        if len(self._entries) == 1 and not self._is_complete:
-            self._task = self._thread.submit(self._write, self._results, self._folder)
-            self._task.add_done_callback(lambda _: self._our_turn.release())
-        elif self._task.done():  # a writer need not look at every result
-            return
-        else:
-            self._its_turn.release()
-        self._our_turn.acquire()
-        if self._task.done():
-            self._task.result()
-
-    def _fetch(self, number: int) -> Entry | None:
-        """Return entry `number`, or None after the last. This runs in the writer's thread."""
-        if number == len(self._entries) and not (self._is_complete or self._is_cancelled):
-            self._our_turn.release()
-            self._its_turn.acquire()
-        if self._is_cancelled:
-            raise CancelledError
-        return self._entries[number] if number < len(self._entries) else None
+        self._write_mark(images, complete=True)
 
     def _check_corrections(self) -> Record | None:
         """Refuse a folder that is the user's or holds their corrections. Return its mark, if it has one."""
@@ -187,19 +171,18 @@ class FormatWriter:
             changed = sorted(name for name in files if not (self._path / name).exists())
         if changed:
             raise InputError(
-                f"{self._path / changed[0]}{_and_more(changed)} was edited or removed since upsnet wrote it. "
+                f"{self._path}/{and_more(changed)} was edited or removed since upsnet wrote it. "
                 f"That may be a correction, so its folder is left as it is. {_ELSEWHERE}"
             )
         if not mark and self._path.is_dir() and any(not name.startswith(".") for name in os.listdir(self._path)):
             raise InputError(f"{self._path} holds files that are not upsnet's predictions. {_ELSEWHERE}")
         return mark
 
-    def _check_losses(self, paths: set[str], names: Iterable[str] = ()) -> None:
-        """Refuse if the folder holds a result that is neither of these inputs nor replaced under one of these names."""
-        held = self._mark["images"] if self._mark else {}
-        if lost := sorted({held[name]["path"] for name in held.keys() - names} - paths):
+    def _check_losses(self, dropped: Iterable[Record], paths: set[str]) -> None:
+        """Refuse to drop images of the mark unless their inputs are among these paths."""
+        if lost := sorted({image["path"] for image in dropped} - paths):
             raise InputError(
-                f"{self._path} holds predictions for {lost[0]}{_and_more(lost)} that this command does not make "
+                f"{self._path} holds predictions for {and_more(lost)} that this command does not make "
                 f"again, and that cannot be matched with its weights and settings. {_ELSEWHERE}"
             )
 
@@ -208,8 +191,7 @@ class FormatWriter:
         names = written_files(self._output.root)
         return {name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)}
 
-    def _write_mark(self, *, complete: bool) -> None:
-        images = {entry.name: _as_marked(entry) for entry in self._entries}
+    def _write_mark(self, images: Record, *, complete: bool) -> None:
         mark = {"complete": complete, "images": images, ORIGINALS_KEY: self._folder.originals}
         text = json.dumps(info_record(self._provenance.as_record()) | mark, indent=1)
         self._output.write_text(self._prefix + PREDICTIONS_MARK, text + "\n")
@@ -230,9 +212,18 @@ def _read_mark(folder: Path) -> Record | None:
     return migrate("predictions", json.loads(path.read_bytes()), path) if path.is_file() else None
 
 
-def _as_marked(entry: Entry) -> Record:
-    return {"path": entry.path, "crc32": entry.checksum}
+def _save_image(pixels: np.ndarray, suffix: str, path: Path) -> None:
+    """Write [H, W, C] pixels in the format of a suffix. Only TIFF takes other than uint8 RGB."""
+    if suffix == ".jpg":
+        Image.fromarray(pixels).save(path, "JPEG", quality=95, subsampling=0)
+    elif suffix == ".png":
+        Image.fromarray(pixels).save(path, "PNG")
+    elif pixels.shape[2] == 1:
+        tifffile.imwrite(path, pixels[..., 0], photometric="minisblack")
+    else:
+        tifffile.imwrite(path, pixels, photometric="minisblack", planarconfig="contig")
 
 
-def _and_more(names: list[str]) -> str:
-    return f" (and {len(names) - 1} more)" if names[1:] else ""
+def and_more(names: Sequence[object]) -> str:
+    """Return the first name, and how many follow it."""
+    return f"{names[0]} (and {len(names) - 1} more)" if names[1:] else str(names[0])

@@ -22,26 +22,27 @@ from upsnet.inference.coco_format import (
     Record,
     category_records,
     info_record,
+    json_pieces,
     segment_record,
 )
 from upsnet.inference.inputs import Frame, Input
-from upsnet.inference.json_text import json_pieces
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.provenance import Provenance
-from upsnet.inference.writers.overlays import PICTURE, VIDEO, OverlayWriter
 from upsnet.inference.writers.results import Entry
 from upsnet.io.georeference import read_georeference
 from upsnet.io.images import encode_ids
+from upsnet.io.video import write_video
 from upsnet.storage.integrity import file_checksum
 from upsnet.storage.migrations import migrate
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
 from upsnet.structures.categories import Categories
-from upsnet.visualization.drawing import Style
+from upsnet.visualization.drawing import Style, draw, encode
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 30.0  # of the list, so that a kill loses little
-_ID_MAP = f"{PANOPTIC_FOLDER}/{{}}.png"
+_ID_MAP = f"{PANOPTIC_FOLDER}/{{}}.png"  # patterns of file names
+_PICTURE, _VIDEO = f"{OVERLAY_FOLDER}/{{}}.jpg", f"{OVERLAY_FOLDER}/{{}}.mp4"
 
 
 class _Group(NamedTuple):
@@ -67,13 +68,14 @@ class PanopticWriter:
             raise InputError(f"{folder.root} holds the results of an evaluation. Choose another output folder.")
         folder.check([PANOPTIC_JSON], subfolders=[PANOPTIC_FOLDER, OVERLAY_FOLDER])
         folder.reserve(Path(PREDICTIONS_MARK).stem, _ID_MAP)  # the labels of that name would replace a format's mark
-        self._folder, self._provenance, self._skipped = folder, provenance, skipped
+        self._folder, self._provenance, self._style, self._skipped = folder, provenance, style, skipped
         self.added: dict[str, Entry] = {}
         self._latest = _Group(info_record(provenance.as_record()), category_records(categories), self.added)
         self._groups = _read_groups(folder)
         self._displaced: list[str] = []  # other inputs, whose results of the same name were replaced
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
-        self._overlays, self._stems = OverlayWriter(folder, style), dict[Input, str]()
+        self._stems: dict[Input, str] = {}  # of the videos
+        self._video, self._video_file = ExitStack(), ""  # the overlay that is being written
 
     def add(self, frame: Frame, prediction: Prediction) -> Entry:
         """Write the files of an image or a video's frame, and list them. The overlay is drawn on `prediction.image`."""
@@ -82,15 +84,19 @@ class PanopticWriter:
             self._save(complete=False)  # so that no kill leaves our id maps listed as the other model's results
         image: Record = {"file_name": str(item.path), "path": item.location}
         if frame.number is None:
-            name = stem = reserve(item.stem, _ID_MAP, PICTURE)
+            name = stem = reserve(item.stem, _ID_MAP, _PICTURE)
             if georeference := read_georeference(item.path):
                 image["georeference"] = asdict(georeference)
         else:
-            stem = self._stems[item] = self._stems.get(item) or reserve(item.stem, VIDEO)
+            stem = self._stems[item] = self._stems.get(item) or reserve(item.stem, _VIDEO)
             name = reserve(f"{stem}_{frame.number:06d}", _ID_MAP)
             image |= {"frame": frame.number, "time": round(frame.time, 6)}
         with ExitStack() as files:  # neither file is replaced until both are written
-            if overlay := self._overlays.add(stem, frame, prediction, files):
+            overlay = (_VIDEO if item.is_video else _PICTURE).format(stem)
+            if self._style is None:
+                self._folder.remove(overlay)  # that of the result which is replaced
+            else:
+                self._draw(overlay, frame, prediction, self._style, files)
                 image["overlay"] = PurePosixPath(overlay).name
             ids, segments = prediction.ids, json.dumps([*map(segment_record, prediction.segments)])
             del prediction  # the image makes room for encoding the ids
@@ -119,7 +125,7 @@ class PanopticWriter:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         # On a full disk this fails too, and the first error is the one to report.
-        with suppress(*[OSError] if failure else []), self._overlays:
+        with suppress(*[OSError] if failure else []), self._video:
             if self.added:
                 self._save(complete=failure is None)
         if self._displaced:
@@ -134,6 +140,21 @@ class PanopticWriter:
                 "%s lists them under `earlier`.",
                 *(self._folder.root, others, PANOPTIC_JSON),
             )
+
+    def _draw(self, file: str, frame: Frame, found: Prediction, style: Style, files: ExitStack) -> None:
+        """Draw on `found.image`, and add that to a video, or write a picture that appears when `files` closes."""
+        segments = found.ids, found.classes, found.categories, found.scores
+        picture = draw(found.image, *segments, style, steady=frame.input.is_video, in_place=True)
+        if not frame.input.is_video:
+            files.enter_context(self._folder.writing(file)).write_bytes(encode(picture, ".jpg"))
+            return
+        if file != self._video_file:
+            self._video.close()
+            self._folder.remove(file)  # it may be a hard link of a copy
+            self._video.callback(self._folder.seal, [file])
+            self._append = self._video.enter_context(write_video(self._folder.claim(file), frame.rate, found.ids.shape))
+            self._video_file = file
+        self._append(frame.time, picture)
 
     def _of_other_models(self) -> int:
         return sum(len(group.entries) for group in self._groups if not self._provenance.made(group.info))

@@ -1,17 +1,17 @@
-"""What a format's writer is given: the results, one at a time, as the model makes them."""
+"""What a format's writer is given: results, whose id maps are read back one at a time."""
 
-import itertools
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from upsnet.console import progress
 from upsnet.data.classes import BACKGROUND
 from upsnet.errors import InputError
-from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record, category_records
+from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record
 from upsnet.inference.outlines import Polygon, as_ring, is_readable, joined, trace
 from upsnet.inference.prediction import Segment
 from upsnet.inference.provenance import Provenance
@@ -20,6 +20,7 @@ from upsnet.io.images import read_ids
 from upsnet.storage.integrity import file_checksum
 from upsnet.structures.categories import Categories, Category
 from upsnet.structures.measures import mask_in_box
+from upsnet.visualization.colors import class_colors
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Result:
     """The prediction for one image or video frame. `segments` has stuff and then things, each from large to small."""
 
     def __init__(self, entry: Entry, root: Path, categories: dict[int, Category], tolerance: float) -> None:
+        self.entry, self._tolerance = entry, tolerance
         self.name, self.source, self.frame = entry.name, Path(entry.path), entry.source[1]
         self.time: float | None = entry.image.get("time")  # of a frame, in seconds
         self.georeference = Georeference(**stated) if (stated := entry.image.get("georeference")) else None
@@ -56,13 +58,12 @@ class Result:
                 measures = record["score"], (x, y, x + width, y + height), record["area"]
                 self.segments.append(Segment(record["id"], category.id, category.name, category.isthing, *measures))
         self.segments.sort(key=lambda segment: (segment.isthing, -segment.area))
-        self._png, self._checksum = root / PANOPTIC_FOLDER / f"{entry.name}.png", entry.checksum
-        self._tolerance = tolerance
+        self._png = root / PANOPTIC_FOLDER / f"{entry.name}.png"
 
     @cached_property
     def ids(self) -> np.ndarray:
         """The id map, int32 [H, W]."""
-        if file_checksum(self._png) != self._checksum:
+        if file_checksum(self._png) != self.entry.checksum:
             raise InputError(f"{self._png} has changed since upsnet wrote it. Predict {self.source} again.")
         return read_ids(self._png)
 
@@ -79,41 +80,50 @@ class Result:
 
         With `join`, one outline holds all the parts. Any that would be too long to train on is cut into bands.
         """
+        return self._outline(self.mask(segment), *segment.box[:2], join)
 
-        def outline(mask: np.ndarray, x: int, y: int) -> list[np.ndarray]:
-            rings = [as_ring(part, self._tolerance).clip(0, self.ids.shape[::-1]) for part in trace(mask, (x, y))]
-            rings = [joined(rings)] if join and rings else rings
-            if all(map(is_readable, rings)) or not (half := len(mask) // 2):
-                return rings
-            return outline(mask[:half], x, y) + outline(mask[half:], x, y + half)
-
-        return outline(self.mask(segment), *segment.box[:2])
+    def _outline(self, mask: np.ndarray, x: int, y: int, join: bool) -> list[np.ndarray]:
+        rings = [as_ring(part, self._tolerance).clip(0, self.ids.shape[::-1]) for part in trace(mask, (x, y))]
+        rings = [joined(rings)] if join and rings else rings
+        if all(map(is_readable, rings)) or not (half := len(mask) // 2):
+            return rings
+        return self._outline(mask[:half], x, y, join) + self._outline(mask[half:], x, y + half, join)
 
 
+AddResult = Callable[[Result], None]
+
+
+@dataclass
 class Results:
-    """Iterating gives each `Result`, and waits for the model in between. It may be iterated more than once.
+    """The results of one format so far. Iterating gives each `Result`, and may be repeated."""
 
-    `fetch(n)` returns entry `n` once it is there, or None after the last. Where `background` is the only stuff it
-    stands for unlabelled pixels, so it is left out of `categories` and of the segments.
-    """
+    root: Path  # the output folder
+    all_categories: Categories
+    provenance: Provenance
+    tolerance: float  # how many pixels a simplified outline may stray
+    check_stop: Callable[[], None]  # raises if the command is to end
+    entries: list[Entry] = field(default_factory=list)
 
-    def __init__(
-        self,
-        fetch: Callable[[int], Entry | None],
-        root: Path,
-        categories: Categories,
-        provenance: Provenance,
-        tolerance: float,
-    ) -> None:
-        self._fetch, self._root, self.provenance, self._tolerance = fetch, root, provenance, tolerance
-        records = category_records(categories)
-        if categories.num_stuff == 1 and categories[0].name == BACKGROUND:
-            del records[0]
-        self.categories = [Category(r["id"], r["name"], bool(r["isthing"]), tuple(r["color"])) for r in records]
+    @cached_property
+    def categories(self) -> list[Category]:
+        """The classes with their colours. Where `background` is the only stuff it is unlabelled, and left out."""
+        known = self.all_categories
+        colored = [replace(c, color=color) for c, color in zip(known, class_colors(known), strict=True)]
+        return colored[1:] if known.num_stuff == 1 and known[0].name == BACKGROUND else colored
+
+    def result(self, entry: Entry) -> Result:
+        return Result(entry, self.root, {category.id: category for category in self.categories}, self.tolerance)
+
+    def reading(self, entries: list[Entry]) -> Iterator[Result]:
+        """Yield the results of these entries, under a progress bar."""
+        with progress(len(entries), "Writing formats", visible=bool(entries)) as bar:
+            for entry in entries:
+                self.check_stop()
+                yield self.result(entry)
+                bar.advance()
 
     def __iter__(self) -> Iterator[Result]:
-        by_id = {category.id: category for category in self.categories}
-        numbers = itertools.count()
-        while entry := self._fetch(next(numbers)):
-            yield (result := Result(entry, self._root, by_id, self._tolerance))
-            vars(result).pop("ids", None)  # or the writer's loop would hold the pixels while the model runs
+        return self.reading(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
