@@ -1,7 +1,9 @@
+import errno
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
@@ -161,6 +163,15 @@ def test_a_full_disk_leaves_the_old_file_and_names_it(tmp_path):
     with size_limit(2000), pytest.raises(OSError) as caught:
         put(tmp_path, "a", "x" * 3000)
     assert caught.value.filename == str(tmp_path / "a")
+    assert contents(tmp_path) == {"a": "first"} and OutputFolder(tmp_path).is_free("a")
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+def test_a_file_stays_ours_if_its_successor_never_reaches_the_disk(tmp_path, monkeypatch, error):
+    put(tmp_path, "a", "first")
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=error))
+    with pytest.raises(type(error)):
+        put(tmp_path, "a", "second")
     assert contents(tmp_path) == {"a": "first"} and OutputFolder(tmp_path).is_free("a")
 
 

@@ -82,9 +82,8 @@ def _read_ledger(folder: Path) -> tuple[dict[str, int | None], bool]:
 
 
 def _compact_ledger(folder: Path) -> None:
-    """Write the ledger anew, with one line for each file that is still there."""
-    present = {name: crc for name, crc in _read_ledger(folder)[0].items() if os.path.lexists(folder / name)}
-    write_text(folder / LEDGER, HEADER + _lines(present))
+    """Write the ledger anew, with one line for each file. It keeps those that the user removed, which is an edit."""
+    write_text(folder / LEDGER, HEADER + _lines(_read_ledger(folder)[0]))
 
 
 class OutputFolder:
@@ -174,6 +173,9 @@ class OutputFolder:
         self._record(dict.fromkeys(temporary))
         with replacing(self.root / name) as partial:
             yield partial
+            # This takes time and may fail. After the new checksum, that would make the old file look edited.
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
             self._make_room(name)
             # The checksum comes first, so that no kill leaves a complete file whose later edits would go unnoticed.
             self._record({name: file_checksum(partial)}, gone=temporary)
