@@ -1,5 +1,6 @@
 """ImageNet weights, from a file and from the hub."""
 
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -133,6 +134,15 @@ def test_a_hub_name_is_downloaded_once(hub):
     hub.clear()
     assert locate("timm/tiny.a1").read_bytes() == b"weights"
     assert not hub
+
+
+@pytest.mark.parametrize(
+    "name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "facebook/dinov2-small", "facebook/dinov2-base"]
+)
+def test_a_recipes_weights_are_asked_for_by_their_revision(hub, name):
+    with pytest.raises(InputError):
+        locate(name)
+    assert re.search(f"{name}/resolve/[0-9a-f]{{40}}/", hub[0])
 
 
 def test_an_unknown_hub_name(hub):

@@ -31,6 +31,13 @@ log = logging.getLogger(__name__)
 
 MASK_RCNN = "maskrcnn_resnet50_fpn"
 _FILE = "model.safetensors"
+# Fixed revisions, so that a new upload cannot change a recipe's results. Any other model is taken from its main branch.
+_REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".pkl")
 
 
@@ -161,11 +168,12 @@ def locate(weights: str) -> Path:
         raise InputError(
             f"{weights}: no such file. Set `model.backbone.weights` to a file, or to a name like timm/resnet50.a1_in1k."
         )
+    revision = _REVISIONS.get(weights)
     try:
-        if isinstance(cached := try_to_load_from_cache(weights, _FILE), str):
+        if isinstance(cached := try_to_load_from_cache(weights, _FILE, revision=revision), str):
             return Path(cached)
         log.info("Downloading %s", weights)
-        return Path(hf_hub_download(weights, _FILE))
+        return Path(hf_hub_download(weights, _FILE, revision=revision))
     except Exception as error:  # each version of the client raises its own HTTP library's errors
         raise InputError(
             f"{weights}: not in the cache, and cannot be downloaded from the Hugging Face hub ({_reason(error)}). "
