@@ -16,7 +16,7 @@ train:
   batch_size: 8
   images_per_pass: 4
   sample_reuse: 1
-  precision: bfloat16
+  precision: auto
   lr: 2e-3
   backbone_lr_factor: 0.025  # 5e-5 for the last block
   backbone_layer_decay: 0.8

@@ -61,8 +61,9 @@ class TrainConfig(Section):
     most a tenth of the time."""
     clip_norm: Positive | None = None
     """Cap on the L2 norm of the whole gradient. Unless set, gradients are not clipped."""
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Precision of convolutions and linear layers in training. Box arithmetic and losses stay in float32."""
+    precision: Literal["float32", "bfloat16", "float16", "auto"] = "float32"
+    """Precision of convolutions and linear layers in training. Box arithmetic and losses stay in float32. `auto` is
+    bfloat16 on GPUs from Ampere on, float16 on a V100 or T4, and float32 on older ones and on a CPU."""
     tf32: bool = True
     """Use TF32 for float32 convolutions and matrix products in training. Only GPUs from Ampere on have it."""
     compile: bool = False

@@ -20,8 +20,15 @@ def in_precision(precision: str, device: torch.device) -> AbstractContextManager
     return torch.autocast(device.type, getattr(torch, precision)) if precision != "float32" else nullcontext()
 
 
+def best_precision(device: torch.device) -> str:
+    """Return the best precision that a device has tensor cores for. Torch would count emulated bfloat16 too."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"
+
+
 def check_precision(key: str, precision: str, device: torch.device) -> None:
-    if precision == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+    """Refuse bfloat16 on a GPU that only emulates it. `key` names the setting."""
+    if precision == "bfloat16" and device.type == "cuda" and best_precision(device) != precision:
         card = torch.cuda.get_device_name(device)
         raise InputError(f"`{key}` is bfloat16, which the {card} lacks. Set `{key}=float16`.")
 

@@ -21,6 +21,7 @@ from upsnet.distributed.devices import peak_memory
 from upsnet.distributed.failure import RankLost
 from upsnet.errors import InputError
 from upsnet.evaluation.evaluate import evaluate_run
+from upsnet.model.precision import best_precision, check_precision
 from upsnet.report import write_report
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.structures.categories import Categories
@@ -99,6 +100,7 @@ class Trainer:
         """Take the leader's state, train to the end and finish. Raises `RankLost` if the ranks change meanwhile."""
         cluster = self.cluster
         self._open_data()
+        self.config = with_precision(self.config, cluster)
         cluster.watchdog.note("starting or resuming", slow=True)
         check_ranks_agree(cluster, self.config, self.data)
         config: Config | TrainingResult = cluster.broadcast(self._start_as_leader() if cluster.is_leader else None)
@@ -208,6 +210,16 @@ class Trainer:
             )
         if config.patience and (config.validate_every is None or self.val is None or not self.val.labelled):
             log.warning("`train.patience` has no effect without `train.validate_every` and labelled validation images.")
+
+
+def with_precision(config: Config, cluster: Cluster) -> Config:
+    """Return the config with `train.precision=auto` resolved to the best that all ranks have. Every rank must call this."""
+    wanted = config.train.precision
+    check_precision("train.precision", wanted, cluster.device)
+    check_precision("test.precision", config.test.precision, cluster.device)  # now, and not after the training
+    offers = cluster.allgather(best_precision(cluster.device) if wanted == "auto" else wanted)
+    common = min(offers, key=["float32", "float16", "bfloat16"].index)
+    return updated(config, {"train.precision": common}) if wanted == "auto" else config
 
 
 def _finish(run: Context, validation: Validation | None) -> TrainingResult:

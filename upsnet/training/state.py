@@ -11,7 +11,6 @@ from torch import Tensor
 from upsnet.config import Config
 from upsnet.distributed.cluster import Cluster
 from upsnet.model import build_model
-from upsnet.model.precision import check_precision
 from upsnet.structures.categories import Categories
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
@@ -55,7 +54,6 @@ class TrainingState:
 
     def __init__(self, config: Config, categories: Categories, data: DataIdentity, cluster: Cluster) -> None:
         self.config, self.categories, self.data = config, categories, data
-        check_precision("test.precision", config.test.precision, cluster.device)  # now, and not after the training
         with self._seeded():
             self.model = build_model(config.model, categories).to(cluster.device).train()
         self.metric_names = ("loss", *self.model.metric_names)
