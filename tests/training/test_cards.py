@@ -4,10 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from upsnet.config import load_config
 from upsnet.errors import InputError
-from upsnet.model.precision import best_precision
+from upsnet.model.precision import _tf32_set_to, best_precision
+from upsnet.training.optimizer import orthogonalised
 from upsnet.training.run import with_precision
 from upsnet.weights.model_file import read_model
 
@@ -47,3 +50,19 @@ def test_a_run_stores_the_precision_that_it_took(train):
     result = train("train.steps=1", "train.precision=auto")
     assert read_model(result.weights).config.train.precision == "float32"
     assert train("train.steps=1", "train.precision=auto") == result
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+@pytest.mark.parametrize("shape", [(4, 9), (9, 4)])
+def test_muon_multiplies_in_full_float32_on_a_gpu_whatever_a_ranks_tf32_setting(shape, tf32):
+    products = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+                products.add((args[0].device.type, args[0].dtype, torch.backends.cuda.matmul.fp32_precision))
+            return operator(*args, **kwargs or {})
+
+    with _tf32_set_to(tf32), FakeTensorMode(), Watching():
+        assert orthogonalised(torch.empty(shape, device="cuda")).shape == shape
+    assert products == {("cuda", torch.float32, "ieee")}

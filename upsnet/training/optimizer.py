@@ -15,6 +15,7 @@ from torch.optim.sgd import sgd
 
 from upsnet.config import TrainConfig
 from upsnet.model import ParameterGroup
+from upsnet.model.precision import with_tf32
 from upsnet.operators.layout import in_memory_order
 
 LONGEST_WARMUP = 0.1  # as a fraction of `train.minutes`
@@ -97,13 +98,13 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     matrix = matrix / matrix.norm().clamp(min=1e-12)
-    # The steps would blow up the rounding errors of TF32, which some GPU containers switch on.
-    gram = (matrix @ matrix.T).to(torch.float64 if matrix.is_cuda else torch.float32)
-    product = identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    for _ in range(5):
-        step = torch.addmm(3.4445 * identity - 4.775 * gram, gram, gram, alpha=2.0315)
-        product, gram = step @ product, step @ gram @ step
-    return product.float() @ matrix
+    with with_tf32(False, matrix.device):  # the steps would blow up its rounding errors
+        gram = matrix @ matrix.T
+        product = identity = torch.eye(len(gram), device=gram.device)
+        for _ in range(5):
+            step = torch.addmm(3.4445 * identity - 4.775 * gram, gram, gram, alpha=2.0315)
+            product, gram = step @ product, step @ gram @ step
+        return product @ matrix
 
 
 def fraction_done(config: TrainConfig, step: int, seconds: float) -> float:
