@@ -2,11 +2,13 @@
 
 import json
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
-from tests.training.watching import RUN, events, stop_at
+from tests.training.watching import RUN, At, events, stop_at
 from upsnet.errors import InputError
 from upsnet.storage.integrity import read_json_lines
 
@@ -82,6 +84,41 @@ def test_a_failing_tracker_does_not_end_the_run(train, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://")
     assert train("train.steps=2", "train.trackers=mlflow").finished
     assert (RUN / "train.log").read_text().count("Logging to mlflow has failed") == 1
+
+
+@pytest.mark.parametrize("silent_from", ["get-by-name", "log-batch", "update"])
+def test_a_server_that_stops_answering_holds_up_no_step(train, monkeypatch, silent_from):
+    pytest.importorskip("mlflow")
+    hangs, released, overdue = threading.Event(), threading.Event(), []
+
+    class Server(BaseHTTPRequestHandler):
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if silent_from in self.path and not hangs.is_set():
+                hangs.set()
+                overdue.append(not released.wait(60))
+            body = json.dumps({"experiment": {"experiment_id": "1"}, "run": {"info": {"run_id": "a" * 32}}}).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_GET = do_POST = answer
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr("upsnet.training.trackers.CLOSE_SECONDS", 0, raising=False)
+        try:
+            result = train("train.steps=3", "train.trackers=mlflow", callbacks=[At(1, lambda: not hangs.wait(60))])
+            assert hangs.is_set() and not overdue and result.finished
+        finally:
+            released.set()
+            for thread in threading.enumerate():
+                if thread.name == "mlflow":
+                    thread.join()
+            server.shutdown()
+    assert "mlflow has not answered" in (RUN / "train.log").read_text()
 
 
 def test_a_missing_tracker_is_refused_before_any_work(train, monkeypatch):

@@ -4,10 +4,13 @@ import importlib.util
 import io
 import logging
 import os
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Literal
 
 from upsnet.config import Config
@@ -19,6 +22,7 @@ from upsnet.training.logs import LogFile
 
 log = logging.getLogger(__name__)
 Ending = Literal["finished", "stopped", "failed"]
+CLOSE_SECONDS = 60  # that the end of a run waits for a tracker
 _SCORES = ("pq", "sq", "rq", "pq_things", "pq_stuff", "miou", "box_ap", "mask_ap")
 
 
@@ -65,7 +69,8 @@ class TensorBoard(Chart):
 class Tracker(Chart):
     """An experiment tracker, whose own environment variables say where it logs to.
 
-    A resumed run continues the same tracker run. A tracker that fails is reported and dropped.
+    A resumed run continues the same tracker run. Every call to the client is made by a thread, in order, so that a
+    slow server holds up no step. A tracker that fails is reported and dropped.
     """
 
     name: str
@@ -73,7 +78,12 @@ class Tracker(Chart):
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
         self._title = folder.path.resolve().name
-        self._is_open, self._has_failed, self._step = False, False, 0
+        self._is_abandoned, self._step = False, 0
+        earlier = folder.events_of("tracker", tracker=self.name)
+        self._id: str | None = earlier[-1]["id"] if earlier else None
+        self._is_recorded = bool(earlier)
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
+        self._thread = threading.Thread(target=self._make_calls, name=self.name, daemon=True)
         self._ending: Ending = "failed"
 
     @abstractmethod
@@ -88,16 +98,15 @@ class Tracker(Chart):
 
     def on_start(self, step: int) -> None:
         self._step = step
-        if not self._is_open:
-            earlier = self._folder.events_of("tracker", tracker=self.name)
-            run_id = self._attempt(self._open, earlier[-1]["id"] if earlier else None)
-            self._is_open = run_id is not None
-            if self._is_open and not earlier:
-                self._folder.record(step, "tracker", f"The {self.name} run is {run_id}.", tracker=self.name, id=run_id)
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def on_step(self, step: int, metrics: Metrics) -> None:
+        self._record_id()
 
     def plot(self, step: int, values: Metrics) -> None:
         self._step = step
-        self._attempt(self._log, step, values)
+        self._calls.put(partial(self._log, step, dict(values)))
 
     def on_end(self, result: TrainingResult) -> None:
         self._ending = "finished" if result.finished else "stopped"
@@ -105,18 +114,30 @@ class Tracker(Chart):
             self.plot(self._step, scores)
 
     def close(self) -> None:
-        if self._is_open:
-            self._attempt(self._finish, self._ending)
+        if self._thread.ident is None:
+            return
+        self._calls.put(partial(self._finish, self._ending))
+        self._calls.put(None)
+        self._thread.join(CLOSE_SECONDS)
+        if self._thread.is_alive():
+            self._is_abandoned = True
+            log.warning("%s has not answered in %d s, so its curves are incomplete.", self.name, CLOSE_SECONDS)
+        self._record_id()
 
-    def _attempt(self, action: Callable[..., Any], *arguments: object) -> Any:
-        if self._has_failed:
-            return None
+    def _record_id(self) -> None:
+        """Store the tracker run's id once it is known. Only the main thread writes to the run's folder."""
+        if self._id and not self._is_recorded:
+            self._is_recorded, message = True, f"The {self.name} run is {self._id}."
+            self._folder.record(self._step, "tracker", message, tracker=self.name, id=self._id)
+
+    def _make_calls(self) -> None:
         try:
-            return action(*arguments)
+            self._id = self._open(self._id)
+            while (call := self._calls.get()) and not self._is_abandoned:
+                call()
         except Exception as error:  # each client raises its own kinds, and none may end the run
-            self._has_failed = True
-            log.warning("Logging to %s has failed, and training goes on without it: %s", self.name, error)
-            return None
+            if not self._is_abandoned:
+                log.warning("Logging to %s has failed, and training goes on without it: %s", self.name, error)
 
 
 class MLflow(Tracker):
