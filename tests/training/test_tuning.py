@@ -68,7 +68,7 @@ def test_a_value_set_by_hand_is_left_alone(train, recipe, key, other):
     assert stored()[f"test.{key}"] == given[f"test.{key}"] and stored()[f"test.{other}"] != given[f"test.{other}"]
 
 
-@pytest.mark.parametrize(("scores", "step", "tuned"), [((1, 2, 3), 3, 1), ((3, 2, 1), 1, 2)])
+@pytest.mark.parametrize(("scores", "step", "tuned"), [((1, 2, 3), 3, 1), ((60, 2, 1), 1, 2)])
 def test_the_best_model_is_chosen_untuned_and_then_tuned(train, recipe, monkeypatch, scores, step, tuned):
     def score(predictor, *_):
         assert predictor.test.score_threshold == 0.99

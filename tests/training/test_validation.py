@@ -22,7 +22,7 @@ def test_a_short_run_learns_and_keeps_its_best_model(train, tmp_path):
     scores = {step: metrics["pq"] for step, metrics in seen.validations.items()}
     assert scores == {event["step"]: event["pq"] for event in events("validation")}
     assert list(scores) == [60, 120, 180, 240, 300] and scores[300] > scores[60]
-    saved = load_file(RUN / f"checkpoints/step-{max(scores, key=scores.get):08d}.safetensors")
+    saved = load_file(RUN / f"checkpoints/step-{read_model(RUN / 'best.safetensors').step:08d}.safetensors")
     best = load_file(RUN / "best.safetensors")
     assert_identical(best, {name: saved[f"model.{name}"] for name in best})
 
@@ -56,7 +56,7 @@ def test_validation_keeps_to_a_tenth_of_the_training_time(train, scripted, monke
 
 
 def test_patience_ends_a_run_well_and_outlasts_a_stop(train, scripted):
-    scripted(1, 3, 2, 3, 4, 1, 1, 1, 1)
+    scripted(10, 60, 20, 30, 80, 10, 10, 10, 10)
     settings = ["train.steps=12", "train.validate_every=1", "train.patience=2"]
     assert not train(*settings, callbacks=[stop_at(3)]).finished
     result = train(*settings)
@@ -66,13 +66,31 @@ def test_patience_ends_a_run_well_and_outlasts_a_stop(train, scripted):
     assert read_model(train(*settings, "train.patience=3").weights).step == 8
 
 
+@pytest.mark.parametrize(
+    ("images", "scores", "last", "best"),
+    [(4, (40, 33, 35, 34), 4, 4), (4, (40, 20, 20), 3, 1), (60, (40, 39, 40), 3, 3), (60, (40, 33, 35), 3, 1)],
+    ids=["noise", "collapse", "plateau", "decline"],
+)
+def test_only_evidence_beyond_noise_prefers_an_earlier_model_or_ends_the_run(
+    train, scripted, tmp_path, images, scores, last, best
+):
+    write_scenes(tmp_path / "scenes", train=2, val=images, size=32)
+    scripted(*scores)
+    result = train(
+        "data.root=scenes", "data.copies=scored", "train.steps=4", "train.validate_every=1", "train.patience=2"
+    )
+    assert (read_model(result.weights).step, read_model(RUN / "best.safetensors").step) == (last, best)
+    name = "model.safetensors" if best == last else "best.safetensors"
+    assert f"The model to use is {RUN / name}" in (RUN / "train.log").read_text()
+
+
 def test_a_best_model_on_other_images_is_kept(train, scripted, tmp_path):
     scripted(9, 1, 1, 2, 3)
     train("train.steps=4", "train.validate_every=2", callbacks=[stop_at(3)])
     write_scenes(tmp_path / "other", train=12, val=3, size=64, seed=1)
     train("train.steps=6", "train.validate_every=2", "data.root=other")
     train("train.steps=8", "train.validate_every=2")
-    assert [read_model(path).step for path in sorted(RUN.glob("best*"))] == [2, 4, 8]
+    assert [read_model(path).step for path in sorted(RUN.glob("best*"))] == [2, 6, 8]
 
 
 def test_the_example_callback_ends_the_run_at_its_goal(train, scenes, scripted, monkeypatch):
@@ -84,7 +102,7 @@ def test_the_example_callback_ends_the_run_at_its_goal(train, scenes, scripted, 
 
 
 def test_patience_does_not_count_a_step_twice_after_a_crash(train, scripted):
-    scripted(0, 5, 4, 3, 6, 7, 8)  # the first is for the trial that is timed
+    scripted(0, 50, 20, 10, 60, 70, 80)  # the first is for the trial that is timed
     settings = ["train.steps=20", "train.patience=2"]
     with pytest.raises(ZeroDivisionError):
         train(*settings, callbacks=[At(9, lambda: 1 / 0)])

@@ -88,7 +88,8 @@ class TrainConfig(Section):
     In a long run, `auto` validates every 10,000 steps.
     """
     patience: Count | None = None
-    """End the run once this many validations in a row have brought no higher PQ. Unless set, it runs to its end."""
+    """End the run once this many validations in a row have brought no higher PQ; on under 50 images, a clearly lower
+    one. Unless set, it runs to its end."""
     final_eval: bool = True
     """Evaluate the finished model on the whole validation split, into the run's `eval/` folder."""
     max_bad_steps: Count = 10

@@ -26,7 +26,7 @@ from upsnet.report import write_report
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.structures.categories import Categories
 from upsnet.training.callbacks import Callback, Callbacks, TrainingResult
-from upsnet.training.folder import FORMAT_VERSION, MODEL, FolderInUse, RunFolder
+from upsnet.training.folder import BEST, FORMAT_VERSION, MODEL, FolderInUse, RunFolder
 from upsnet.training.hooks import Context, Reporting, Resizing, Saving, Stopped, Stopping
 from upsnet.training.logs import TrainLog
 from upsnet.training.loop import Loop
@@ -245,11 +245,18 @@ def _finish(run: Context, validation: Validation | None) -> TrainingResult:
     if cluster.is_leader:
         log.info("The report is %s", write_report(folder))
         if state.is_finished:
-            run.folder.record(step, "finished", "The run has finished.")
+            log.info("The model to use is %s", folder / (name := _model_to_use(run.folder, step)))
+            run.folder.record(step, "finished", f"The run has finished. The model to use is {name}.")
             run.folder.stop.unlink(missing_ok=True)  # it came too late, and must not stop a longer run
         run.callbacks.on_end(result)
     cluster.barrier()  # so that the files are there when any rank returns
     return result
+
+
+def _model_to_use(folder: RunFolder, step: int) -> str:
+    """Return the name of the final model, of this step, unless validation has found it clearly worse than the best."""
+    best = folder.read(folder.best) if folder.events_of("validation", step=step) else None
+    return BEST if best and best.step != step else MODEL
 
 
 def _evaluate(run: Context, config: Config) -> dict[str, Any]:

@@ -18,6 +18,12 @@ from upsnet.training.trackers import TRACKERS, Chart, TensorBoard
 
 log = logging.getLogger(__name__)
 LONGEST_SILENCE_SECONDS = 60
+FEWEST_FOR_A_PLATEAU = 50  # validation images; with fewer, a PQ that does not rise says little
+
+
+def pq_noise(images: int) -> float:
+    """Return the difference in PQ that may be chance: two standard errors, if it varies by 12.5 from image to image."""
+    return 25 / math.sqrt(images)
 
 
 def standard_callbacks(state: TrainingState, folder: RunFolder) -> list[Callback]:
@@ -95,7 +101,10 @@ class ProgressLog(Callback):
 
 
 class BestModel(Callback):
-    """Records each validation among the run's events, and keeps the best as `best.safetensors`."""
+    """Records each validation among the run's events, and keeps the best as `best.safetensors`.
+
+    More training usually helps, so the best is the newest model that no earlier one beats by more than noise.
+    """
 
     def __init__(self, state: TrainingState, folder: RunFolder) -> None:
         self._state, self._folder = state, folder
@@ -104,7 +113,7 @@ class BestModel(Callback):
         folder, data, pq = self._folder, self._state.data.val, metrics["pq"]
         newest_first = reversed(folder.validations(data))
         rivals = [*takewhile(lambda event: event["images"] == metrics["images"], newest_first)]
-        if not folder.best.exists() or all(pq > event["pq"] for event in rivals):
+        if not folder.best.exists() or all(pq > event["pq"] - pq_noise(event["images"]) for event in rivals):
             if not rivals and folder.best.exists():
                 log.info("The best model on other images is kept as %s", set_aside(folder.best))
             try:
@@ -112,12 +121,15 @@ class BestModel(Callback):
             except OSError as error:
                 log.warning("%s could not be written (%s), so this validation does not count.", folder.best, error)
                 return
-            log.info("That is the best so far, and is kept as %s", folder.best)
+            log.info("No earlier model is clearly better, so this one is kept as %s", folder.best)
         folder.record(step, "validation", f"PQ {pq:.2f}", **metrics, data=data)
 
 
 class Patience(Callback):
-    """Ends the run after `train.patience` validations without a higher PQ. It comes after `BestModel`."""
+    """Ends the run after `train.patience` validations without a higher PQ. It comes after `BestModel`.
+
+    On few images, each of them must be lower by more than noise.
+    """
 
     def __init__(self, state: TrainingState, folder: RunFolder) -> None:
         self._state, self._folder = state, folder
@@ -138,6 +150,10 @@ class Patience(Callback):
             return False
         best = max(history, key=lambda event: event["pq"])
         if len(history) - 1 - history.index(best) < patience:
+            return False
+        images, recent = history[-1]["images"], max(event["pq"] for event in history[-patience:])
+        if images < FEWEST_FOR_A_PLATEAU and recent > best["pq"] - pq_noise(images):
+            log.info("PQ has not risen, but on %d images that may be chance, so the run goes on.", images)
             return False
         log.info("PQ has not risen since step %d, so the run ends here (`train.patience`=%d).", best["step"], patience)
         return True

@@ -14,6 +14,7 @@ from upsnet.inference.predictor import Predictor
 from upsnet.training.guard import StepVerdict
 from upsnet.training.hooks import Context, Hook
 from upsnet.training.optimizer import fraction_done
+from upsnet.training.standard_callbacks import FEWEST_FOR_A_PLATEAU
 from upsnet.training.step import StepResult
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,8 @@ class Validation(Hook):
         config = state.config.train
         count = max(VALIDATIONS, 0 if config.minutes else config.steps / MOST_STEPS)
         seconds = BUDGET * state.progress.seconds / state.fraction_done
-        return min(total, max(trial, int((seconds / seconds_an_image - trial) / count)))
+        fewest = max(trial, FEWEST_FOR_A_PLATEAU if config.patience else 0)
+        return min(total, max(fewest, int((seconds / seconds_an_image - trial) / count)))
 
     def _report(self, pq: float | None, things: float | None, stuff: float | None, images: int) -> None:
         if pq is None or not self.run.cluster.is_leader:
