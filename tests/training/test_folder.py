@@ -167,3 +167,11 @@ def test_names_stay_text_in_the_log(train, scenes):
     train("train.steps=1", f"data.root={odd}", f"output={odd}-run")
     log = Path(f"{odd}-run/train.log").read_text()
     assert "\x1b" not in log and "[31m\u732b-run" in log
+
+
+def test_a_run_stores_a_description_that_opens_the_same_data_and_keeps_an_edited_one(train):
+    result, description = train("train.steps=1"), RUN / "data-description.yaml"
+    assert train("train.steps=1", f"data.root={description}") == result  # other data would be refused
+    description.write_text(edited := description.read_text() + "# checked\n")
+    train("train.steps=2")
+    assert description.read_text() == edited
