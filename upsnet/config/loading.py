@@ -76,6 +76,13 @@ def given_keys(experiment: str | Path, overrides: Overrides = ()) -> set[str]:
     return given | implied
 
 
+def users_keys(experiment: str | Path, overrides: Overrides = ()) -> set[str]:
+    """Return the keys that the overrides or any file set, but for the shipped recipes that are meant for any data."""
+    general = {EXPERIMENTS / f"{name}.yaml" for name in ("small", "small_r18", "large")}
+    own = (layer for layer in _layers(experiment, overrides) if Path(layer.source).resolve() not in general)
+    return {key for layer in own for key in layer.values}
+
+
 def override(config: Config, overrides: Overrides) -> Config:
     """Apply `key=value` overrides to a stored config."""
     return _apply(config, command_line(overrides), set(fields()))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from upsnet.allocator import keep_freed_memory
 from upsnet.config import Overrides, load_config
-from upsnet.config.loading import given_keys
+from upsnet.config.loading import given_keys, users_keys
 from upsnet.console import reporting
 from upsnet.distributed.launcher import Launcher
 from upsnet.training.callbacks import TrainingResult, UserCallback
@@ -51,9 +51,13 @@ def run_experiment(
         if Launcher.detect().alone:  # several ranks meet first, so that one speaks for all
             config()
         from upsnet.distributed.job import join
+        from upsnet.training.fine_tuning import CARRIED_KEYS
         from upsnet.training.run import run
 
         with join(memory_advice=MEMORY_ADVICE, owns_process=owns_process) as cluster:
             if owns_process and cluster.device.type == "cpu":
                 keep_freed_memory()
-            return run(config(), given_keys(Path(cfg), overrides), cluster, user_callbacks, requests, train_log)
+            settings, given = config(), given_keys(Path(cfg), overrides)
+            if settings.train.init_from:  # the model knows its data better than a shipped recipe does
+                given -= set(CARRIED_KEYS) - users_keys(Path(cfg), overrides)
+            return run(settings, given, cluster, user_callbacks, requests, train_log)

@@ -39,14 +39,14 @@ _LENGTH_KEYS = {"train.steps", "train.minutes", "train.patience"}
 _TRAINING_DATA, _VALIDATION_DATA = "training data", "validation data"
 
 
-def stored_defaults(config: Config, given_keys: set[str]) -> dict[str, Any]:
-    """Return the run's own values of the defaults that have changed since its checkpoint, by key.
+def stored_defaults(config: Config, given_keys: set[str]) -> dict[str, Any] | None:
+    """Return the run's own values of the defaults that have changed since its checkpoint, or None if it has none.
 
     A key counts as a default if neither this command nor the checkpoint's set it. This only reads the folder, so it can
     come before the data is opened, which such a key may affect.
     """
     if (checkpoint := Checkpoints(config.output / "checkpoints").peek()) is None:
-        return {}
+        return None
     stored, wanted = settings(checkpoint.config), settings(config)
     chosen = {*given_keys, *checkpoint.given_keys, *config.auto, "auto", "format_version", "output"}
     return {key: value for key, value in stored.items() if key not in chosen and value != wanted[key]}

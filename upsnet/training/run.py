@@ -19,13 +19,13 @@ from upsnet.data.split import Split
 from upsnet.distributed.cluster import Cluster
 from upsnet.distributed.devices import peak_memory
 from upsnet.distributed.failure import RankLost
-from upsnet.errors import InputError
 from upsnet.evaluation.evaluate import evaluate_run
 from upsnet.model.precision import best_precision, check_precision
 from upsnet.report import write_report
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.structures.categories import Categories
 from upsnet.training.callbacks import Callback, Callbacks, TrainingResult
+from upsnet.training.fine_tuning import carried_settings, source_model
 from upsnet.training.folder import BEST, FORMAT_VERSION, MODEL, FolderInUse, RunFolder
 from upsnet.training.hooks import Context, Reporting, Resizing, Saving, Stopped, Stopping
 from upsnet.training.logs import TrainLog
@@ -40,7 +40,6 @@ from upsnet.training.tuning import split_for_tuning, tune_best_model, tuned_conf
 from upsnet.training.validation import Validation, predictor_for
 from upsnet.visualization.colors import Color, class_colors
 from upsnet.weights.initial import check_start
-from upsnet.weights.model_file import read_model
 
 log = logging.getLogger(__name__)
 
@@ -138,18 +137,19 @@ class Trainer:
                 folder.save_checkpoint(self.state)
 
     def _open_data(self) -> None:
-        """Open the data, unless it is open already, under the defaults that the run began with."""
+        """Open the data, unless it is open already, under the run's own defaults or those of the model it starts from."""
         cluster = self.cluster
         cluster.watchdog.timeout = self.config.train.timeout
         cluster.watchdog.note("opening the data", slow=True)
         if cluster.is_leader and not self._has_data:
-            self._defaults = stored_defaults(self.config, self.given_keys)
+            kept = stored_defaults(self.config, self.given_keys)
+            if kept:
+                log.info("Keeping the run's own %s.", ", ".join(f"{key}={value}" for key, value in kept.items()))
+            self._defaults = carried_settings(self.config, self.given_keys) if kept is None else kept
         self._defaults = cluster.broadcast(self._defaults)  # each time, for the ranks that have joined
         if self._has_data:
             return
-        if self._defaults:
-            log.info("Keeping the run's own %s.", ", ".join(f"{key}={value}" for key, value in self._defaults.items()))
-            self.config = updated(self.config, self._defaults)
+        self.config = updated(self.config, self._defaults)
         check_start(self.config)
         if cluster.is_leader:
             check_trackers(self.config.train.trackers)
@@ -290,13 +290,9 @@ def _inherited_colors(init_from: Path | None, categories: Categories, folder: Ru
     """
     if started := folder.events_of("started"):
         return {name: tuple(color) for name, color in started[-1].get("colors", {}).items()}
-    if init_from is None:
+    if (model := source_model(init_from)) is None:
         return {}
-    try:
-        source = read_model(init_from).categories
-    except InputError as error:  # such as a Mask R-CNN, whose classes have no colours
-        log.debug("No colours are taken over: %s", error)
-        return {}
+    source = model.categories
     earlier = {category.name: color for category, color in zip(source, class_colors(source), strict=True)}
     anyway = {category.name: color for category, color in zip(categories, class_colors(categories), strict=True)}
     shared = {name: color for name, color in earlier.items() if name in anyway}
