@@ -24,11 +24,9 @@ from upsnet.weights.initial import adopt_conventions
 
 log = logging.getLogger(__name__)
 _ANEW = "Choose another `output` to start anew; `train.init_from` can carry a model's weights over."
+_PATH_KEYS = {"data.root", "data.train_labels", "data.train_images", "data.val_labels", "data.val_images"}
 # Keys that may differ from host to host. The data is compared by its identity, and not by its paths.
-_LOCAL_KEYS = {
-    *("output", "data.root", "data.train_labels", "data.train_images", "data.val_labels", "data.val_images"),
-    *("data.encoding", "data.workers", "data.cache_megabytes"),
-}
+_LOCAL_KEYS = {*_PATH_KEYS, "output", "data.encoding", "data.workers", "data.cache_megabytes"}
 _BOOKKEEPING_KEYS = {
     *("format_version", "auto", "train.log_every", "train.trackers", "train.timeout", "train.final_eval"),
     *("train.checkpoint_every", "train.checkpoint_minutes", "train.keep_checkpoints", "train.validate_every"),
@@ -181,7 +179,8 @@ def _had_finished(checkpoint: Checkpoint) -> bool:
 
 def _check_nothing_is_ignored(checkpoint: Checkpoint, changed: Mapping[str, str], was_evaluated: bool) -> None:
     """Refuse changes to a finished run that could have no effect, because no step is left to take."""
-    ignored = {key: change for key, change in changed.items() if key not in _LOCAL_KEYS | _BOOKKEEPING_KEYS}
+    local = _LOCAL_KEYS if checkpoint.data else _LOCAL_KEYS - _PATH_KEYS  # with no identity, the paths must serve
+    ignored = {key: change for key, change in changed.items() if key not in local | _BOOKKEEPING_KEYS}
     for_scoring = {key for key in ignored if key.startswith("test.") or key in (_VALIDATION_DATA, "data.val_split")}
     for_training = [key for key in ignored.keys() - for_scoring if not key.startswith("tune.")]
     if for_training or (ignored and was_evaluated):
