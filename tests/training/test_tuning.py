@@ -11,7 +11,7 @@ from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
 from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
-from upsnet.evaluation.request import Evaluation, Request
+from upsnet.inference.loading import configure
 from upsnet.training import tuning, validation
 from upsnet.weights.model_file import read_model
 
@@ -51,8 +51,8 @@ def test_tuned_values_are_stored_scored_and_outlast_a_rerun(train, recipe, scene
     assert result.weights.read_bytes() == before[result.weights] and len(events("tuning")) == 1
 
     assert upsnet.evaluate(result.weights) == result.metrics and not [*RUN.glob("eval-*")]
-    with_recipe = Evaluation.open(Request.checked(result.weights, [f"data.root={scenes}"], str(recipe)))
-    assert with_recipe.config.test == read_model(result.weights).config.test
+    model = read_model(result.weights)
+    assert configure(model, load_config(recipe), [f"data.root={scenes}"]).test == model.config.test
     untuned = upsnet.evaluate(result.weights, {"test.score_threshold": 0.99, "test.stuff_area_limit": 4000})
     assert untuned["pq"] < result.metrics["pq"] - 10
     with pytest.raises(InputError, match="`upsnet eval` scores it with other settings"):

@@ -11,7 +11,6 @@ from upsnet.config import Config
 from upsnet.errors import InputError
 from upsnet.storage.atomic import remove_partial_files
 from upsnet.storage.integrity import tensor_checksum
-from upsnet.storage.migrations.results import migrate_validations
 from upsnet.storage.ownership import RUN_FILES, OutputFolder, is_run_folder, set_aside
 from upsnet.training.bad_steps import BadStepRecords
 from upsnet.training.checkpoint import Checkpoints
@@ -69,7 +68,7 @@ class RunFolder:
         if step == 0 and not self.best.exists():
             self.bad_steps.remove_records()
             self.events.records = []
-        self.events.replace(migrate_validations(self.events.records, state.categories))
+        self.events.replace(self.events.records)
 
     def rewind(self, step: int) -> None:
         """Drop the lines of `metrics.jsonl` after `step`."""

@@ -11,7 +11,8 @@ from typing import Any
 from upsnet.console import printable
 from upsnet.distributed.failure import Failure
 from upsnet.storage.atomic import replacing
-from upsnet.storage.integrity import read_json_lines, with_checksum
+from upsnet.storage.integrity import with_checksum
+from upsnet.storage.migrations.results import read_run_log
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class JsonLines:
     """A .jsonl file with a checksum on each line. `records` holds the undamaged ones."""
 
     def __init__(self, path: Path) -> None:
-        self.file, self.records = LogFile(path), read_json_lines(path)
+        self.file, self.records = LogFile(path), read_run_log(path)
 
     def append(self, record: dict[str, Any]) -> None:
         self.records.append(record)
