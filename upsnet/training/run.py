@@ -137,7 +137,7 @@ class Trainer:
                 folder.save_checkpoint(self.state)
 
     def _open_data(self) -> None:
-        """Open the data, unless it is open already, under the run's own defaults or those of the model it starts from."""
+        """Open the data once, under the run's own defaults or those of the model it starts from."""
         cluster = self.cluster
         cluster.watchdog.timeout = self.config.train.timeout
         cluster.watchdog.note("opening the data", slow=True)
@@ -213,7 +213,7 @@ class Trainer:
 
 
 def with_precision(config: Config, cluster: Cluster) -> Config:
-    """Return the config with `train.precision=auto` resolved to the best that all ranks have. Every rank must call this."""
+    """Resolve `train.precision=auto` to the best that all ranks have, and check it. Every rank must call this."""
     wanted = config.train.precision
     check_precision("train.precision", wanted, cluster.device)
     check_precision("test.precision", config.test.precision, cluster.device)  # now, and not after the training
