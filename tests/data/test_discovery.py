@@ -228,6 +228,26 @@ def test_numbers_that_agree_by_chance_pair_nothing(tmp_path, image, label):
     assert [picture(split, i) for split in splits for i in range(len(split))] == [NAMELESS] * 12
 
 
+def test_a_list_may_name_clips_and_unlisted_images_are_named(tmp_path):
+    for clip in "abc":
+        write_pairs(tmp_path, f"images/clip_{clip}/{{}}.jpg", f"masks/clip_{clip}/{{}}.png", [f"{clip}1", f"{clip}2"])
+    save_text(tmp_path / "sets/train.txt", "clip_a")
+    save_text(tmp_path / "sets/val.txt", "clip_b")
+    assert stems(tmp_path) == ["a1a2", "b1b2"] and "clip_c/c1.jpg: no split list" in notes(open_train(tmp_path))
+
+
+def test_numbers_that_start_differently_are_asked_about(tmp_path):
+    for n in range(4):
+        write_pairs(tmp_path, f"images/frame_{n}.jpg", f"masks/mask_{n + 1}.png", "a")
+    asks(tmp_path, "frame_0.jpg has no labels and masks/mask_4.png has no image")
+
+
+def test_a_further_mask_leaves_the_first_its_parts(tmp_path):
+    write_pairs(tmp_path, "{}.jpg", "{}_mask.png", values=painted([255, 255, 0]))
+    save_image(tmp_path / "a_mask_1.png", painted([0, 0, 255]))
+    assert picture(open_train(tmp_path)) == NAMELESS
+
+
 def test_splits_may_be_told_by_the_names_of_files(tmp_path):
     write_label_images(tmp_path, ["train_a", "train_b", "val_a"])
     assert stems(tmp_path) == ["train_atrain_b", "val_a"]
@@ -262,6 +282,11 @@ def test_object_255_is_an_object_in_an_image_that_has_so_many(tmp_path, monkeypa
 
 
 LISTS = {
+    "no extension": {"splits/train": "a\nb\nc", "splits/val": "d\ne"},
+    "a title": {"val.csv": "sep=,\nOur split 2\nimage,note\nd.jpg,x\ne.jpg,y"},
+    "a flag": {"labels.csv": "name,is_valid\na.jpg,False\nb.jpg,0\nc.jpg,False\nd.jpg,True\ne.jpg,1"},
+    "YAML": {"splits.yaml": "train: [a, b, c]\nval: [d, e]"},
+    "names to splits": {"split.json": json.dumps(dict.fromkeys("abc", "train") | dict.fromkeys("de", "val"))},
     "folds": {"splits_final.json": json.dumps([{"train": ["a", "b", "c"], "val": ["d", "e"]}])},
     "stems": {"train.txt": "a\nb\nc", "val.txt": "d\ne"},
     "paths elsewhere": {

@@ -11,13 +11,23 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from upsnet.config.data import TextEncoding
-from upsnet.data.filenames import FIELD, Pattern, absolute, suffix_of
-from upsnet.data.formats.class_lists import read_yaml_as_text
+from upsnet.data.filenames import FIELD, Pattern, absolute, folded, suffix_of
 from upsnet.data.formats.image_pairs import key_of
 from upsnet.data.formats.table import find_format
-from upsnet.data.records import IGNORE, Columns, Encoding, Files, LabelValues, NamedValue, Settings, Source
+from upsnet.data.records import (
+    AUTO,
+    BACKGROUND,
+    IGNORE,
+    Columns,
+    Encoding,
+    Files,
+    LabelValues,
+    NamedValue,
+    Settings,
+    Source,
+)
 from upsnet.errors import InputError
-from upsnet.io.fields import as_color, as_integer
+from upsnet.io.fields import as_color, as_integer, read_yaml_as_text
 
 FORMAT_VERSION = 1
 
@@ -79,6 +89,7 @@ class _SplitKeys(_Keys):
     files: list[_FileKeys] = []
     image_folders: Texts = []
     only: str = ""
+    list_name: str = ""
     without: Texts = []
     labelled_only: bool = False
     label_values: LabelValues | None = None
@@ -182,12 +193,29 @@ def _source(name: str, keys: _SplitKeys, file: Path, where: str) -> Source:
     by_suffix = {".txt": "yolo", ".json": "coco" if is_file else "labelme"}
     row = find_format(keys.format or by_suffix.get(suffix_of(labels), "label-images"))
     classes = _classes(keys.classes, f"{file}: `{where}classes`")
+    known = {
+        folded(name)
+        for name in (
+            BACKGROUND,
+            keys.other_values,
+            *(entry.name for entry in classes),
+            *(f.category for f in keys.files),
+        )
+    }
+    if (
+        classes
+        and keys.other_values != AUTO
+        and "{class}" not in labels
+        and (unknown := [name for name in keys.stuff or () if folded(name) not in known])
+    ):
+        raise InputError(f"{file}: `stuff` names `{unknown[0]}`, which `classes` lacks. Mend it.")
     by_color = row.name == "label-images" and classes and all(entry.color for entry in classes)
     source = Source(
         *(name, root, (), _from_plain(yaml.safe_load(keys.details)), keys.layout, row.name),
         predicted=keys.predicted,
         root=root,
         only=path(keys.only) if keys.only else None,
+        list_name=keys.list_name or (name if keys.only else ""),
         without=tuple(map(path, keys.without)),
         labelled_only=keys.labelled_only,
         classes=classes,
@@ -247,7 +275,7 @@ def description_text(description: DatasetDescription, file: Path) -> str:
     shared = {
         key: value
         for key, value in first_keys.items()
-        if key not in ("root", "images", "labels", "objects", "files", "only")
+        if key not in ("root", "images", "labels", "objects", "files", "only", "list_name")
         and all(keys.get(key) == value for _, keys in splits)
     }
     top = {"format_version": FORMAT_VERSION, "root": _relative(root, home), **shared}
@@ -308,6 +336,7 @@ def _keys(source: Source) -> dict[str, Any]:
         classes |= {hexed: name} if by_color and hexed else {value: {"name": name, "color": hexed} if color else name}
     keys |= {
         "only": source.only and path(source.only),
+        "list_name": source.list_name != source.name and source.list_name,
         "without": [*map(path, source.without)],
         "labelled_only": source.labelled_only,
         "label_values": source.label_values,

@@ -192,7 +192,8 @@ class Listing(SplitRecord):
         self._split_into_parts()
         self.images = [image for image in self.images if image]
         if (stuff := self.source.stuff) is not None:
-            self.categories[:] = [c._replace(isthing=c.name not in stuff) for c in self.categories]
+            names = set(map(folded, stuff))
+            self.categories[:] = [c._replace(isthing=folded(c.name) not in names) for c in self.categories]
         self._drop_boxes_around_masks()
         self._number_categories()
         self._choose_frame()
@@ -208,14 +209,16 @@ class Listing(SplitRecord):
         self.watch(*filter(None, [source.only, *source.without]))
         if source.only:
             lists = read_split_lists(source.only, self.encoding)
-            if len(lists) != 1 and source.name not in lists:
-                raise InputError(f"{source.only}: has no list called `{source.name}`. Give the split its list's name.")
-            found = images.find(lists[source.name] if len(lists) > 1 else next(iter(lists.values())))
-            for name in (name for name, path in found.items() if path is None):
+            if len(lists) != 1 and source.list_name not in lists:
+                raise InputError(
+                    f"{source.only}: has no list called `{source.list_name}`. Set `list_name` to one of its own."
+                )
+            found = images.find(lists[source.list_name] if len(lists) > 1 else next(iter(lists.values())))
+            for name in (name for name, fitting in found.items() if not fitting):
                 self.skip_image(name, f"{source.only}: {name} names no one image of {source.labels}.")
-            paths = list(dict.fromkeys(filter(None, found.values())))
+            paths = list(dict.fromkeys(path for fitting in found.values() for path in fitting))
         others = [lines for file in source.without for lines in read_split_lists(file, self.encoding).values()]
-        taken = {path for lines in others for path in images.find(lines).values()}
+        taken = {path for lines in others for fitting in images.find(lines).values() for path in fitting}
         return [path for path in paths if path not in taken]
 
     def _of_own_split(self, name: str, path: str | UnreadableImage) -> str | UnreadableImage:

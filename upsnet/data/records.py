@@ -93,6 +93,7 @@ class Source:
     root: Path = Path()  # where `files` start
     files: tuple[Files, ...] = ()  # for the formats that have a label file for each image
     only: Path | None = None  # a split list, which names the images to take
+    list_name: str = ""  # which list in that file, if it has several
     without: tuple[Path, ...] = ()  # split lists that name images to leave to other splits
     labelled_only: bool = False  # leave out the images with no label file, which to YOLO show nothing
     classes: tuple[NamedValue, ...] = ()

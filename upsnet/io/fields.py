@@ -8,7 +8,9 @@ from typing import Any
 
 import pydantic_core
 import webencodings
+import yaml
 
+from upsnet.config.yaml_reader import MAX_BYTES, parse_yaml
 from upsnet.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -44,6 +46,15 @@ def read_json(path: Path, encoding: str = "utf-8") -> Any:
         raise InputError(f"{path}: nested far too deeply to hold labels. Export it again.") from error
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON ({error}). Mend that place, or export it again.") from error
+
+
+def read_yaml_as_text(file: Path, encoding: str) -> dict[str, Any]:
+    """Read a YAML file within a config's limits. Values stay text, so a class called `no` keeps its name."""
+    text = read_text(file, encoding).replace("\xa0", " ")
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{file}: over 1 MB, which is the limit for YAML. Keep only the classes and the splits in it.")
+    is_mapping = isinstance(parse_yaml(text, str(file)), dict)  # this also refuses what is malformed or runs away
+    return yaml.load(text, yaml.BaseLoader) if is_mapping else {}
 
 
 def glimpse(file: Path, size: int = 1 << 16) -> bytes:

@@ -42,6 +42,7 @@ _KNOWN = (
 )
 _TRIED = 20  # files of each kind
 _ARRAYS = (".npy", ".npz", ".mat", ".h5", ".nii", ".roi")
+IN_NO_LIST = "no split list names them"
 NO_IMAGE, _NO_LABELS = "no image has that name", "no labels were found for them"
 
 
@@ -84,7 +85,7 @@ def unused_files(tree: Tree, sources: Sequence[Source]) -> dict[str, str]:
     used = set[str]().union(*(files for source in sources for files in files_of(tree, source)))
     strays = {path for s in sources if s.root == tree.root for files in s.files for path in tree.pairs(s, files).strays}
     lists = {source.class_list for source in sources}
-    reasons, unused = dict[tuple[str, str], str](), {}
+    reasons, unused = dict[tuple[str, str], str](), dict(tree.left_out)
     for path in tree.paths:
         if path in used or os.path.basename(path) in lists or tree.passed_over.get(path) == "":
             continue
@@ -171,6 +172,8 @@ def with_doubts(tree: Tree, source: Source, unused: dict[str, str]) -> Source:
     ]
     bare = [image for files in source.files for image, paths in tree.pairs(source, files).labels.items() if not paths]
     images = [path for path in own if unused[path] == _NO_LABELS] + (bare if source.format == "yolo" else [])
+    if shifted := _shifted(tree, source):
+        return replace(source, question=f"{shifted} They may be counted from different starts. Renumber one kind.")
     paired = sum(1 for _ in tree.labelled(source))
     if min(len(labels), len(images)) > max(1, paired / 20):
         seen = (
@@ -187,6 +190,22 @@ def with_doubts(tree: Tree, source: Source, unused: dict[str, str]) -> Source:
     if len(strays := [path for path in labels if unused[path] == NO_IMAGE]) > max(paired, 2):
         return replace(source, question=f"Most label files, such as {strays[0]}, have no image. Add the images.")
     return source
+
+
+def _shifted(tree: Tree, source: Source) -> str:
+    """Say so if the first numbered image has no labels and the last label has no image, or the reverse."""
+    for pairs in (tree.pairs(source, files) for files in source.files):
+        bare = [image for image, labels in pairs.labels.items() if not labels]
+        if bare and len(bare) == len(pairs.strays):
+            fields = {
+                path: re.findall(r"\d+", match.groupdict().get("name", "")) for path, match in pairs.matches.items()
+            }
+            numbers = {path: int(found[-1]) for path, found in fields.items() if found}
+            shared = [numbers[image] for image, labels in pairs.labels.items() if labels and image in numbers]
+            ends = {frozenset(numbers.get(path) for path in paths) for paths in (bare, pairs.strays)}
+            if shared and ends == {frozenset([min(shared) - 1]), frozenset([max(shared) + 1])}:
+                return f"{bare[0]} has no labels and {pairs.strays[0]} has no image, at the two ends of their numbers."
+    return ""
 
 
 def why_nothing_was_found(tree: Tree, chosen_format: str | None, predictions: Sequence[Path]) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from upsnet.config import DataConfig
 from upsnet.data.description import DatasetDescription, description_text, summary, value_summary
-from upsnet.data.discovery.discover import PURPOSES, Purpose, discover
+from upsnet.data.discovery.discover import discover
+from upsnet.data.discovery.named_paths import PURPOSES, Purpose
 from upsnet.data.filenames import ROLES, role_of
 from upsnet.data.formats.coco import INSTANCES, PANOPTIC
 from upsnet.data.records import UNSPLIT, Source

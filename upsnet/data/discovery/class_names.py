@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # Files with these names are often something else, so they count only if they can be read as a list.
 _OTHER_NAMES = re.compile(
-    r"_?(class|classes|labels?|categories)([_-]?(names|list|map|dict|colors))?\.(txt|csv|json|ya?ml)|.*\.names|dataset\.json",
+    r"_?(class|classes|labels?|categories)([_-]?(names|list|map|dict|colors))?\.(txt|csv|json|ya?ml)|.*\.names|.*classes.*\.txt|dataset\.json",
     re.I,
 )
 _MAX_BYTES = 1 << 16  # of a file with one of those other names

@@ -5,43 +5,27 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from upsnet.config import DataConfig
-from upsnet.data.description import DatasetDescription, read_description, with_files
-from upsnet.data.discovery import accounting, layouts
-from upsnet.data.discovery.label_kinds import find_label_images
+from upsnet.data.description import DatasetDescription, read_description
+from upsnet.data.discovery import accounting
+from upsnet.data.discovery.named_paths import PURPOSES, Purpose, with_named_paths
+from upsnet.data.discovery.recognition import bare_predictions, find_splits
 from upsnet.data.discovery.splits import with_split_lists
-from upsnet.data.discovery.tree import PICTURE_WORDS, Tree, folder_of, words
+from upsnet.data.discovery.tree import Tree
 from upsnet.data.discovery.values import OBJECT, judge_label_images, judge_voc
 from upsnet.data.discovery.yolo_columns import judge_lines
-from upsnet.data.discovery.yolo_layouts import find_yolo
-from upsnet.data.filenames import Pattern, absolute, loose, role_of, walk
-from upsnet.data.formats.table import all_formats, find_format
+from upsnet.data.filenames import absolute, role_of
+from upsnet.data.formats.table import find_format
 from upsnet.data.records import AUTO, IGNORE, Settings, Source
 from upsnet.errors import InputError
-from upsnet.storage.ownership import PREDICTIONS_MARK
 
-Purpose = Literal["train", "val"]
-PURPOSES: tuple[Purpose, Purpose] = "train", "val"
-
-_FINDERS: dict[str, Callable[[Tree], list[Source]]] = {
-    "mapillary": layouts.find_mapillary,
-    "cityscapes": layouts.find_cityscapes,
-    "coco": layouts.find_coco,
-    "labelme": layouts.find_labelme,
-    "label-studio": layouts.find_label_studio,
-    "voc": layouts.find_voc,
-    "yolo": find_yolo,
-    "label-images": find_label_images,
-}
 _JUDGES: dict[str, Callable[[Tree, Sequence[Source]], dict[str, Any]]] = {
     "voc": judge_voc,
     "yolo": judge_lines,
     "label-images": judge_label_images,
 }
-# The files of predictions that `predict` writes, each with the folders that go with it.
-_BARE_PREDICTIONS = {"panoptic.json": ("panoptic", "overlays"), "annotations.json": ("images",)}
 
 
 def discover(root: Path | None, config: DataConfig | None = None) -> DatasetDescription:
@@ -57,38 +41,20 @@ def discover(root: Path | None, config: DataConfig | None = None) -> DatasetDesc
         *(config.encoding or given.settings.encoding, config.connected_parts or given.settings.connected_parts),
     )
     tree = Tree(given.root, settings) if root else Tree(Path(os.devnull), settings)
-    predictions = [folder for folder in tree.predictions if _find(Tree(folder, settings), None)]
-    sources = list(given.sources) or (_find(tree, config.format) if root else [])
-    sources = sources or ([] if predictions else _bare_predictions(tree))
+    predictions = [folder for folder in tree.predictions if find_splits(Tree(folder, settings), None)]
+    sources = list(given.sources) or (find_splits(tree, config.format) if root else [])
+    sources = sources or ([] if predictions else bare_predictions(tree))
     is_recognised = bool(sources) and not given.sources and not find_format(sources[0].format).detect
     if is_recognised and not sources[0].predicted:
         sources = accounting.with_missed_splits(tree, with_split_lists(tree, sources), bool(config.format))
-    chosen = {
-        "train": given.train_split or _joined(sources, "train"),
-        "val": given.val_split or _joined(sources, "val"),
-    }
-    keyed = []
-    for purpose in PURPOSES:
-        if source := _named_by_keys(tree, sources, config, purpose):
-            sources = [
-                source,
-                *(
-                    s
-                    for s in sources
-                    if s.name != source.name
-                    or (s.layout != source.layout and s.labels.parent == source.labels.parent and s.labels.is_file())
-                ),
-            ]
-            chosen[purpose] = source.name
-            keyed.append(source.name)
+    chosen = {purpose: getattr(given, f"{purpose}_split") or _joined(sources, purpose) for purpose in PURPOSES}
+    sources, keyed = with_named_paths(tree, sources, config)
     sources = _explained(tree, sources, is_given=bool(given.sources))
     unused = accounting.unused_files(tree, sources)
     if is_recognised and not keyed and not config.format:
         sources = [accounting.with_doubts(tree, source, unused) for source in sources]
-    warnings = accounting.summarised(
-        {path: why for path, why in unused.items() if why == accounting.NO_IMAGE and not keyed}
-    )
-    warnings = [f"Not used: {line}." for line in warnings]
+    worrying = {path: why for path, why in unused.items() if why in (accounting.NO_IMAGE, accounting.IN_NO_LIST)}
+    warnings = [f"Not used: {line}." for line in accounting.summarised({} if keyed else worrying)]
     if listed := ", ".join(map(str, predictions)):
         warnings.append(
             f"Predictions are labels only when `data.root` lists their folder. These are not used: {listed}"
@@ -97,8 +63,8 @@ def discover(root: Path | None, config: DataConfig | None = None) -> DatasetDesc
         given.root if root else next((source.root for source in sources), given.root),
         tuple(replace(source, settings=settings, layout=source.layout or source.format) for source in sources),
         settings,
-        chosen["train"],
-        chosen["val"],
+        keyed.get("train", chosen["train"]),
+        keyed.get("val", chosen["val"]),
         tuple(accounting.summarised(unused)),
         tuple(warnings),
         "" if sources or not root else accounting.why_nothing_was_found(tree, config.format, predictions),
@@ -137,152 +103,12 @@ def _given_description(root: Path | None, config: DataConfig) -> DatasetDescript
     return description
 
 
-def _find(tree: Tree, chosen_format: str | None) -> list[Source]:
-    """Return the splits of every format. Each takes its files, and the next looks only at those that are left."""
-    sources: list[Source] = []
-    is_named = (tree.root / PREDICTIONS_MARK).is_file()  # predictions count only if the root is their own folder
-    stems: set[str] = set()
-    for row in [find_format(chosen_format)] if chosen_format else all_formats():
-        folders = {*map(folder_of, tree.free_images())} if sources else set()
-        is_done = sources and not any(PICTURE_WORDS.isdisjoint(words(folder)) for folder in folders)
-        if is_done and row.name != "coco":  # Cityscapes' tools add COCO files to it
-            continue
-        found = [
-            replace(
-                source,
-                labels=absolute(source.labels),
-                image_folders=tuple(map(absolute, source.image_folders)),
-                format=row.name,
-                predicted=source.predicted or is_named,
-                root=tree.root,
-            )
-            for source in (row.detect(tree.root) if row.detect else _FINDERS[row.name](tree))
-            if is_named or not source.predicted
-        ]
-        if found and row.detect:
-            return found
-        earlier, taken = {source.name: source for source in sources}, set[str]()
-        for source in found:
-            images, others = accounting.files_of(tree, source)
-            new = {
-                path for path in images - tree.taken if not earlier or PICTURE_WORDS.isdisjoint(words(folder_of(path)))
-            }
-            if earlier:
-                stems = stems or {loose(Path(path).stem) for path in tree.taken}
-                is_copy = 2 * sum(loose(Path(path).stem) in stems for path in new) >= len(new)
-                is_new_role = role_of(source.name) not in (None, *map(role_of, earlier))
-                is_extra = row.name == "coco" and source.name not in earlier
-                if is_copy and not (is_new_role and new) and not is_extra:
-                    reason = f"labels in another format, which `data.format={row.name}` reads"
-                    tree.passed_over |= dict.fromkeys((images | others) - tree.taken, reason)
-                    continue
-                if source.name in earlier:
-                    source = replace(source, name=f"{source.name}-{row.name}", joins=source.name)
-            sources.append(source)
-            taken |= images | others
-        tree.taken |= taken
-    return sources
-
-
 def _joined(sources: list[Source], purpose: Purpose) -> str | None:
     """Return the names of a split and of those that are more of it, such as its images in another format."""
     roles = [role_of(source.name) for source in sources]
     role = None if purpose == "train" and purpose not in roles else purpose
     more = [source for source in sources if source.joins and role_of(source.joins) == role]
     return "+".join(dict.fromkeys([more[0].joins, *(source.name for source in more)])) if more else None
-
-
-def _bare_predictions(tree: Tree) -> list[Source]:
-    """Return the predictions in a folder that holds nothing else, so that naming it can only have meant them."""
-    present = {path.partition("/")[0] for path in tree.paths}
-    for name, folders in _BARE_PREDICTIONS.items():
-        if (tree.root / name).is_file() and present <= {name, *folders}:
-            source = layouts.coco_source(tree.root / name, tree.root)
-            return [source] * source.predicted
-    return []
-
-
-def _named_by_keys(tree: Tree, sources: list[Source], config: DataConfig, purpose: Purpose) -> Source | None:
-    """Return the split that `data.train_labels` and `data.train_images` name, or those keys for validation."""
-    labels, images = (_path(tree, config, f"{purpose}_{what}") for what in ("labels", "images"))
-    if labels:
-        old = [s for s in sources if labels == (s.only or s.labels) and not (s.question and not s.files)]
-    elif images:
-        asked, main = getattr(config, f"{purpose}_split"), [source for source in sources if not source.kind]
-        old = [s for s in sources if s.name == asked] or [s for s in main if role_of(s.name) == purpose]
-        old = [s for s in old or main if role_of(s.name) in (purpose, None) or s.name == asked]
-        old = [s for s in old if s.files or (not s.question and purpose in ("train", role_of(s.name)))]
-    else:
-        return None
-    old = [source for source in old if role_of(source.name) == purpose] or old
-    if (
-        old
-        and (len({source.name for source in old}) == 1 or (labels and labels.is_file()))
-        and not (labels and old[0].question)
-    ):
-        source = old[0]
-        if not images:
-            return source
-        source = replace(source, name=source.name if role_of(source.name) == purpose else purpose, question="")
-        if not source.files:
-            return replace(source, image_folders=(images,))
-        moved = [
-            each._replace(images=tree.prefix(images) + each.images.removeprefix(Pattern(each.images).folder))
-            for each in source.files
-        ]
-        if source.format == "labelme" or any(tree.labelled(with_files(source, moved))):
-            return with_files(source, moved)
-        labels = source.labels
-    return _searched(tree, config, purpose, labels, images)
-
-
-def _searched(tree: Tree, config: DataConfig, purpose: Purpose, labels: Path | None, images: Path | None) -> Source:
-    """Return the one split that has these labels and these images, looking for whichever is not given."""
-    is_coco = labels and labels.is_file() and config.format in (None, "coco")
-    found, home = [], labels and (labels.parent if labels.is_file() else labels)
-    given = [path for path in (home, images) if path]
-    roots = [tree.root] * all(path.is_relative_to(tree.root) for path in given)
-    top = Path(os.path.commonpath(given))
-    for root in [] if labels and is_coco and layouts.is_coco(labels) else roots or [top, *top.parents[:2]]:
-        for restricted in Tree(root, tree.settings, home, images), *([Tree(root, tree.settings)] if not images else []):
-            found = [
-                s
-                for s in _find(restricted, config.format)
-                if not s.kind and (not labels or s.labels.is_relative_to(labels) or s.only == labels)
-            ]
-            found = [source for source in found if role_of(source.name) == purpose] or found
-            if found:
-                break
-        if found:
-            break
-    if labels and is_coco and not found:
-        found = [layouts.coco_source(labels, tree.root if config.root else labels.parent)]
-    if len({source.name for source in found}) != 1:
-        keys = " and ".join(f"`data.{purpose}_{key}`" for key, path in (("labels", labels), ("images", images)) if path)
-        names = [next((name for _, names in walk(path) for name in names), "no file") for path in given]
-        cause = (
-            f"They hold the splits {', '.join(s.name for s in found)}"
-            if found
-            else f"Found {' and '.join(names)}, but no pairs"
-        )
-        raise InputError(f"{labels or images}: {keys} must name the labels of one split, in a known format. {cause}.")
-    source = replace(found[0], name=found[0].name if role_of(found[0].name) == purpose else purpose)
-    return (
-        replace(source, image_folders=(images,))
-        if images and (not source.files or source.format == "labelme")
-        else source
-    )
-
-
-def _path(tree: Tree, config: DataConfig, key: str) -> Path | None:
-    """Return a path from the config, which may start from the working folder or from the root."""
-    given = getattr(config, key)
-    if given is None:
-        return None
-    for path in map(absolute, (given, tree.root / given)):
-        if path.exists():
-            return path
-    raise InputError(f"{given}: `data.{key}` names this, but it does not exist.")
 
 
 def _explained(tree: Tree, sources: list[Source], is_given: bool) -> list[Source]:

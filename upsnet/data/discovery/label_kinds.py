@@ -79,8 +79,8 @@ def _sources(tree: Tree, links: list[Link], format_name: str, choose: Callable[[
             source = replace(source, labelled_only=True)  # the splits share their folder of images
         if others and not other:
             keys = (
-                "`data.train_labels` and `data.val_labels` name a folder; the others are also the splits "
-                f"{', '.join(others)}"
+                "`data.train_labels` and `data.val_labels` take a folder, and `data.train_split` and `data.val_split` "
+                f"take `{name}` or {' or '.join(others)}"
             )
             notes = (f"{choice.note} ({keys})",) if choice.note else ()
             is_open = any((_name_of(kind), split) in found for kind in choice.doubtful)
@@ -108,7 +108,7 @@ def _kind(link: Link) -> Kind:
 
 
 def _name_of(kind: Kind) -> str:
-    return "-".join(words(" ".join(kind))) or "plain"
+    return re.sub(r"\W+", "-", "-".join(kind).lower()) or "plain"
 
 
 def _shown(kinds: Kinds) -> str:

@@ -81,6 +81,7 @@ class Tree:
         self.predictions: list[Path] = []  # the data sets that `predict` wrote below the root
         self.taken: set[str] = set()  # the files of the formats found so far
         self.passed_over: dict[str, str] = {}  # files that were considered, with the reason why they are not used
+        self.left_out: dict[str, str] = {}  # files that a split's patterns fit, but that it leaves out
         self.is_restricted = bool(labels or images)
         self._label_top, self._image_top = (self.prefix(top or root) for top in (labels, images))
         self._pairs = cache(self._pair)

@@ -88,7 +88,9 @@ def judge_label_images(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
         judge.ask(f"{first} and {second} mark nearly the same pixels. They may be two objects, or two versions of one.")
     is_per_object = is_free or (has_several and not any("{class}" in each.labels for each in files))
     if has_classes or is_per_object:
-        reading = judge.masks(is_per_object, has_classes)
+        # A few further files beside each image's one mask do not make that mask one object.
+        are_few = not is_free and not has_classes and 2 * sum(len(labels) > 1 for labels in labelled) < len(labelled)
+        reading = judge.masks(is_per_object and not (are_few and "{number}" not in files[0].labels), has_classes)
     else:
         reading = judge.label_images(own_words(*files[0][1::-1]))
     total = max(judge.areas.total(), 1)
@@ -153,7 +155,7 @@ class _Judge:
         self.pixels = "values"
         if self.areas.keys() <= {0, 1, *WHITE}:
             self._find_ground(set())
-        unit = "each of an image's mask files" if is_per_object else "each connected part of a class's mask"
+        unit = "each of an image's mask files" if is_per_object else "each connected part of a mask"
         is_stuff = has_classes and self.settings.label_values == "classes"
         self.notes += [f"{unit} is one object" + " (`data.stuff=[a,b]` names stuff)" * has_classes] * (not is_stuff)
         self.areas = Counter()
@@ -255,6 +257,9 @@ class _Judge:
         rims, others = self._total("rims"), sorted(marks.difference(_VOID_VALUES))
         is_rim = {value: rims[value] > 0.7 * self.areas[value] for value in marks}
         void = set(_VOID_VALUES) - {entry.value for entry in self.named} - {self.ground}
+        levels = sorted(marks)
+        if len(levels) > 1 and levels[-1] == 65535 and min(b - a for a, b in pairwise([0, *levels])) >= 4096:
+            return void - marks
         if marks == {255}:
             return void - marks
         if 255 not in marks & void or not others or is_rim[255]:
@@ -272,12 +277,11 @@ class _Judge:
             len(classes) == len(others) + 1 and len(self.samples) > 2 and others == list(range(1, len(classes)))
         )
         is_together = any(255 in sample.areas and sample.areas.keys() & others for sample in self.samples)
-        is_like_a_class = (
-            len(self.samples) > 2 and self._border_share(255) < share / 2
-        )  # a void margin holds the border
-        if is_missing or (
-            len(others) == 1 and is_together and (is_like_a_class or self.areas[255] > self.areas[others[0]])
-        ):
+        # Void lies between regions or along the image's border. What stands alone may well be a class.
+        is_inside = len(self.samples) > 2 and self._border_share(255) < share / 2
+        stands_alone = 20 * rims[255] < self.areas[255] > 0.15 * sum(self.areas[value] for value in others)
+        is_second = len(others) == 1 and is_together and (is_inside or self.areas[255] > self.areas[others[0]])
+        if is_missing or is_second or (is_inside and stands_alone):
             self.ask(
                 f"The value 255 covers {share:.0%} of the pixels, in whole regions. It may be a class, or "
                 "mark pixels to "
@@ -316,6 +320,7 @@ class _Judge:
             self.notes += [f"the value {value} marks pixels to ignore, and no object" for value in void & marks]
         if not self.ground and not all(s.colors.get(0, 0) == 0 or 0 in s.colors.values() for s in self.samples):
             self.pixels = "values"  # a palette without black, whose index 0 is the background
+        self.ask(_about_interpolation(self.samples) if self.pixels == "values" else "")
         name = self._object_class()
         return self._reading("objects", {0: name} if self.ground and 0 in marks else {}, void, name)
 
@@ -417,6 +422,8 @@ class _Judge:
             return True, f"one image has {most} values"
         if scattered > _SCATTERED * sum(map(len, filled)):
             return False, "many values lie in several places"
+        if self.pixels == "colors" and self.ground and not scattered and len(set().union(*filled)) > most:
+            return True, "the colours change from image to image, each in one place"
         if len(filled) > 2 and all(image == filled[0] for image in filled):
             return False, "all images have the same values"
         if 10 * sum(image == set(range(first, len(image) + first)) for image in filled) >= 9 * len(filled):
@@ -434,7 +441,7 @@ def _about_interpolation(samples: list[_Sample]) -> str:
         return ""
     return (
         f"{samples[0].file}: the edges of its regions pass through the values in between, as if it was interpolated "
-        f"on resizing. Those rims would be learnt as other classes. {_RESAVE}"
+        f"on resizing. Those rims would be learnt as other classes or objects. {_RESAVE}"
     )
 
 

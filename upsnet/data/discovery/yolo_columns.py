@@ -86,14 +86,12 @@ def _columns(rows: list[np.ndarray]) -> tuple[Columns, str, str]:
     is_parallel = [np.abs(c[0] + c[2] - c[1] - c[3]).max() < 2e-3 for c in corners]
     is_turned = any(np.abs(c[1] - c[0]).min() > 5e-3 for c in corners)
     if len(corners) == len(long) > 2 and np.mean(is_parallel) > 0.8 and is_turned:
-        return (
-            "outline",
-            "",
-            (
-                "Every line is a turned rectangle. These may be oriented boxes, from which no mask can be learnt, "
-                "or true outlines."
-            ),
+        question = (
+            "Every line is a turned rectangle. If these are oriented boxes, no mask can be learnt from them; "
+            "if they are "
+            "true outlines, delete `undecided` from the description."
         )
+        return "outline", "", question
     return "outline", "", ""
 
 

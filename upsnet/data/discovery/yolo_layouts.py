@@ -13,10 +13,10 @@ from upsnet.data.discovery.label_kinds import find_label_images, find_text_files
 from upsnet.data.discovery.tree import Tree
 from upsnet.data.discovery.yolo_columns import is_label_file
 from upsnet.data.filenames import role_of
-from upsnet.data.formats.class_lists import named_values, numbered, read_yaml_as_text
+from upsnet.data.formats.class_lists import named_values, numbered
 from upsnet.data.records import Files, Source, spread
 from upsnet.errors import InputError
-from upsnet.io.fields import glimpse
+from upsnet.io.fields import glimpse, read_yaml_as_text
 
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 

@@ -8,13 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from upsnet.config.yaml_reader import MAX_BYTES, parse_yaml
 from upsnet.data.listing import Listing
 from upsnet.data.records import NamedValue
 from upsnet.errors import InputError
-from upsnet.io.fields import as_color, as_integer, read_json, read_text
+from upsnet.io.fields import as_color, as_integer, read_json, read_text, read_yaml_as_text
 
 FILE_NAMES = (
     *("labelmap.txt", "dataset_meta.json", "class_names.txt", "classes.txt", "obj.names", "classes.names"),
@@ -95,15 +92,6 @@ def named_values(names: Any, file: Path) -> list[NamedValue]:
         names = {value: name for name, value in names.items()}
     pairs = names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else [None])
     return _from_rows([{"value": value, "name": name} for value, name in pairs], file)
-
-
-def read_yaml_as_text(file: Path, encoding: str) -> dict[str, Any]:
-    """Read a YAML file within a config's limits. Values stay text, so a class called `no` keeps its name."""
-    text = read_text(file, encoding).replace("\xa0", " ")
-    if len(text) > MAX_BYTES:
-        raise InputError(f"{file}: over 1 MB, which no list of classes is. Keep only `names` and the splits in it.")
-    is_mapping = isinstance(parse_yaml(text, str(file)), dict)  # this also refuses what is malformed or runs away
-    return yaml.load(text, yaml.BaseLoader) if is_mapping else {}
 
 
 def _from_json(content: Any, file: Path) -> list[NamedValue]:

@@ -32,7 +32,12 @@ def read(source: Source, listing: Listing) -> None:
     listing.leave_out([names[path] for path, labels in paired.items() if not labels], "label image")
     labelled = {path: labels for path, labels in paired.items() if labels}
     reader = _Reader(listing)
-    if source.label_values == "files" or any(label.category for labels in labelled.values() for label in labels):
+    has_several = source.label_values == "parts" and any(len(labels) > 1 for labels in labelled.values())
+    if (
+        source.label_values == "files"
+        or has_several
+        or any(label.category for labels in labelled.values() for label in labels)
+    ):
         for path, labels in labelled.items():
             reader.add_masks(listing.add_image(path, name=names[path]), labels)
         return
