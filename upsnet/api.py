@@ -8,8 +8,8 @@ from upsnet.config import Overrides
 from upsnet.console import reporting
 from upsnet.errors import remedies
 from upsnet.evaluation import MEMORY_ADVICE
+from upsnet.evaluation.evaluate import Evaluation
 from upsnet.evaluation.ranks import Alone
-from upsnet.evaluation.request import Evaluation, Request
 from upsnet.inference.backends import Device
 from upsnet.report.page import update_reports
 
@@ -22,6 +22,6 @@ def evaluate(weights: str | os.PathLike[str], overrides: Overrides = (), *, devi
     `device`, or else on a GPU where there is one. Bad weights, data or settings raise a `ValueError`.
     """
     with remedies(MEMORY_ADVICE), reporting():
-        metrics, folder = Evaluation.open(Request.checked(Path(weights), overrides)).run(Alone(), device)
+        metrics, folder = Evaluation(Path(weights), overrides, device=device).run(Alone())
         update_reports(folder)
     return metrics

@@ -19,7 +19,7 @@ from tests.evaluation.helpers import (
 from upsnet.cli import main
 from upsnet.config import load_config
 from upsnet.data.scenes import write_scenes
-from upsnet.evaluation.request import Evaluation, Request
+from upsnet.evaluation.evaluate import Evaluation
 from upsnet.inference.loading import configure
 from upsnet.weights.model_file import read_model
 
@@ -116,10 +116,9 @@ def test_a_bad_request_is_refused_with_one_message(weights, tmp_path, capsys, ar
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("line", "smooth"), [("", False), ("test: {smooth_outlines: true}", True)])
-def test_outlines_are_as_the_weights_have_them_unless_the_experiment_says(scenes, tmp_path, line, smooth):
-    categories = validation(scenes).categories
-    weights = save_untrained_model(tmp_path / "model.safetensors", categories, "test.smooth_outlines=false")
-    (tmp_path / "mine.yaml").write_text(f"data: {{root: {scenes}}}\n{line}")
-    evaluation = Evaluation.open(Request.checked(weights, experiment=str(tmp_path / "mine.yaml")))
-    assert evaluation.config.test.smooth_outlines is smooth
+@pytest.mark.parametrize("name", ["smooth_outlines", "find_scale", "raise_caps"])
+def test_a_model_is_scored_as_it_predicts_unless_the_experiment_says(scenes, tmp_path, name):
+    weights = save_untrained_model(tmp_path / "model.safetensors", validation(scenes).categories, f"test.{name}=false")
+    for line, wanted in [("", False), (f"test.{name}: true", True)]:
+        (tmp_path / "mine.yaml").write_text(f"data: {{root: {scenes}}}\n{line}")
+        assert getattr(Evaluation(weights, experiment=str(tmp_path / "mine.yaml")).config.test, name) is wanted

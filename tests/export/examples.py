@@ -30,8 +30,7 @@ MODELS = {
         *("model.pixel_ranges=[[-5, 5]]", "model.learn_unlabelled=true", "test.scale=0.7", NOT_SMOOTH),
         *("model.backbone.name=dinov2", DINO),
     ],
-    "things only": [f"model.pixel_ranges={BANDS}", NOT_SMOOTH, FEW_NODES],
-    "crowded": [*CROWDED, FEW_NODES],
+    "crowded things": [*CROWDED, f"model.pixel_ranges={BANDS}", FEW_NODES],
 }
 # The heads read only the pyramid, so a backbone is tried with the semantic head alone, which is quicker.
 BACKBONES = {
@@ -42,7 +41,7 @@ BACKBONES = {
     "timm swin": ["model.backbone.name=timm/swin_tiny_patch4_window7_224", SWIN],
 }
 MODELS |= BACKBONES
-CLASSES = {"things only": {"stuff": 0}, "crowded": {"stuff": 0, "things": 5}}
+CLASSES = {"crowded things": {"stuff": 0, "things": 5}}
 CLASSES |= {name: {"stuff": 8, "things": 0} for name in ("stuff only", *BACKBONES)}
 
 

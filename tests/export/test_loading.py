@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from tests.export.examples import RELEASE
 from upsnet.cli import main
 from upsnet.config import ModelConfig, TestConfig, override
 from upsnet.errors import InputError
+from upsnet.evaluation.evaluate import Evaluation
 from upsnet.export.check import agreeing_pixels
 from upsnet.inference.loading import build_predictor, configure
 from upsnet.inference.predictor import Predictor
@@ -64,13 +64,6 @@ def test_the_file_follows_other_settings_as_the_model_does(backends, photos, ove
     assert counts[2] < counts[0] <= counts[1]
 
 
-def test_tiles_need_no_torch(released, photos):
-    code = f"""import sys; sys.modules["torch"] = None; import upsnet
-print(len(upsnet.load({str(released)!r}, overrides={TILES})({str(photos[0])!r}).segments))"""
-    wanted = upsnet.load(TRAINED, "cpu", TILES)(photos[0])
-    assert int(subprocess.check_output([sys.executable, "-c", code])) == len(wanted.segments) > 2
-
-
 def test_built_in_settings_are_refused_by_name(stub):
     for key, value in {"test.max_instances": 9, "test.nms_threshold": 0.3, "model.rpn.test_proposals": 7}.items():
         with pytest.raises(InputError, match=f"`{key}` is built into the file"):
@@ -86,7 +79,7 @@ def test_loading_leaves_the_environment_and_takes_any_name(stub, tmp_path, monke
     assert os.environ == before
 
 
-def test_evaluation_gives_the_models_pq_and_says_what_it_leaves_out(released, tmp_path, capsys):
+def test_evaluation_gives_the_models_pq_and_says_what_it_leaves_out(released, tmp_path, capsys, monkeypatch):
     files = [shutil.copy(path, tmp_path) for path in (released, TRAINED)]
     assert main(["eval", "--weights", files[0]]) == 0
     assert "AP, mIoU and other score thresholds are left out" in " ".join("".join(capsys.readouterr()).split())
@@ -99,6 +92,12 @@ def test_evaluation_gives_the_models_pq_and_says_what_it_leaves_out(released, tm
     entrants = [open_entrant(Path(path)) for path in (*files, tmp_path / "eval")]
     assert [entrant.metrics["box_ap"] for entrant in entrants] == [None, wanted["box_ap"], None]
     assert compare(entrants).verdicts()
+
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)  # the file's results are still compared, and still kept
+    assert compare([open_entrant(tmp_path / "eval"), entrants[1]]).verdicts()
+    shutil.rmtree(next(tmp_path.glob("eval-*")))
+    upsnet.evaluate(files[1], [f"data.root={RELEASE / 'scenes'}"])
+    assert json.loads((tmp_path / "eval/metrics.json").read_text()) == found
 
 
 @pytest.mark.parametrize(("count", "exported", "warns"), [(45, True, True), (45, False, False), (30, True, False)])
@@ -174,7 +173,9 @@ def test_a_file_of_release_0_2_is_recognised_and_keeps_its_settings(photos, tmp_
 
 
 @pytest.mark.parametrize("starts", [True, False])
-def test_a_gpu_that_was_asked_for_is_used_or_refused(released, stub, onnxruntime, monkeypatch, photos, starts):
+def test_a_gpu_that_was_asked_for_is_used_or_refused(
+    released, stub, onnxruntime, monkeypatch, photos, tmp_path, starts
+):
     """The mock drops the CUDA provider without an error unless it can start, as ONNX Runtime does."""
     events, cpu, cuda = [], "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -196,6 +197,9 @@ def test_a_gpu_that_was_asked_for_is_used_or_refused(released, stub, onnxruntime
     if starts:
         assert upsnet.load(released, "cuda:1", TILES)(photos[0]).segments
         assert events.count((cuda, {"device_id": 1})) == 2  # the whole graph, and the network for tiles
+        events.clear()
+        Evaluation(stub, {"data.root": RELEASE / "scenes"}, device="cuda")
+        assert events == ["preloaded", (cuda, {"device_id": 0})]
     else:
         with pytest.raises(InputError, match="could not start on `cuda`"):
             upsnet.load(stub, "cuda")

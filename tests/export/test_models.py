@@ -12,7 +12,7 @@ import upsnet
 from tests.export.examples import MODELS
 from upsnet.export.check import NO_TILES, agreeing_pixels, reference_prediction, whole_graph_prediction
 
-SHAPES = [(1, 1), (3, 700), (500, 9), (64, 64), (75, 101), (333, 260)]
+SHAPES = [(1, 1), (3, 700), (500, 9), (64, 64), (333, 260)]  # besides the three that the export's check tries
 
 
 def noise(predictor, shape):
@@ -43,15 +43,15 @@ def test_a_model_is_exported(name, exported):
         # One pixel becomes a flat image, on which all scores tie.
         assert shape == (1, 1) or agreeing_pixels(wanted, found) >= 0.99 * found.ids.size, shape
         most = max(most, len(found.segments))
-    assert most >= (200 if name == "crowded" else 2)
+    assert most >= (200 if name == "crowded things" else 2)
 
 
-@pytest.mark.parametrize("name", ["balanced", "stuff only", "things only"])
+@pytest.mark.parametrize("name", ["balanced", "stuff only", "crowded things"])
 def test_a_file_runs_in_tiles(name, exported):
     file, settings = exported(name)[0], ["test.scale=0.9", "test.tile=64"]
     graph, model = (upsnet.load(path, "cpu", settings) for path in (file, file.with_suffix(".safetensors")))
     pixels = noise(model, (110, 120))
-    if name == "things only":
+    if name == "crowded things":
         pixels = np.nan_to_num(pixels).astype(np.uint16)
     found, wanted = graph(pixels), model(pixels)
     assert agreeing_pixels(wanted, found) >= 0.99 * found.ids.size and len(found.segments) >= 2

@@ -7,7 +7,7 @@ import torch
 pytest.importorskip("onnx")
 
 from upsnet.config import ModelConfig, TestConfig
-from upsnet.export import operators, panoptic_head, resizing
+from upsnet.export import operators, panoptic_head
 from upsnet.export.graph import FLOAT, UINT8, Graph
 from upsnet.inference.views import input_size
 from upsnet.io.resizing import resize
@@ -16,7 +16,7 @@ from upsnet.nms import padded_nms
 from upsnet.operators import pyramid_proposal, pyramid_roi_align
 from upsnet.structures.outputs import Detections
 from upsnet.weights.convert.classes import numbered
-from upsnet.weights.onnx_session import Session
+from upsnet.weights.onnx_file import Session
 
 STRIDES = [4, 8, 16, 32]
 
@@ -48,7 +48,7 @@ def test_resizing_is_the_predictors(test, channels):
     graph, random = Graph(), np.random.default_rng(0)
     image = graph.input("image", FLOAT if channels else UINT8, [None, None, channels or 3])
     old = image.size(0), image.size(1)
-    resized = session(graph, [resizing.resize(image, old, resizing.input_size(old, test))])
+    resized = session(graph, [operators.resize(image, old, operators.input_size(old, test))])
     special = [(1, 1), (1, 500), (500, 1), (48, 60), (72, 72), (73, 73), (96, 128), (144, 144), (96, 97), (5, 15)]
     for size in special + random.integers(2, 400, (20, 2)).tolist():
         pixels = random.integers(0, 256, (*size, channels or 3)).astype(np.float32 if channels else np.uint8)

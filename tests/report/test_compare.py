@@ -8,7 +8,7 @@ from tests.report.test_page import Page
 from upsnet import evaluate
 from upsnet.cli import main
 from upsnet.data.scenes import write_scenes
-from upsnet.evaluation.request import Evaluation
+from upsnet.evaluation.evaluate import Evaluation
 from upsnet.report.comparison import compare, open_entrant
 
 DATA = f"data.root={RELEASE / 'scenes'}"

@@ -23,7 +23,7 @@ from upsnet.config import DataConfig
 from upsnet.data.opening import open_training
 from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
-from upsnet.evaluation.request import Evaluation, Request
+from upsnet.evaluation.evaluate import Evaluation
 from upsnet.evaluation.results import STAGING, stored_metrics
 from upsnet.report import write_report
 from upsnet.storage.integrity import tensor_checksum
@@ -246,7 +246,7 @@ def test_a_lone_validation_split_is_scored_whole_unless_the_model_was_trained_on
     weights = save_untrained_model(tmp_path / "run/model.safetensors", learnt.categories, f"data.root={own}")
 
     def scored(**data):
-        return Evaluation.open(Request.checked(weights, {f"data.{key}": value for key, value in data.items()})).split
+        return Evaluation(weights, {f"data.{key}": value for key, value in data.items()}).split
 
     copy = shutil.copytree(own, tmp_path / "copy")
     assert scored().identity == scored(root=copy).identity == held_out.identity

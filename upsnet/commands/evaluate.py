@@ -19,15 +19,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     check_settings(args.settings, args.cfg)
     from upsnet.distributed.job import join
-    from upsnet.evaluation.request import Evaluation, Request
+    from upsnet.evaluation.evaluate import Evaluation
     from upsnet.report.page import update_reports
     from upsnet.weights.onnx_file import is_exported
 
-    request = Request.checked(args.weights, args.settings, args.cfg)
     keep_freed_memory()
     device = args.device or ("cpu" if is_exported(args.weights) else None)
     with join(device, memory_advice=MEMORY_ADVICE) as cluster:
-        metrics, folder = Evaluation.open(request).run(cluster, cluster.device)
+        metrics, folder = Evaluation(args.weights, args.settings, args.cfg, cluster.device).run(cluster)
         if cluster.rank == 0:
             update_reports(folder)
             print_scores(metrics)

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from upsnet.weights.onnx_session import INSTALL
+    from upsnet.weights.onnx_file import INSTALL
 
     check_settings(args.settings)
     for package in ("onnx", "onnxruntime"):

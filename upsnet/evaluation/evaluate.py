@@ -1,28 +1,36 @@
-"""Scoring a predictor on a split. The ranks share the images; rank 0 adds up their scores and alone writes."""
+"""Scoring a weights file or a predictor on a split. The ranks share the images; rank 0 adds up and alone writes."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from upsnet.config import Config
+from upsnet.config import Config, load_config
+from upsnet.config.loading import Overrides, command_line, find_experiment, given_keys, updated
+from upsnet.config.root import settings
 from upsnet.console import progress
-from upsnet.data.autoconfig.fitting import unlabelled_advice
 from upsnet.data.labels import Labelled
+from upsnet.data.opening import open_validation
 from upsnet.data.records import UNREADABLE
 from upsnet.data.split import Split
+from upsnet.errors import InputError
 from upsnet.evaluation.average_precision import detected_instances, labelled_instances, match
 from upsnet.evaluation.metrics import Means, Scores, Totals, class_areas, mean_pq, semantic_overlap, summary
 from upsnet.evaluation.panoptic_quality import PQStat, match_segments, pq_stat
 from upsnet.evaluation.ranks import Later, Ranks, Skipped, evenly_spaced, map_images
 from upsnet.evaluation.records import MODEL_FILE, SUBMISSION, Identity, Record, Weights, as_stored
-from upsnet.evaluation.results import ImageResult, choose_folder, open_results
+from upsnet.evaluation.results import MAIN_FOLDER, ImageResult, choose_folder, open_results
 from upsnet.evaluation.tuning import fuse_at_thresholds, match_each
 from upsnet.evaluation.verdicts import judge
+from upsnet.inference.backends import Device
+from upsnet.inference.loading import build_predictor, configure, read_weights
 from upsnet.inference.predictor import Predictor, as_prediction
+from upsnet.inference.provenance import inference_settings
 from upsnet.io.images import encode_ids
+from upsnet.storage.ownership import is_run_folder
 from upsnet.structures.outputs import Segmentation
 
 log = logging.getLogger(__name__)
@@ -34,6 +42,53 @@ _ID_MAPS_ONLY = (
     "An ONNX file gives only id maps, so AP, mIoU and other score thresholds are left out. For those, evaluate the "
     ".safetensors file."
 )
+# A model is scored as it predicts, unless the experiment sets these.
+_MODELS_OWN = {"test.smooth_outlines", "test.find_scale", "test.raise_caps"}
+
+
+class Evaluation:
+    """A weights file that is ready to be scored: read for `device`, with its settings made and its data opened.
+
+    The settings and the data are those of `experiment`, or else of the config that is stored with the weights.
+    """
+
+    def __init__(
+        self, weights: Path, overrides: Overrides = (), experiment: str | None = None, device: Device = None
+    ) -> None:
+        self._weights, self._device = weights.expanduser(), device
+        self._names_output = "output" in command_line(overrides).values
+        self.stored = read_weights(self._weights, device)
+        config = self.stored.config
+        if experiment is not None:
+            own = {key: settings(config)[key] for key in _MODELS_OWN - given_keys(experiment)}
+            config, file = updated(load_config(experiment), own), find_experiment(experiment)
+            # A run's own config.yaml names the place where it was trained, which it may have left.
+            of_a_run = file.name == "config.yaml" and is_run_folder(file.parent)
+            self._names_output |= config.output != Path("runs") / file.stem and not of_a_run
+        self.config = configure(self.stored, config, overrides)
+        self.split = open_validation(self.config.data, self.stored.categories, self.stored.config.data)
+
+    def place(self) -> tuple[Identity, Path]:
+        """Return the identity of the results, and the folder for them."""
+        weights, config, trained = self._weights, self.config, self.stored.config
+        to_output = self._names_output or not os.access(weights.parent, os.W_OK)
+        parent = config.output if to_output else weights.parent
+        file = weights.name if parent.resolve() == weights.parent.resolve() else str(weights.absolute())
+        identity = Identity.of(Weights(file, self.stored.checksum), self.split, config)
+        if self._names_output:
+            return identity, parent / MAIN_FOLDER
+        as_trained = config.data == trained.data and identity.settings == inference_settings(trained)
+        is_runs_own = as_trained and file == MODEL_FILE and is_run_folder(parent)
+        return identity, choose_folder(parent, identity, self.split, is_runs_own=is_runs_own)
+
+    def run(self, cluster: Ranks) -> tuple[Record, Path]:
+        """Score the split and write the results. Returns the metrics and their folder. Every rank must call it."""
+        predictor = build_predictor(self.stored, self.config, self._device)
+        identity, folder = cluster.allgather(self.place() if cluster.rank == 0 else None)[0]
+        metrics = evaluate_split(predictor, self.split, identity, folder, cluster)
+        if not metrics["images"]:
+            raise InputError(f"No image of `{self.split.name}` could be read. Check it with `upsnet check-data`.")
+        return metrics, folder
 
 
 def validation_pq(predictor: Predictor, split: Split, cluster: Ranks, max_images: int | None = None) -> Means:
@@ -141,6 +196,8 @@ def _collect(
     outcomes: Iterator[ImageResult | Skipped], predictor: Predictor, split: Split, identity: Identity, folder: Path
 ) -> Record:
     """Add up and write the images' results as they come, and return the metrics."""
+    from upsnet.data.autoconfig.fitting import unlabelled_advice  # imports torch, which comparing results does not need
+
     totals, problems, backend = Totals(split.categories), [], predictor.backend
     with open_results(folder, split, identity) as results:
         with progress(len(split), f"Evaluating on {split.name}") as bar:

@@ -16,7 +16,9 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -52,6 +54,10 @@ from upsnet.inference.prediction import Segment
 from upsnet.storage.atomic import remove_partial_files
 from upsnet.storage.migrations.results import UNKNOWN
 from upsnet.storage.ownership import LEDGER, PREDICTIONS_MARK, OutputFolder, is_run_folder, open_output
+from upsnet.weights.onnx_file import ExportedModel, is_exported
+
+if TYPE_CHECKING:
+    from upsnet.weights.model_file import StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -79,13 +85,14 @@ def stated_identity(folder: Path) -> Identity | None:
     return Identity.stated_in(metrics) if metrics else None
 
 
-def holds_weights(path: Path, checksum: str) -> bool:
-    """Return whether `path` is a sound model file or ONNX file with this checksum."""
+def weights_if_held(path: Path, checksum: str) -> "StoredModel | ExportedModel | None":
+    """Return the weights in a model file or an ONNX file, if it can be read and has this checksum."""
     try:
-        return path.is_file() and read_weights(path).checksum == checksum
+        stored = read_weights(path) if path.is_file() else None
     except InputError as error:
         log.debug("%s", error)
-        return False
+        return None
+    return stored if stored and stored.checksum == checksum else None
 
 
 def choose_folder(parent: Path, identity: Identity, split: Split, *, is_runs_own: bool) -> Path:
@@ -127,8 +134,13 @@ def _is_superseded(earlier: Identity, later: Identity, parent: Path) -> bool:
     """Return whether `later` may replace `earlier`: the test is the same, and the weights are the same or gone."""
     if not earlier.is_same_test(later):
         return False
-    files = dict.fromkeys([parent / earlier.weights.file, *parent.glob("*.safetensors")])  # they may have been renamed
-    return earlier.is_same(later) or not any(holds_weights(file, earlier.weights.checksum) for file in files)
+    if earlier.is_same(later):
+        return True
+    named = parent / earlier.weights.file
+    if is_exported(named) and named.is_file() and not find_spec("onnxruntime"):  # it cannot be told from another
+        return False
+    files = dict.fromkeys([named, *parent.glob("*.safetensors")])  # they may have been renamed
+    return not any(weights_if_held(file, earlier.weights.checksum) for file in files)
 
 
 def _has_room(root: Path, split: Split) -> bool:

@@ -13,9 +13,8 @@ from upsnet.config.loading import command_line, updated
 from upsnet.errors import InputError
 from upsnet.export.check import Checked, CheckFailedError, check_file, trial_images
 from upsnet.export.graph import FLOAT, UINT8, Graph
-from upsnet.export.operators import MAX_TOP_K
+from upsnet.export.operators import MAX_TOP_K, input_size, resize
 from upsnet.export.panoptic_head import fuse
-from upsnet.export.resizing import input_size, resize
 from upsnet.export.tracing import add_network
 from upsnet.inference.loading import configure
 from upsnet.model import PanopticModel

@@ -14,7 +14,7 @@ import numpy as np
 
 from upsnet.config import ModelConfig, TestConfig
 from upsnet.export.graph import BOOL, FLOAT, INT32, INT64, Value
-from upsnet.export.resizing import Size
+from upsnet.export.operators import Size
 from upsnet.structures.categories import Categories
 from upsnet.structures.masks import MASK_SIZE
 from upsnet.structures.outputs import SEMANTIC_STRIDE, Detections

@@ -13,18 +13,16 @@ import numpy as np
 from upsnet.config.root import settings
 from upsnet.errors import InputError
 from upsnet.evaluation.analysis import Interval, image_sums, paired_intervals
+from upsnet.evaluation.evaluate import Evaluation
 from upsnet.evaluation.metrics import class_rows, group_rows, headline_key
 from upsnet.evaluation.ranks import Alone
 from upsnet.evaluation.records import ANALYSIS_JSON, METRICS_JSON, MODEL_FILE, Record, read_if_sound, read_record
-from upsnet.evaluation.request import Evaluation, Request
-from upsnet.evaluation.results import holds_weights, stated_identity, stored_results
+from upsnet.evaluation.results import stated_identity, stored_results, weights_if_held
 from upsnet.evaluation.verdicts import CAUSES
 from upsnet.inference.backends import Device
 from upsnet.inference.loading import read_weights
-from upsnet.report.page import update_reports
-from upsnet.report.templates import fill_template
+from upsnet.report.page import fill_template, update_reports
 from upsnet.storage.ownership import open_output
-from upsnet.weights.onnx_file import is_exported
 
 log = logging.getLogger(__name__)
 
@@ -89,11 +87,11 @@ def open_entrant(path: Path, overrides: Sequence[str] = (), device: Device = Non
     stored = read_weights(weights)
     folder = None if overrides else _results_of(weights, stored.checksum)
     if folder is None:
-        evaluation = Evaluation.open(Request.checked(weights, overrides))
+        evaluation = Evaluation(weights, overrides, device=device)
         identity, folder = evaluation.place()
         if not ((earlier := stated_identity(folder)) and earlier.is_same(identity) and _has_analysis(folder)):
             log.info("%s has no results to compare yet, so it is evaluated now.", weights)
-            _, folder = evaluation.run(Alone(), device)
+            _, folder = evaluation.run(Alone())
             update_reports(folder)
     return _entrant(path, folder, settings(stored.config))
 
@@ -101,9 +99,7 @@ def open_entrant(path: Path, overrides: Sequence[str] = (), device: Device = Non
 def _results_of(weights: Path, checksum: str) -> Path | None:
     """Find the folder with the full results of these weights, if it lies beside them."""
     for folder, metrics in stored_results(weights.parent):
-        # An ONNX file has the checksum of the model that it was made from, but results of its own.
-        is_same_kind = is_exported(Path(metrics["weights"]["file"])) == is_exported(weights)
-        if is_same_kind and metrics["weights"]["checksum"] == checksum and _has_analysis(folder):
+        if metrics["weights"]["checksum"] == checksum and _has_analysis(folder):
             return folder
     return None
 
@@ -115,11 +111,8 @@ def _has_analysis(folder: Path) -> bool:
 def _from_results(folder: Path) -> Entrant:
     """Read a folder of results, and the config of their weights if those are still at hand."""
     identity = stated_identity(folder)
-    if identity and holds_weights(
-        weights := folder.resolve().parent / identity.weights.file, identity.weights.checksum
-    ):
-        return _entrant(folder, folder, settings(read_weights(weights).config))
-    return _entrant(folder, folder, {})
+    stored = identity and weights_if_held(folder.resolve().parent / identity.weights.file, identity.weights.checksum)
+    return _entrant(folder, folder, settings(stored.config) if stored else {})
 
 
 def _entrant(path: Path, folder: Path, trained: dict[str, Any]) -> Entrant:

@@ -19,7 +19,7 @@ from upsnet.evaluation.records import Identity, Record, Weights, as_stored, as_t
 from upsnet.inference.backends import Device
 from upsnet.inference.loading import build_predictor
 from upsnet.io.channels import to_rgb
-from upsnet.report.templates import fill_template, jpeg_url
+from upsnet.report.page import fill_template, jpeg_url
 from upsnet.storage.ownership import open_output
 from upsnet.structures.categories import VOID
 from upsnet.visualization.colors import class_colors

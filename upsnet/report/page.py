@@ -1,15 +1,26 @@
-"""`report.html`: gathers what a run's or an evaluation's folder holds, and fills the page's template."""
+"""`report.html`: gathers what a run's or an evaluation's folder holds, and fills the page's template.
 
+A page needs no other file, and users' text in it stays text.
+"""
+
+import base64
 import logging
 import math
+import zlib
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jinja2
+import numpy as np
+
+from upsnet import __version__
 from upsnet.errors import InputError
-from upsnet.evaluation.metrics import COLUMNS, class_rows, group_rows, headline_key
+from upsnet.evaluation.metrics import COLUMNS, class_rows, group_rows, headline_key, percent
 from upsnet.evaluation.records import (
+    ANALYSIS_JSON,
     EXAMPLES_JSON,
     METRICS_JSON,
     MODEL_FILE,
@@ -21,8 +32,6 @@ from upsnet.evaluation.records import (
 from upsnet.evaluation.results import stored_results
 from upsnet.evaluation.verdicts import CAUSES
 from upsnet.report.charts import LineChart, line_chart
-from upsnet.report.explanation import explain
-from upsnet.report.templates import fill_template, picture_url
 from upsnet.storage.migrations.results import read_run_log
 from upsnet.storage.ownership import is_run_folder, open_output
 
@@ -33,6 +42,8 @@ log = logging.getLogger(__name__)
 
 WIDE, NARROW = 540, 265  # charts' widths
 MOST_EVENTS = 50  # listed of each kind
+MOST_CLASSES = 16  # in the confusion matrix
+MOST_IMAGES = 300  # in the table
 MARKED_EVENTS = ("skipped_step", "rollback")  # on the loss curve
 EVENT_TITLES = {  # of the problems, which are counted even if there are none
     "skipped_step": "Skipped steps",
@@ -121,7 +132,7 @@ def _render(
         headline=headline,
         columns=COLUMNS,
         causes=CAUSES,
-        why=explain(results, metrics) if results else None,
+        why=_explanation(results, metrics) if results else None,
         class_rows=class_rows(metrics) if metrics else {},
         group_rows=group_rows(metrics) if metrics else {},
         main_charts=_main_charts(steps, events, headline),
@@ -195,3 +206,90 @@ def _examples(folder: Path) -> dict[str, list[Record]]:
         }
         example["pictures"] = {panel: url for panel, url in urls.items() if url}
     return {group: listing[group] for group in ("best", "worst") if listing.get(group)}
+
+
+def _explanation(results: Path, metrics: Record) -> dict[str, Any] | None:
+    """Prepare what the template shows of `analysis.json`. Returns None if that is absent or damaged."""
+    analysis = read_if_sound(results / ANALYSIS_JSON)
+    if analysis is None or analysis["weights"] != metrics["weights"]:
+        return None
+    key, shown, settings = headline_key(metrics), list(class_rows(metrics)), metrics["settings"]
+    images = sorted(analysis["images"], key=lambda row: (row[key] is None, row[key] or 0, -row["fp"] - row["fn"]))
+    return {
+        "confusion": _confusion(analysis, shown),
+        "by_size": analysis["by_size"],
+        "by_threshold": analysis["by_threshold"],
+        "own_threshold": None if settings.get("test.class_thresholds") else settings.get("test.score_threshold"),
+        "threshold_images": analysis["threshold_images"],
+        "errors": _errors(results, analysis, shown),
+        "images": images[:MOST_IMAGES],
+        "hidden_images": max(0, len(images) - MOST_IMAGES),
+    }
+
+
+def _confusion(analysis: Record, shown: list[str]) -> dict[str, Any]:
+    """Return the matrix of the classes in `shown`. Of many classes, the most confused stay and the rest are summed."""
+    matrix, names = np.array(analysis["confusion"]), analysis["classes"]
+    classes = [names.index(name) for name in shown]
+    confused = matrix[:-1, :-1] - np.diag(matrix.diagonal()[:-1])
+    most = sorted(classes, key=lambda n: (-confused[n].sum() - confused[:, n].sum(), -matrix[n].sum()))[:MOST_CLASSES]
+    groups = [(names[n], [n]) for n in classes if n in most]
+    if rest := [n for n in classes if n not in most]:
+        groups.append((f"{len(rest)} other classes", rest))
+    members = [*(indices for _, indices in groups), [-1]]
+    cells = np.array([[matrix[np.ix_(rows, columns)].sum() for columns in members] for rows in members])
+    # A labelled class's cells are shaded by their part of its row, and false ones by their part of their column.
+    totals = np.vstack([np.broadcast_to(cells[:-1].sum(1, keepdims=True), cells[:-1].shape), cells.sum(0)])
+    return {
+        "names": [name for name, _ in groups],
+        "counts": cells.tolist(),
+        "fractions": (cells / np.maximum(totals, 1)).round(2).tolist(),
+    }
+
+
+def _errors(results: Path, analysis: Record, shown: list[str]) -> dict[str, list[Record]]:
+    """Return the close-ups by class name, each with a caption and its picture as a data URL."""
+    by_class: dict[str, list[Record]] = {name: [] for name in shown}
+    for error in analysis["errors"]:
+        if url := picture_url(results / error["picture"], error["checksum"]):
+            crop = {**error, "url": url, "caption": _caption(error, analysis["classes"])}
+            by_class[analysis["classes"][error["class"]]].append(crop)
+    return {name: crops for name, crops in by_class.items() if crops}
+
+
+def _caption(error: Record, names: list[str]) -> str:
+    cause = CAUSES[error["cause"]].capitalize()
+    if error["other_class"] is not None:
+        side = "labelled" if error["counted_as"] == "false_positive" else "predicted"
+        return f"{cause}: {side} {names[error['other_class']]}"
+    return f"{cause}: IoU {error['iou']:.2f}" if error["counted_as"] == "true_positive" else cause
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("upsnet.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["percent"] = percent
+    return environment
+
+
+def fill_template(template: str, **values: Any) -> str:
+    """Return a page as text, with every value escaped."""
+    page = _environment().get_template(template).render(version=__version__, **values)
+    return page.encode(errors="replace").decode()  # a file name that is not UTF-8 reaches here with lone surrogates
+
+
+def picture_url(path: Path, checksum: int | None) -> str | None:
+    """Return a JPEG file as a data URL, or None if it is absent or does not have this checksum."""
+    if not path.is_file():
+        return None
+    content = path.read_bytes()
+    if checksum != zlib.crc32(content):
+        log.warning("%s is damaged, so the report leaves it out. `upsnet eval` writes it again.", path)
+        return None
+    return jpeg_url(content)
+
+
+def jpeg_url(content: bytes) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(content).decode()

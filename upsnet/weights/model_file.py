@@ -97,18 +97,10 @@ def model_bytes(
     return save(tensors, {METADATA_KEY: json.dumps(with_checksum(record))})
 
 
-def save_model(
-    path: Path,
-    state: Mapping[str, Tensor],
-    config: Config,
-    categories: Categories,
-    *,
-    step: int | None = None,
-    unfinished: bool = False,
-) -> None:
-    """Write a model file atomically."""
+def save_model(path: Path, state: Mapping[str, Tensor], config: Config, categories: Categories, **stage: Any) -> None:
+    """Write `model_bytes` to a file atomically. `stage` is its `step` and `unfinished`."""
     with replacing(path) as partial:
-        partial.write_bytes(model_bytes(state, config, categories, step=step, unfinished=unfinished))
+        partial.write_bytes(model_bytes(state, config, categories, **stage))
 
 
 def read_model(path: str | Path) -> StoredModel:

@@ -13,8 +13,7 @@ from upsnet.inference.backends import Backend, Device
 from upsnet.model.upsnet.panoptic_head import PanopticHead
 from upsnet.structures.arrays import Size
 from upsnet.structures.outputs import Detections, ModelOutput, Segmentation
-from upsnet.weights.onnx_file import MIN_SCORE, NETWORK_OUTPUTS, RESIZED, ExportedModel
-from upsnet.weights.onnx_session import INSTALL, Session, gpu_index
+from upsnet.weights.onnx_file import INSTALL, MIN_SCORE, NETWORK_OUTPUTS, RESIZED, ExportedModel, Session, gpu_index
 
 if TYPE_CHECKING:
     from onnx import NodeProto
