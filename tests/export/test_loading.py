@@ -173,9 +173,7 @@ def test_a_file_of_release_0_2_is_recognised_and_keeps_its_settings(photos, tmp_
 
 
 @pytest.mark.parametrize("starts", [True, False])
-def test_a_gpu_that_was_asked_for_is_used_or_refused(
-    released, stub, onnxruntime, monkeypatch, photos, tmp_path, starts
-):
+def test_a_gpu_that_was_asked_for_is_used_or_refused(released, stub, onnxruntime, monkeypatch, photos, starts):
     """The mock drops the CUDA provider without an error unless it can start, as ONNX Runtime does."""
     events, cpu, cuda = [], "CPUExecutionProvider", "CUDAExecutionProvider"
 
