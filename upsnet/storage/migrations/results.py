@@ -144,25 +144,17 @@ RESULTS: list[Callable[[Record], Record]] = [
 
 
 def read_run_log(path: Path) -> list[Record]:
-    """Return the undamaged records of a run's .jsonl file, in today's form."""
-    records = read_json_lines(path)
+    """Return the undamaged records of a run's .jsonl file, in today's form.
+
+    If a made-up background is the only stuff, a validation has a `pq_stuff` only if release 0.2 wrote it. The
+    background is taken out of its PQ, and one that has no PQ without it is dropped.
+    """
+    events = read_json_lines(path)
     models = (_model_record(path.with_name(name)) for name in ("model.safetensors", "best.safetensors"))
     model: Record = next(filter(None, models), {})
-    categories = model.get("spec", model).get("categories", [])
-    stuff = [(each["name"], False, tuple(each.get("color") or ())) for each in categories if not each["isthing"]]
-    return _validations_without_the_background(records) if stuff == [_BACKGROUND] else records
-
-
-def migrate_validations(events: list[Record], categories: Iterable[Any]) -> list[Record]:
-    is_made_up = [(c.name, c.isthing, c.color) for c in categories if not c.isthing] == [_BACKGROUND]
-    return _validations_without_the_background(events) if is_made_up else events
-
-
-def _validations_without_the_background(events: list[Record]) -> list[Record]:
-    """Take a made-up background out of the PQ of a run's validation events, where it is the only stuff.
-
-    Such events have a `pq_stuff` only if release 0.2 wrote them. One that has no PQ without the background is dropped.
-    """
+    stuff = [each for each in model.get("spec", model).get("categories", []) if not each["isthing"]]
+    if [(each["name"], False, tuple(each.get("color") or ())) for each in stuff] != [_BACKGROUND]:
+        return events
     migrated = []
     for event in events:
         if event.get("kind") != "validation" or "pq_stuff" not in event:
