@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from upsnet.inference.loading import load
     from upsnet.training.api import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["evaluate", "load", "train"]
 _HOMES = {"evaluate": "api", "load": "inference.loading", "train": "training.api"}
 __getattr__ = lazy_names(__name__, _HOMES | {"nms": "nms", "operators": "operators"})

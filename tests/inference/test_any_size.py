@@ -172,3 +172,8 @@ def test_threads_may_share_a_predictor(load, photo):
 
     with ThreadPoolExecutor(3) as pool:
         assert np.array_equal(list(pool.map(call, calls)), list(map(call, calls)))
+
+
+def test_any_image_of_a_batch_can_earn_the_warning_about_scale(load, photo, caplog):
+    load(ROOMY | {"test.trained_scale": 0.85, "test.find_scale": False})([photo, photo.repeat(4, 0).repeat(4, 1)])
+    assert ["(420x300 pixels)" in message for message in caplog.messages] == [True]

@@ -203,6 +203,16 @@ def test_a_run_keeps_its_way_of_scoring_under_a_paper_s_recipe_unless_the_user_s
     assert main(["train", "--cfg", "paper.yaml", "test.smooth_outlines=false"]) == 2
 
 
+def test_a_finished_run_refuses_other_data(capfd):
+    shutil.copytree("scenes", "other")
+    labels = Path("other/annotations/panoptic_train.json")
+    fewer = read(labels)
+    fewer["annotations"][0]["segments_info"].pop()
+    labels.write_text(json.dumps(fewer))
+    assert main(["train", "--cfg", "finished.yaml", "data.root=other"]) == 2
+    assert "this one differs in" in " ".join(capfd.readouterr().err.split())
+
+
 def test_the_report_shows_old_results_beside_new_ones(release):
     Path("finished/report.html").unlink()
     assert main(["eval", "--weights", MODEL, "--device", "cpu", "test.score_threshold=0.99"]) == 0

@@ -138,7 +138,9 @@ class Predictor:
     def _predict(self, arrays: list[np.ndarray], names: list[object], test: TestConfig) -> list[Prediction]:
         """Predict one of `_batches`."""
         inputs = list(map(self._input, arrays, names))
-        found = self._segment(inputs, names, self._at_best_scale(inputs[0], names[0], test))
+        # Each image may earn a warning, but only one that is alone in its batch can get another scale.
+        fitted = [self._at_best_scale(pixels, name, test) for pixels, name in zip(inputs, names, strict=True)]
+        found = self._segment(inputs, names, fitted[0])
         return [as_prediction(*pair, self.categories) for pair in zip(arrays, found, strict=True)]
 
     def _segment(self, inputs: list[np.ndarray], names: list[object], test: TestConfig) -> list[Segmentation]:

@@ -44,8 +44,8 @@ def _checkpoint_with_named_metrics(run: Record) -> Record:
 
 
 def _checkpoint_with_given_keys(run: Record) -> Record:
-    """Version 2 did not say which keys the user had set, and the hashes of its data cannot be compared with ours."""
-    return run | {"given": keys_set_under_0_2(run["config"]), "data": None}
+    """Version 2 did not say which keys the user had set. Version 1's hash of its data cannot be compared with ours."""
+    return run | {"given": keys_set_under_0_2(run["config"]), "data": None if "fingerprint" in run else run["data"]}
 
 
 def _onnx_without_a_network(record: Record) -> Record:
