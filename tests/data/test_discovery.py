@@ -77,6 +77,8 @@ def test_an_unknown_layout_takes_a_few_lines(tmp_path):
         ("format_version: 2", "this release reads 1"),
         ("root: gone\nimages: images\nlabels: masks", "`root` means"),
         ("images: images\nlabels: masks\nclasses: {one: car}", "must be a number or a colour"),
+        ("images: images\nlabels: masks\nclasses:\n  #ff0000: car", "#ff0000 needs quotes"),
+        ("images: images\nlabels: masks\nclasses: {1: car}\nstuff: [cra]", "`stuff` names `cra`"),
         ("train: images\nnames: [car]", "YOLO's file"),
     ],
 )
@@ -246,6 +248,40 @@ def test_a_further_mask_leaves_the_first_its_parts(tmp_path):
     write_pairs(tmp_path, "{}.jpg", "{}_mask.png", values=painted([255, 255, 0]))
     save_image(tmp_path / "a_mask_1.png", painted([0, 0, 255]))
     assert picture(open_train(tmp_path)) == NAMELESS
+
+
+def test_edits_of_the_classes_merge_ignore_or_are_refused(tmp_path):
+    write_label_images(tmp_path / "maps", values=painted([5, 7, 9]))
+    samples.write_yolo(tmp_path / "yolo")
+    maps = "root: maps\nimages: images/*.jpg\nlabels: masks/*.png\nlabel_values: classes\nclasses: "
+    save_text(file := tmp_path / "d.yaml", maps + "{5: car, 7: car, 9: dog}")
+    assert picture(open_train(file)) == [("background", 520), ("car", 224), ("dog", 24)]
+    save_text(file, maps + "{1: car, 2: dog}")
+    asks(file, "values that `classes` lacks: 7, 5, 9")
+    save_text(file, "root: yolo\nimages: images\nlabels: labels\nclasses: {0: car, 1: ignore}")
+    assert picture(open_train(file)) == PICTURE[:3]
+
+
+def test_labels_beside_the_splits_are_asked_about_and_keys_answer(tmp_path):
+    write_label_images(tmp_path / "a/train", "ab")
+    write_label_images(tmp_path / "a/kept", "x")
+    asks(tmp_path / "a", "labels of no split")
+    assert stems(tmp_path / "a", val_split="default") == stems(tmp_path / "a", val_labels="kept/masks") == ["ab", "x"]
+    write_label_images(tmp_path / "b/beaker", "ab")
+    write_label_images(tmp_path / "b/test_tube", "x")
+    asks(tmp_path / "b", "`test_tube` may be a test split")
+
+
+def test_a_tools_own_export_beside_its_files_is_not_more_data(tmp_path):
+    samples.write_labelme(tmp_path, "abc")
+    write_pairs(tmp_path, "{}_json/img.png", "{}_json/label.png")
+    write_pairs(tmp_path, "{}_json/img.png", "{}_json/label_viz.png", values=None)
+    assert sorted("".join(stems(tmp_path))) == list("abc")
+
+
+def test_class_and_object_in_one_number_are_asked_about(tmp_path):
+    write_label_images(tmp_path, "abc", painted([1001, 1002, 2001], np.uint16))
+    asks(tmp_path, r"1000 x class \+ object")
 
 
 def test_splits_may_be_told_by_the_names_of_files(tmp_path):

@@ -1,7 +1,9 @@
 """A data set's description: what `discover` gives and `read` follows, and the YAML file that holds it."""
 
 import os
+import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,11 +13,10 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from upsnet.config.data import TextEncoding
-from upsnet.data.filenames import FIELD, Pattern, absolute, folded, suffix_of
+from upsnet.data.filenames import FIELD, Pattern, absolute, folded, suffix_of, walk
 from upsnet.data.formats.image_pairs import key_of
 from upsnet.data.formats.table import find_format
 from upsnet.data.records import (
-    AUTO,
     BACKGROUND,
     IGNORE,
     Columns,
@@ -27,7 +28,7 @@ from upsnet.data.records import (
     Source,
 )
 from upsnet.errors import InputError
-from upsnet.io.fields import as_color, as_integer, read_yaml_as_text
+from upsnet.io.fields import as_color, as_integer, read_text, read_yaml_as_text
 
 FORMAT_VERSION = 1
 
@@ -130,6 +131,8 @@ _COMMENTS = {
 def read_description(file: Path) -> DatasetDescription:
     """Read a description. What it leaves out about classes and values is left for discovery to fill in."""
     content = read_yaml_as_text(file, "utf-8")
+    if unquoted := re.search(r"(?m)^\s+(#[0-9a-fA-F]{6}):", read_text(file)):
+        raise InputError(f"{file}: the colour {unquoted[1]} needs quotes, or YAML takes its line for a comment.")
     if "names" in content or "nc" in content:
         raise InputError(f"{file}: this is YOLO's file, and no description. Give its folder as `data.root`.")
     if (version := as_integer(content.get("format_version", FORMAT_VERSION))) != FORMAT_VERSION:
@@ -182,16 +185,24 @@ def _source(name: str, keys: _SplitKeys, file: Path, where: str) -> Source:
 
     def pattern(text: str) -> str:
         """A plain folder stands for the files under it."""
-        text = text.replace("\\", "/").removeprefix("./")
+        text = text.replace("\\", "/").removeprefix("./").replace("**/", "{folder}/")
+        if not has_names and text.count("*") - text.endswith(".*") == 1:  # as in `images/*.jpg` and `masks/*.png`
+            text = text.replace("*", "{name}", 1)
         is_plain = text and not FIELD.search(text) and "*" not in text and os.path.isdir(root / text)
         return f"{text.rstrip('/')}/{{folder}}/{{name}}.*".removeprefix("./") if is_plain else text
 
     labels = keys.files[0].labels if keys.files else keys.labels
     if not labels:
         raise InputError(f"{file}: `{where}labels` is missing. Give a file, or a pattern like `masks/{{name}}.png`.")
-    is_file = os.path.isfile(root / labels)
+    is_file, suffix = os.path.isfile(root / labels), suffix_of(labels)
+    has_names = bool(keys.files) or any(set(FIELD.findall(text)) - {"folder"} for text in (labels, *keys.images))
+    if os.path.isdir(root / labels):
+        suffixes = Counter(suffix_of(name) for _, names in walk(root / labels) for name in names)
+        suffix = max(suffixes, key=suffixes.__getitem__, default="")
     by_suffix = {".txt": "yolo", ".json": "coco" if is_file else "labelme"}
-    row = find_format(keys.format or by_suffix.get(suffix_of(labels), "label-images"))
+    row = find_format(keys.format or by_suffix.get(suffix, "label-images"))
+    if keys.classes and row.name in ("coco", "labelme", "label-studio"):
+        raise InputError(f"{file}: `classes` cannot be set, as {row.name} files name their own. Use `data.rename`.")
     classes = _classes(keys.classes, f"{file}: `{where}classes`")
     known = {
         folded(name)
@@ -202,12 +213,10 @@ def _source(name: str, keys: _SplitKeys, file: Path, where: str) -> Source:
             *(f.category for f in keys.files),
         )
     }
-    if (
-        classes
-        and keys.other_values != AUTO
-        and "{class}" not in labels
-        and (unknown := [name for name in keys.stuff or () if folded(name) not in known])
-    ):
+    unknown = [
+        name for name in keys.stuff or () if folded(name) not in known and not name.startswith(("class_", "color_"))
+    ]
+    if classes and unknown and "{class}" not in labels:
         raise InputError(f"{file}: `stuff` names `{unknown[0]}`, which `classes` lacks. Mend it.")
     by_color = row.name == "label-images" and classes and all(entry.color for entry in classes)
     source = Source(

@@ -12,6 +12,7 @@ from upsnet.data.filenames import ROLES, role_of
 from upsnet.data.formats.coco import INSTANCES, PANOPTIC
 from upsnet.data.records import UNSPLIT, Source
 from upsnet.errors import InputError
+from upsnet.io.fields import glimpse
 
 HOLDOUT = "holdout"
 
@@ -101,11 +102,8 @@ class Export:
             return [self.source(self._resolve(name, "train")) for name in asked]
         unsplit = [name for name in self.names if role_of(name) is None and not self.sources[name][0].kind]
         names = self._named("train") or unsplit or [name for name in self.names if not self.sources[name][0].kind]
-        if UNSPLIT in unsplit and UNSPLIT not in names and self.sources[UNSPLIT][0].files:
-            raise InputError(
-                f"{self.root}: {self.sources[UNSPLIT][0].labels} holds labels of no split. Train on them too with "
-                f"`data.train_split={names[0]}+{UNSPLIT}`, or leave them out with `data.train_split={names[0]}`."
-            )
+        if UNSPLIT in unsplit and self.sources[UNSPLIT][0].files:
+            self._ask_about_unsplit(names)
         return [self.source(self._only(names, "train"))]
 
     def validation(self, by_name: bool = True) -> list[Source]:
@@ -124,13 +122,13 @@ class Export:
                 "set, list each as in `data.root=[a,b]`, or choose with `data.train_labels` and `data.val_labels`."
             )
         if best.question:
-            remedy = "When the file is right, delete its `undecided` if it has one."
-            if not (self.given and self.given.is_file()):
-                remedy = (
-                    f"`upsnet check-data {self.root} --describe FILE.yaml` writes a description to edit and to give as "
-                    "`data.root`."
-                )
-            raise InputError(f"{self.given or self.root}: {best.question} {remedy}")
+            remedy = (
+                f"`upsnet check-data {self.root} --describe FILE.yaml` writes a description to edit and to give as "
+                "`data.root`."
+            )
+            if self.given and self.given.is_file():
+                remedy = "When the file is right, delete its `undecided`." * (b"undecided:" in glimpse(self.given))
+            raise InputError(f"{self.given or self.root}: {best.question} {remedy}".strip())
         return best
 
     def asked(self, purpose: Purpose) -> list[str]:
@@ -148,6 +146,23 @@ class Export:
             return [asked]
         names = [name for name in self.names if name.casefold() == asked.casefold()]
         return names or (self._named(asked) if asked in ROLES else [])
+
+    def _ask_about_unsplit(self, chosen: list[str]) -> None:
+        """Ask where labelled images would be left out only because of what their folder is or is not called."""
+        odd = [
+            name for name in self._named("test") if not re.fullmatch(r"(?i)test(ing)?[-_ ]?(set|data|images|\d*)", name)
+        ]
+        if UNSPLIT not in chosen and not self._named("val") and not self.asked("val"):
+            raise InputError(
+                f"{self.root}: {self.sources[UNSPLIT][0].labels} holds labels of no split. Train on them too with "
+                f"`data.train_split={chosen[0]}+{UNSPLIT}`, validate on them with `data.val_split={UNSPLIT}`, or leave "
+                f"them out with `data.train_split={chosen[0]}`."
+            )
+        if UNSPLIT in chosen and odd and odd[0] not in self.asked("val"):
+            raise InputError(
+                f"{self.root}: `{odd[0]}` may be a test split, or more data. Train on it too with "
+                f"`data.train_split={UNSPLIT}+{odd[0]}`, or leave it out with `data.train_split={UNSPLIT}`."
+            )
 
     def _resolve(self, asked: str, purpose: Purpose) -> str:
         names = self.matching(asked)

@@ -14,11 +14,11 @@ from upsnet.data.discovery.named_paths import PURPOSES, Purpose, with_named_path
 from upsnet.data.discovery.recognition import bare_predictions, find_splits
 from upsnet.data.discovery.splits import with_split_lists
 from upsnet.data.discovery.tree import Tree
-from upsnet.data.discovery.values import OBJECT, judge_label_images, judge_voc
+from upsnet.data.discovery.values import OBJECT, check_described_values, judge_label_images, judge_voc
 from upsnet.data.discovery.yolo_columns import judge_lines
 from upsnet.data.filenames import absolute, role_of
 from upsnet.data.formats.table import find_format
-from upsnet.data.records import AUTO, IGNORE, Settings, Source
+from upsnet.data.records import AUTO, IGNORE, UNSPLIT, Settings, Source
 from upsnet.errors import InputError
 
 _JUDGES: dict[str, Callable[[Tree, Sequence[Source]], dict[str, Any]]] = {
@@ -55,6 +55,16 @@ def discover(root: Path | None, config: DataConfig | None = None) -> DatasetDesc
         sources = [accounting.with_doubts(tree, source, unused) for source in sources]
     worrying = {path: why for path, why in unused.items() if why in (accounting.NO_IMAGE, accounting.IN_NO_LIST)}
     warnings = [f"Not used: {line}." for line in accounting.summarised({} if keyed else worrying)]
+    if (
+        {role_of(source.name) for source in sources} >= {"train", "val"}
+        and not config.train_split
+        and not given.sources
+    ):
+        extra = (source for source in sources if source.name == UNSPLIT and source.files and not keyed)
+        warnings += [
+            f"{s.labels} holds labels of no split, which are not used (`data.train_split` can add `{UNSPLIT}`)."
+            for s in extra
+        ]
     if listed := ", ".join(map(str, predictions)):
         warnings.append(
             f"Predictions are labels only when `data.root` lists their folder. These are not used: {listed}"
@@ -120,7 +130,7 @@ def _explained(tree: Tree, sources: list[Source], is_given: bool) -> list[Source
         if is_given and not any(tree.labelled(source)) and role_of(source.name) != "test":
             explained[i] = replace(source, question=source.question or _why_no_pairs(tree, source))
         elif is_given and (source.classes or source.class_list or source.label_values or source.other_values != IGNORE):
-            explained[i] = _with_defaults(source)
+            explained[i] = _with_defaults(tree, source)
         else:
             groups[source.format, source.kind, source.classes].append(i)
     for (format_name, *_), positions in groups.items():
@@ -132,15 +142,16 @@ def _explained(tree: Tree, sources: list[Source], is_given: bool) -> list[Source
     return explained
 
 
-def _with_defaults(source: Source) -> Source:
-    """Complete the meanings that a description gives for label images, without looking at the files."""
+def _with_defaults(tree: Tree, source: Source) -> Source:
+    """Complete the meanings that a description gives for label images, without guessing from the files."""
     if source.format != "label-images":
         return source
     count = len({entry.name for entry in source.classes if entry.is_class})
     label_values = source.label_values or ("classes" if count > 1 or source.class_list else "parts")
     is_unnamed = not count and not source.class_list and source.other_values == IGNORE and not source.files[0].category
     other = (AUTO if label_values == "classes" else OBJECT) if is_unnamed else source.other_values
-    return replace(source, label_values=label_values, other_values=other)
+    source = replace(source, label_values=label_values, other_values=other)
+    return check_described_values(tree, source) if count and label_values != "files" else source
 
 
 def _why_no_pairs(tree: Tree, source: Source) -> str:

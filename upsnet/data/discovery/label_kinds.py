@@ -65,6 +65,8 @@ def _sources(tree: Tree, links: list[Link], format_name: str, choose: Callable[[
             for split, files in by_split(link, by_folder=format_name == "yolo" and has_bare_folders):
                 other = "" if kind not in rivals or kind in choice.kept else _name_of(kind)
                 found[other, split].append((files._replace(category=choice.kept.get(kind, "")), link))
+                if choice.question and kind in choice.kept:  # so that the user can choose it by a name of its own
+                    found[_name_of(kind), split].append((files, link))
     sources = []
     for (other, split), members in sorted(found.items()):
         name = (
@@ -80,7 +82,7 @@ def _sources(tree: Tree, links: list[Link], format_name: str, choose: Callable[[
         if others and not other:
             keys = (
                 "`data.train_labels` and `data.val_labels` take a folder, and `data.train_split` and `data.val_split` "
-                f"take `{name}` or {' or '.join(others)}"
+                f"take {' or '.join(others)}"
             )
             notes = (f"{choice.note} ({keys})",) if choice.note else ()
             is_open = any((_name_of(kind), split) in found for kind in choice.doubtful)
@@ -167,6 +169,9 @@ def _choose_masks(tree: Tree, kinds: Kinds) -> _Choice:
     kinds, reasons = _narrow(kinds, tests)
     shared = set.intersection(*map(set, kinds))
     names = {kind: next(filter(None, (_class_name(p) for p in kind if p not in shared)), "") for kind in kinds}
+    images = [image for links in kinds.values() for image in {image for link in links for image in link.labelled}]
+    if len(kinds) > 1 and len(set(images)) == len(images) and not (binary.issuperset(kinds) and all(names.values())):
+        return _Choice(dict.fromkeys(kinds, ""))  # each image has one kind, so they differ only in their names
     if len(kinds) == 1 or not binary.issuperset(kinds) or not all(names.values()):
         return _one_of(kinds, reasons)
     by_image = defaultdict(list)

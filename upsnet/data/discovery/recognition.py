@@ -8,7 +8,7 @@ from upsnet.data.discovery import accounting, layouts
 from upsnet.data.discovery.label_kinds import find_label_images
 from upsnet.data.discovery.tree import PICTURE_WORDS, Tree, folder_of, words
 from upsnet.data.discovery.yolo_layouts import find_yolo
-from upsnet.data.filenames import absolute, loose, role_of
+from upsnet.data.filenames import absolute, loose, role_of, split_name
 from upsnet.data.formats.table import all_formats, find_format
 from upsnet.data.records import Source
 from upsnet.storage.ownership import PREDICTIONS_MARK
@@ -59,10 +59,10 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
             }
             if earlier:
                 stems = stems or {loose(Path(path).stem) for path in tree.taken}
-                is_copy = 2 * sum(loose(Path(path).stem) in stems for path in new) >= len(new)
-                is_new_role = role_of(source.name) not in (None, *map(role_of, earlier))
+                is_copy = 2 * sum(not stems.isdisjoint(_names_of(path)) for path in new) >= len(new)
+                is_new_role = role_of(split_name(folder_of(min(new, default="")))) not in (None, *map(role_of, earlier))
                 is_extra = row.name == "coco" and source.name not in earlier
-                if is_copy and not (is_new_role and new) and not is_extra:
+                if is_copy and not is_new_role and not is_extra:
                     reason = f"labels in another format, which `data.format={row.name}` reads"
                     tree.passed_over |= dict.fromkeys((images | others) - tree.taken, reason)
                     continue
@@ -72,6 +72,12 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
             taken |= images | others
         tree.taken |= taken
     return sources
+
+
+def _names_of(image: str) -> tuple[str, str]:
+    """Return the names that an image's original may have. labelme's exporter writes that of `a.json` to `a_json/`."""
+    path = Path(image)
+    return loose(path.stem), loose(path.parent.name.removesuffix("_json"))
 
 
 def bare_predictions(tree: Tree) -> list[Source]:

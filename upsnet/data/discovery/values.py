@@ -16,7 +16,7 @@ from upsnet.data.discovery.pairing import own_words
 from upsnet.data.discovery.tree import CLASS_WORDS, OBJECT_WORDS, Tree
 from upsnet.data.filenames import suffix_of
 from upsnet.data.formats.class_lists import numbered
-from upsnet.data.formats.image_pairs import WHITE, auto_named
+from upsnet.data.formats.image_pairs import WHITE, auto_named, key_of
 from upsnet.data.formats.voc import VOC_CLASSES, VOID_VALUE
 from upsnet.data.label_images import (
     JPEG_SUFFIXES,
@@ -96,6 +96,26 @@ def judge_label_images(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
     total = max(judge.areas.total(), 1)
     shares = tuple((value, area / total) for value, area in sorted(judge.areas.items()))
     return reading | {"shares": shares, "notes": tuple(judge.notes), "question": judge.question}
+
+
+def check_described_values(tree: Tree, source: Source) -> Source:
+    """Add the pixel shares to a split whose values a description gives, and ask if many pixels have no meaning."""
+    samples = _samples([labels[0] for labels in tree.labelled(source)], most=JUDGED_IMAGES[0])
+    areas = sum(((s.by_color() if source.pixels == "colors" else s).areas for s in samples), Counter[int]())
+    known = {key_of(entry, source.pixels) for entry in source.classes} | {0, -1}
+    unknown = Counter({value: area for value, area in areas.items() if value not in known})
+    question = ""
+    if (
+        source.other_values == IGNORE
+        and 2 * unknown.total() > areas.total() - areas[0]
+        and not any(s.is_soft for s in samples)
+    ):
+        names = ", ".join(
+            auto_named(value, source.pixels).name.partition("_")[2] for value, _ in unknown.most_common(6)
+        )
+        question = f"Most labelled pixels have values that `classes` lacks: {names}. Give each a name, or `ignore`."
+    shares = tuple((value, area / areas.total()) for value, area in sorted(areas.items()))
+    return replace(source, shares=shares, question=source.question or question)
 
 
 def judge_voc(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
@@ -281,7 +301,7 @@ class _Judge:
         is_inside = len(self.samples) > 2 and self._border_share(255) < share / 2
         stands_alone = 20 * rims[255] < self.areas[255] > 0.15 * sum(self.areas[value] for value in others)
         is_second = len(others) == 1 and is_together and (is_inside or self.areas[255] > self.areas[others[0]])
-        if is_missing or is_second or (is_inside and stands_alone):
+        if is_missing or is_second or (is_together and is_inside and stands_alone):
             self.ask(
                 f"The value 255 covers {share:.0%} of the pixels, in whole regions. It may be a class, or "
                 "mark pixels to "
@@ -334,6 +354,16 @@ class _Judge:
         self.ask(_about_interpolation(self.samples) if self.pixels == "values" else "")
         if self.pixels == "values" and self.ground and self.ground < 255:
             marks, self.ground = marks - {0} | {self.ground}, 0
+        coded = [value for value in marks if value >= 1000] if self.pixels == "values" and not named else []
+        if (
+            len({value // 1000 for value in coded}) < len(coded)
+            and all(value % 1000 < 100 for value in coded)
+            and not self.settings.label_values
+        ):
+            self.ask(
+                f"Values like {min(coded)} may be 1000 x class + object. Under `classes`, give each its class's name, "
+                "and set `label_values: objects`; or set `data.label_values=classes` if each is a class."
+            )
         if self.pixels == "colors" and named and not any(entry.color for entry in named):
             self.ask(
                 f"The label images hold colours, but {origin} gives none. Put a labelmap.txt beside their folder, with "

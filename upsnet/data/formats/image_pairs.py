@@ -64,9 +64,10 @@ class _Reader:
         self.table = {key_of(entry, source.pixels): entry for entry in reversed(source.classes)}
         grounds = [key or 0 for key, entry in self.table.items() if entry.is_background]
         self.ground = min(grounds, default=0)
+        self.ids = {entry.name: entry.value for entry in reversed(source.classes)}  # values of one name are one class
         if self.has_classes:
             for entry in source.classes:
-                if not entry.is_void and not self._is_made_up(entry):
+                if not entry.is_void and not self._is_made_up(entry) and self.ids[entry.name] == entry.value:
                     listing.add_category(
                         BACKGROUND if entry.is_background else entry.name, entry.value, False, entry.color
                     )
@@ -125,7 +126,8 @@ class _Reader:
                 shown = ",".join(map(str, auto_named(value, "colors").color or ())) if encoding == "colors" else value
                 text = (
                     f"holds the value {shown}, which is no known class. Those pixels are ignored. If they are objects, "
-                    "set `data.label_values=objects`; if they are a class, add it to the list of classes."
+                    "set `data.label_values=objects`; if they are a class, add it to the list of classes, or to the "
+                    "file that `upsnet check-data --describe` writes."
                 )
                 self.listing.report("unknown_category", file, text, value)
             if entry is None and value >= 0:
@@ -142,8 +144,9 @@ class _Reader:
             return None if entry.is_background and BACKGROUND not in (source.stuff or ()) else name
         is_listed = entry in source.classes and not self._is_made_up(entry)
         has_id = is_listed or (source.pixels != "colors" and not source.class_list)
-        self.listing.add_category(name, entry.value if has_id else None, False, entry.color)
-        return entry.value if has_id else name
+        id_ = self.ids[entry.name] if is_listed else entry.value
+        self.listing.add_category(name, id_ if has_id else None, False, entry.color)
+        return id_ if has_id else name
 
     def _is_made_up(self, entry: NamedValue) -> bool:
         """Tell whether a class is named after its value. Such a class is declared only where it occurs."""

@@ -5,11 +5,11 @@ A line holds a class number, then the outline's x y pairs as fractions of the im
 
 import numpy as np
 
-from upsnet.data.annotations import ImageLabels
+from upsnet.data.annotations import ImageLabels, Name
 from upsnet.data.filenames import name_below
 from upsnet.data.formats.class_lists import NearestLists
 from upsnet.data.listing import Listing
-from upsnet.data.records import AUTO, Columns, NamedValue, Source
+from upsnet.data.records import AUTO, IGNORE, IGNORED, Columns, NamedValue, Source
 from upsnet.errors import InputError
 from upsnet.io.fields import EncodingError, read_text
 
@@ -19,14 +19,14 @@ _REACH = 0.5  # how far outside the image a point may lie, as a fraction of its 
 def read(source: Source, listing: Listing) -> None:
     lists = NearestLists(listing)
     for named in source.classes:
-        listing.add_category(named.name, named.value)
+        if named.name != IGNORE and all(category.name != named.name for category in listing.categories):
+            listing.add_category(named.name, named.value)
     for path, labels in listing.paired((".txt",)).items():
         if source.labelled_only and not labels:
             continue
         file = labels[0].path if labels else None  # an image without a file has no objects
         image = listing.add_image(path, name=name_below(path, listing.image_folder), label_file=file)
         if image and file:
-            own_classes = lists.of(file) if source.class_list else []
             try:
                 rows = read_rows(file, listing.encoding)
             except EncodingError:
@@ -34,7 +34,7 @@ def read(source: Source, listing: Listing) -> None:
             except InputError as error:  # the object's place is unknown, so it would be learnt as background
                 image.discard(str(error))
             else:
-                _add_objects(image, _without_extras(rows, source.columns, listing), own_classes, source)
+                _add_objects(image, _without_extras(rows, source.columns, listing), lists.of(file), source)
 
 
 def read_rows(file: str, encoding: str) -> dict[int, np.ndarray]:
@@ -68,8 +68,8 @@ def _without_extras(rows: dict[int, np.ndarray], columns: Columns, listing: List
 
 
 def _add_objects(image: ImageLabels, rows: dict[int, np.ndarray], own: list[NamedValue], source: Source) -> None:
-    """Add a file's objects. `own` is its own list of classes, if it has one, which is joined to the others by name."""
-    names = {named.value: named.name for named in own}
+    """Add a file's objects. `own` is its list of classes, of which those with one name are one class."""
+    names: dict[int, Name] = {named.value: IGNORED if named.name == IGNORE else named.name for named in own}
     for line, row in rows.items():
         number, numbers = int(row[0]), row[1:]
         if np.abs(numbers - 0.5).max() > 0.5 + _REACH:
@@ -78,7 +78,7 @@ def _add_objects(image: ImageLabels, rows: dict[int, np.ndarray], own: list[Name
                 "remove other columns, such as keypoints or track numbers."
             )
             return
-        if source.other_values == AUTO:
+        if source.other_values == AUTO and number not in names:
             image.listing.add_category(f"class_{number}", number)
         category = names.get(number, number)
         numbers = numbers * np.resize([image.width, image.height], len(numbers))
