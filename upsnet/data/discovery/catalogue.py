@@ -64,6 +64,7 @@ class Catalogue:
         for export in self.exports:
             for source, *_ in export.sources.values():
                 first, *rest = summary(source)
+                first += ", not used unless chosen" * bool(source.kind or role_of(source.name) == "test")
                 if source.files or not source.question:
                     lines += [f"{self.name_of(source)} ({source.format}): {first}", *(f"  {line}" for line in rest)]
             values = (value_summary(source) for source, *_ in export.sources.values() if not source.kind)

@@ -340,7 +340,8 @@ class _Judge:
             self.notes += [f"the value {value} marks pixels to ignore, and no object" for value in void & marks]
         if not self.ground and not all(s.colors.get(0, 0) == 0 or 0 in s.colors.values() for s in self.samples):
             self.pixels = "values"  # a palette without black, whose index 0 is the background
-        self.ask(_about_interpolation(self.samples) if self.pixels == "values" else "")
+        is_in_pieces = self._total("parts").total() > 2 * sum(len(sample.areas) for sample in self.samples)
+        self.ask(_about_interpolation(self.samples) if self.pixels == "values" and is_in_pieces else "")
         name = self._object_class()
         return self._reading("objects", {0: name} if self.ground and 0 in marks else {}, void, name)
 
