@@ -30,7 +30,7 @@ from upsnet.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # of the cached outcome; raise it when a rule changes
+_VERSION = 2  # of the cached outcome; raise it when a rule changes
 _SIDE = 32  # of a thumbnail
 
 _TABLES, _WINDOW = 12, 6  # each image meets this many others in each of this many hash orders
@@ -55,6 +55,7 @@ class Copies(NamedTuple):
 
     original: np.ndarray  # [N]: the first of each image's copies, which may be the image itself
     frames: np.ndarray  # [P, 2]: pairs of neighbouring frames
+    hashes: np.ndarray = np.zeros(0, np.int64)  # [N]: of the pixels, however flipped or turned; 0 for a blank image
 
 
 def find_copies(paths: Sequence[str], cache: Path) -> Copies:
@@ -74,7 +75,8 @@ def find_copies(paths: Sequence[str], cache: Path) -> Copies:
         raise InputError(
             f"{cache}: cannot be written ({error.strerror}). Free some space, or set UPSNET_CACHE to a writable folder."
         ) from error
-    return Copies(numbers[: len(paths)], numbers[len(paths) :].reshape(-1, 2))
+    original, frames, hashes = np.split(numbers, [len(paths), len(numbers) - len(paths)])
+    return Copies(original, frames.reshape(-1, 2), hashes)
 
 
 def _stored(file: Path, state: bytes) -> np.ndarray | None:
@@ -111,16 +113,25 @@ class Groups:
 def _compare(paths: Sequence[str]) -> Copies:
     log.log(logging.INFO if len(paths) > 2000 else logging.DEBUG, "Looking for copies among %d images", len(paths))
     thumbnails, checksums = np.zeros((len(paths), _SIDE, _SIDE), np.uint8), [0] * len(paths)
+    hashes = np.zeros(len(paths), np.int64)
 
     def shrink(i: int) -> None:
         pixels = read_preview(paths[i], 2 * _SIDE)
         checksums[i], grey = zlib.crc32(pixels.data), _resized(_grey(pixels), _SIDE)[..., 0]
         cv2.normalize(grey, thumbnails[i], 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
+        hashes[i] = _hash(pixels) if thumbnails[i].any() else 0
 
     read_each(shrink, range(len(paths)))  # an unreadable image stays blank, and is named where it is used
     usable = np.flatnonzero(thumbnails.any(axis=(1, 2)))  # blank images are alike without being related
     original = _match_copies(paths, thumbnails, checksums, usable)
-    return Copies(original, _match_frames(paths, thumbnails, usable))
+    return Copies(original, _match_frames(paths, thumbnails, usable), hashes)
+
+
+def _hash(pixels: np.ndarray) -> int:
+    """Hash [H, W, C] pixels by the sums of their rows and columns, in an order that flips and turns leave unchanged."""
+    sums = (np.einsum(kept, pixels, dtype=np.float64) for kept in ("hwc->hc", "hwc->wc"))
+    sides = sorted(min(each.tobytes(), each[::-1].tobytes()) for each in sums)
+    return int.from_bytes(hashlib.sha256(b"".join(sides)).digest()[:8], signed=True)
 
 
 def _grey(pixels: np.ndarray) -> np.ndarray:

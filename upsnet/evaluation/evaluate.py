@@ -13,6 +13,7 @@ from upsnet.config.loading import Overrides, command_line, find_experiment, give
 from upsnet.config.root import settings
 from upsnet.console import progress
 from upsnet.data.labels import Labelled
+from upsnet.data.learnt import without_learnt
 from upsnet.data.opening import open_validation
 from upsnet.data.records import UNREADABLE
 from upsnet.data.split import Split
@@ -66,7 +67,9 @@ class Evaluation:
             of_a_run = file.name == "config.yaml" and is_run_folder(file.parent)
             self._names_output |= config.output != Path("runs") / file.stem and not of_a_run
         self.config = configure(self.stored, config, overrides)
-        self.split = open_validation(self.config.data, self.stored.categories, self.stored.config.data)
+        data, trained = self.config.data, self.stored.config.data
+        split = open_validation(data, self.stored.categories, trained)
+        self.split = without_learnt(split, data, self.stored.learnt, trained)
 
     def place(self) -> tuple[Identity, Path]:
         """Return the identity of the results, and the folder for them."""

@@ -53,7 +53,9 @@ def export_model(weights: Path, output: Path, overrides: Overrides = (), images:
     origin = {"file": Path(stored.source).name, "checksum": stored.checksum, "step": stored.step}
     try:
         with replacing(output) as partial:
-            partial.write_bytes(file_content(assemble(stored.build(), config.test), config, stored.categories, origin))
+            graph = assemble(stored.build(), config.test)
+            partial.write_bytes(file_content(graph, config, stored.categories, origin, stored.learnt))
+            del graph  # it holds a copy of the weights
             checked = check_file(partial, stored, trials)
     except CheckFailedError as error:
         raise CheckFailedError(

@@ -8,12 +8,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from upsnet.config import Config
+from upsnet.data.learnt import record_of
+from upsnet.data.split import Split
 from upsnet.errors import InputError
 from upsnet.storage.atomic import remove_partial_files
 from upsnet.storage.integrity import tensor_checksum
 from upsnet.storage.ownership import RUN_FILES, OutputFolder, is_run_folder, set_aside
 from upsnet.training.bad_steps import BadStepRecords
 from upsnet.training.checkpoint import Checkpoints
+from upsnet.training.fine_tuning import source_model
 from upsnet.training.logs import JsonLines
 from upsnet.training.state import TrainingState
 from upsnet.weights.model_file import StoredModel, model_bytes, read_model
@@ -33,6 +36,7 @@ class RunFolder:
         self.path = path
         self.model, self.best, self.stop = path / MODEL, path / BEST, path / STOP
         self.checkpoints, self.bad_steps = Checkpoints(path / "checkpoints"), BadStepRecords(path / "bad_steps")
+        self._learnt = ""
         self._check_ownership()
         self._lock = FileLock(path / LOCK)
         try:
@@ -69,6 +73,12 @@ class RunFolder:
             self.bad_steps.remove_records()
             self.events.records = []
         self.events.replace(self.events.records)
+
+    def remember(self, train: Split, state: TrainingState) -> None:
+        """Have the model files record these training images, and those that the weights have learnt before."""
+        if state.config.data.copies != "scored":
+            files = [state.config.train.init_from, *([self.model, self.best] if state.progress.step else [])]
+            self._learnt = record_of(train, (model.learnt for model in map(source_model, files) if model))
 
     def rewind(self, step: int) -> None:
         """Drop the lines of `metrics.jsonl` after `step`."""
@@ -108,7 +118,8 @@ class RunFolder:
         self._write(BEST, state, state.config, unfinished=False)
 
     def rewrite_best(self, best: StoredModel) -> None:
-        self.files.write_bytes(BEST, model_bytes(best.state, best.config, best.categories, step=best.step))
+        content = model_bytes(best.state, best.config, best.categories, step=best.step, learnt=best.learnt)
+        self.files.write_bytes(BEST, content)
 
     @staticmethod
     def read(path: Path) -> StoredModel | None:
@@ -128,7 +139,7 @@ class RunFolder:
 
     def _write(self, name: str, state: TrainingState, config: Config, unfinished: bool) -> None:
         weights, step = state.model.state_dict(), state.progress.step
-        content = model_bytes(weights, config, state.categories, step=step, unfinished=unfinished)
+        content = model_bytes(weights, config, state.categories, step=step, unfinished=unfinished, learnt=self._learnt)
         self.files.write_bytes(name, content)
 
     def _check_ownership(self) -> None:

@@ -5,6 +5,7 @@ The model file is safetensors, with a JSON record in its metadata under the key 
 - `spec`: the network's settings and the classes, which say what the tensors mean. It is read strictly.
 - `config`: the whole training config. It is read leniently.
 - `step` and `unfinished`: how far the run had come, where that is known.
+- `learnt`: hashes of the training images, as `data/learnt.py` writes them.
 - Checksums of the tensors and of the record itself.
 """
 
@@ -56,6 +57,7 @@ class StoredModel:
     source: str = "the model"  # for messages
     step: int | None = None  # of training, where known
     unfinished: bool = False  # the run was stopped before the end of its schedule
+    learnt: str = ""  # the record of its training images, where it has one
 
     @cached_property
     def checksum(self) -> str:
@@ -82,6 +84,7 @@ def model_bytes(
     *,
     step: int | None = None,
     unfinished: bool = False,
+    learnt: str = "",
 ) -> bytes:
     """Return the content of a model file. The same arguments give the same bytes."""
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
@@ -92,13 +95,14 @@ def model_bytes(
         "config": config.model_dump(mode="json"),
         "step": step,
         "unfinished": unfinished,
+        "learnt": learnt,
         "tensors_crc32": tensor_checksum(tensors),
     }
     return save(tensors, {METADATA_KEY: json.dumps(with_checksum(record))})
 
 
 def save_model(path: Path, state: Mapping[str, Tensor], config: Config, categories: Categories, **stage: Any) -> None:
-    """Write `model_bytes` to a file atomically. `stage` is its `step` and `unfinished`."""
+    """Write `model_bytes` to a file atomically. `stage` is its `step`, `unfinished` and `learnt`."""
     with replacing(path) as partial:
         partial.write_bytes(model_bytes(state, config, categories, **stage))
 
@@ -127,7 +131,12 @@ def import_checkpoint(file: str | Path, output: str | Path) -> None:
     if path.exists() and path.samefile(Path(file).expanduser()):
         raise InputError(f"{output}: this is the checkpoint itself. Give `--output` another name.")
     content = model_bytes(
-        stored.state, stored.config, stored.categories, step=stored.step, unfinished=stored.unfinished
+        stored.state,
+        stored.config,
+        stored.categories,
+        step=stored.step,
+        unfinished=stored.unfinished,
+        learnt=stored.learnt,
     )
     try:
         if not os.path.lexists(path):
@@ -159,7 +168,8 @@ def _own_model(state: State, text: str, source: str) -> StoredModel:
         config = _with_network(
             config_from_tree(dict(record["config"]), source), dict(record["spec"]["network"]), source
         )
-        stored = StoredModel(state, config, categories, source, record.get("step"), record.get("unfinished", False))
+        stage = record.get("step"), record.get("unfinished", False), record["learnt"]
+        stored = StoredModel(state, config, categories, source, *stage)
         if record["tensors_crc32"] is not None and record["tensors_crc32"] != stored.checksum:
             raise ChecksumError
     except InputError:

@@ -1,8 +1,8 @@
 """An exported ONNX file: its metadata, and opening it. Opening takes ONNX Runtime, but neither torch nor `onnx`.
 
 Under the key `categories` is the list of classes, for other programs. Under `upsnet`, at the end of the file, is a JSON
-record with those, the `config` that the graph follows, the `weights` that it was made from, and checksums of the bytes
-before it and of itself.
+record with those, the `config` that the graph follows, the `weights` that it was made from, the hashes of the images
+that those have `learnt`, and checksums of the bytes before it and of itself.
 
 The graph goes from `image` through resizing, the network and the panoptic head. The values on either side of the
 network have fixed names, so that upsnet can run that part alone: on tiles, or under other settings.
@@ -96,6 +96,7 @@ class ExportedModel:
     checked_bytes: slice  # the part of the file that `checksum` covers
     is_changed: bool  # by another tool, such as a quantiser
     has_network: bool  # whose values have the names above
+    learnt: str  # the record of the model's training images
 
     @property
     def source(self) -> str:
@@ -126,7 +127,9 @@ def is_exported(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX
 
 
-def file_content(model: "onnx.ModelProto", config: Config, categories: Categories, weights: dict[str, Any]) -> bytes:
+def file_content(
+    model: "onnx.ModelProto", config: Config, categories: Categories, weights: dict[str, Any], learnt: str = ""
+) -> bytes:
     """Add the metadata to a model, and return the bytes of its file. `weights` states what it was made from."""
     classes = [asdict(category) for category in categories]
     model.producer_name, model.producer_version = _PRODUCER, __version__
@@ -137,6 +140,7 @@ def file_content(model: "onnx.ModelProto", config: Config, categories: Categorie
         "categories": classes,
         "config": config.model_dump(mode="json"),
         "weights": weights,
+        "learnt": learnt,
         "has_network": True,
         "checked_bytes": [0, len(checked)],
         "graph_crc32": _checksum(checked),
@@ -155,7 +159,11 @@ def read_exported(path: Path, device: object = None) -> ExportedModel:
     try:
         record = read_record("onnx", text, path, content=content)
         categories = Categories(TypeAdapter(tuple[Category, ...]).validate_python(record["categories"]))
-        config, has_network = config_from_tree(record["config"], str(path)), record["has_network"]
+        config, has_network, learnt = (
+            config_from_tree(record["config"], str(path)),
+            record["has_network"],
+            record["learnt"],
+        )
         checked, checksum = slice(*record["checked_bytes"]), record["graph_crc32"]
         is_changed = _checksum(content, checked) != checksum
     except InputError:
@@ -170,7 +178,9 @@ def read_exported(path: Path, device: object = None) -> ExportedModel:
         )
     if is_changed:
         checked, checksum = slice(None), _checksum(content)
-    return ExportedModel(path.absolute(), session, config, categories, checksum, checked, is_changed, has_network)
+    return ExportedModel(
+        path.absolute(), session, config, categories, checksum, checked, is_changed, has_network, learnt
+    )
 
 
 def _read(path: Path, size: int = -1) -> bytes:

@@ -32,6 +32,11 @@ def _model_gained_a_spec(record: Record) -> Record:
     return {"spec": spec, "config": record["config"], "tensors_crc32": None}
 
 
+def _model_without_its_images(record: Record) -> Record:
+    """Version 2 kept no record of its training images."""
+    return record | {"learnt": ""}
+
+
 def _checkpoint_with_named_metrics(run: Record) -> Record:
     """Version 1 summed the metrics in unnamed slots, and knew only its training data."""
     roi_loss = ["fcn_roi_loss"] * run["config"]["model"]["semantic_head"]["roi_loss"]
@@ -54,12 +59,12 @@ def _onnx_without_a_network(record: Record) -> Record:
     Nor did it say which bytes of the file's `content` its checksum covers: those between its producer and its opset.
     """
     graph = re.match(rb"(?s)\x08.\x12\x06upsnet\x1a.[^:]*:[\x80-\xff]*.(.*)B\x04\n\x00\x10\x13r", record["content"])
-    return record | {"has_network": False, "checked_bytes": graph.span(1) if graph else (0, 0)}
+    return record | {"has_network": False, "learnt": "", "checked_bytes": graph.span(1) if graph else (0, 0)}
 
 
 # Entry i of a list turns version i + 1 into version i + 2. A released entry never changes.
 MIGRATIONS: dict[Kind, list[Callable[[Record], Record]]] = {
-    "model": [_model_gained_a_spec],
+    "model": [_model_gained_a_spec, _model_without_its_images],
     "checkpoint": [_checkpoint_with_named_metrics, _checkpoint_with_given_keys],
     "config": CONFIGS,
     "bad step": [gained_a_checksum],
