@@ -151,12 +151,16 @@ def test_a_video_can_be_written_at_any_rate(tmp_path, rate):
         assert [time * rate for _, time, _ in video.frames()] == pytest.approx([0, 1, 2], abs=0.01)
 
 
-def test_a_video_that_is_cut_short_is_pointed_out(tmp_path, caplog):
-    path = save_video(tmp_path / "a.mkv", "MJPG")
-    os.truncate(path, path.stat().st_size // 2)
-    with read_video(path) as video:
-        assert 10 < len(list(video.frames())) < 20
-    assert f"of {COUNT} frames, and may be cut short" in caplog.text
+@pytest.mark.parametrize("kept", [0.5, 0.93])
+@pytest.mark.parametrize(("name", "codec"), [*CODECS[:2], CODECS[-1], ("a.wmv", "WMV2")])
+def test_a_video_that_is_cut_short_gives_its_frames_and_then_an_error(tmp_path, name, codec, kept):
+    with read_video(path := save_video(tmp_path / name, codec)) as video:
+        assert len(list(video.frames())) == COUNT
+    os.truncate(path, int(path.stat().st_size * kept))
+    frames = []
+    with read_video(path) as video, pytest.raises(InputError, match="damaged"):
+        frames.extend(video.frames())
+    assert 0 < len(frames) <= COUNT
 
 
 def test_predict_goes_on_past_a_damaged_frame_and_exits_with_2(predict, capfd):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import struct
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -60,7 +61,7 @@ class Video:
         is_trimmable = self._path.suffix.lower() in _TRIMMABLE
         later = sum(time > last + 0.5 / self.rate for time in self._times)
         unplaced = max(unplaced, self._blank_tail if is_trimmable else min(later, self.count - number))
-        if is_trimmable and _is_cut_short(self._path):
+        if is_cut := _is_cut_short(self._path) if is_trimmable else _lacks_its_end(self._path):
             unplaced = max(unplaced, min(self.count - number, _LONGEST_GAP))
         lost += range(number, number + unplaced)
         if lost:
@@ -69,7 +70,9 @@ class Video:
                 f"{self._path}: damaged, so these frames were skipped: {', '.join(map(str, lost[:10]))}{more}. "
                 "Replace it with a sound copy."
             )
-        # This is no error, as the stated length may be that of a longer sound track.
+        if is_cut and not is_trimmable:  # the rest may have taken the count of frames with it
+            raise InputError(f"{self._path}: damaged, as it is cut short after {number} frames. Give a whole copy.")
+        # The file is whole, so this is no error: the stated length may be that of a longer sound track.
         if not is_trimmable and max(number, last * self._stated_rate + 1) < 0.9 * self.count:
             log.warning("%s: it ends after %d of %d frames, and may be cut short.", self._path, number, self.count)
 
@@ -165,6 +168,24 @@ def _is_cut_short(path: Path) -> bool:
                 return size >= 8 and kind == b"mdat"
             start += size
     return False
+
+
+def _lacks_its_end(path: Path) -> bool:
+    """Return whether an AVI, Matroska or ASF file is shorter than its header states."""
+    stated, end = 0, path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(4096)
+        if start.startswith(b"RIFF"):  # a long AVI file is a series of these
+            while file.seek(stated) < end and len(head := file.read(8)) == 8 and head.startswith(b"RIFF"):
+                size = int.from_bytes(head[4:], "little")
+                stated = end if size == 2**32 - 1 else stated + 8 + size  # a stream's size is unknown: all ones
+        elif segment := re.match(rb"(?s)\x1aE\xdf\xa3.*?\x18S\x80g([^\0])", start):  # Matroska and WebM
+            width = 9 - segment[1][0].bit_length()
+            size = int.from_bytes(start[segment.start(1) :][:width]) % 128**width
+            stated = 0 if size == 128**width - 1 else segment.start(1) + width + size
+        elif properties := re.match(rb"(?s)0&\xb2u.*?\xa1\xdc\xab\x8c.{36}(.{8})", start):  # ASF
+            stated = int.from_bytes(properties[1], "little")
+    return stated > end
 
 
 def _fitting_rate(times: Sequence[float], stated: float) -> float:
