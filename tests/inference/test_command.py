@@ -223,13 +223,6 @@ def test_results_name_their_origin_and_those_of_other_settings_are_listed_apart(
     assert names(results()) == ["c.jpg"] and earlier() == [["b.jpg"], ["a.jpg"]]
 
 
-def test_replacing_the_result_of_another_input_is_pointed_out(predict, photo, capsys):
-    save(photo, "first/a.jpg", "second/a.jpg")
-    for folder, warned in (("first", False), ("first", False), ("second", True)):
-        assert predict(folder) == 0
-        assert ("first/a.jpg. To keep both" in capsys.readouterr().err) == warned
-
-
 def test_other_weights_at_the_same_path_are_another_model(predict, weights, photo, capsys):
     save(photo, "a.jpg", "b.jpg")
     shutil.copy(weights, "w")
@@ -362,3 +355,15 @@ def test_a_failure_in_another_thread_gives_one_message_that_names_its_image(
     assert predict("a.jpg", "b.jpg", "c.jpg", "d.jpg") == 1 and names(results()) == ["a.jpg"]
     line = only_message(capsys)
     assert "Out of memory. It ran out on b.jpg. Lower" in line
+
+
+def test_an_input_never_replaces_the_result_of_another_with_its_name(predict, photo):
+    for folder, pixels in (("monday", photo), ("tuesday", photo[:40])):
+        Path(folder).mkdir()
+        Image.fromarray(pixels).save(f"{folder}/a.png")
+    assert predict("monday") == 0
+    first = Path("out/panoptic/a.png").read_bytes()
+    assert predict("tuesday") == 0 and predict("tuesday") == 0
+    assert Path("out/panoptic/a.png").read_bytes() == first
+    assert predict(str(Path("monday").rename("moved"))) == 0
+    assert sorted(path.name for path in Path("out/panoptic").iterdir()) == ["a-2.png", "a.png"]

@@ -10,7 +10,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -137,10 +137,12 @@ class OutputFolder:
                 "Move it, or choose another output folder."
             )
 
-    def reserve(self, stem: str, *patterns: str) -> str:
+    def reserve(self, stem: str, *patterns: str, is_taken: Callable[[str], bool] = lambda _: False) -> str:
         """Return `stem`, or `stem-2` and so on: the first that is free and unreserved in patterns like `a/{}.png`."""
         for number in itertools.count(1):
             name = f"{stem}-{number}" if number > 1 else stem
+            if is_taken(name):
+                continue
             files = [pattern.format(name) for pattern in patterns]
             if all(file.casefold() not in self._reserved and self.is_free(file) for file in files):
                 break

@@ -6,13 +6,17 @@ Its `images` and `annotations` are those of the latest command. Other results li
 import itertools
 import json
 import logging
+import os
 import time
 import zlib
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import (
@@ -72,7 +76,7 @@ class PanopticWriter:
         self.added: dict[str, Entry] = {}
         self._latest = _Group(info_record(provenance.as_record()), category_records(categories), self.added)
         self._groups = _read_groups(folder)
-        self._displaced: list[str] = []  # other inputs, whose results of the same name were replaced
+        self._held = {name.casefold(): entry for group in self._groups for name, entry in group.entries.items()}
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
         self._stems: dict[Input, str] = {}  # of the videos
         self._video, self._video_file = ExitStack(), ""  # the overlay that is being written
@@ -80,16 +84,19 @@ class PanopticWriter:
     def add(self, frame: Frame, prediction: Prediction) -> Entry:
         """Write the files of an image or a video's frame, and list them. The overlay is drawn on `prediction.image`."""
         item, reserve = frame.input, self._folder.reserve
+        is_taken = partial(self._is_of_another_input, item, prediction.ids)
         if not self.added and self._of_other_models():
             self._save(complete=False)  # so that no kill leaves our id maps listed as the other model's results
         image: Record = {"file_name": str(item.path), "path": item.location}
         if frame.number is None:
-            name = stem = reserve(item.stem, _ID_MAP, _PICTURE)
+            name = stem = reserve(item.stem, _ID_MAP, _PICTURE, is_taken=is_taken)
             if georeference := read_georeference(item.path):
                 image["georeference"] = asdict(georeference)
         else:
-            stem = self._stems[item] = self._stems.get(item) or reserve(item.stem, _VIDEO)
-            name = reserve(f"{stem}_{frame.number:06d}", _ID_MAP)
+            ending = f"_{frame.number:06d}"
+            if item not in self._stems:
+                self._stems[item] = reserve(item.stem, _VIDEO, is_taken=lambda stem: is_taken(stem + ending))
+            name = reserve((stem := self._stems[item]) + ending, _ID_MAP, is_taken=is_taken)
             image |= {"frame": frame.number, "time": round(frame.time, 6)}
         with ExitStack() as files:  # neither file is replaced until both are written
             overlay = (_VIDEO if item.is_video else _PICTURE).format(stem)
@@ -104,8 +111,7 @@ class PanopticWriter:
         image["height"], image["width"] = ids.shape
         entry = self.added[name] = Entry(name, image, zlib.crc32(png), segments)
         for group in self._groups:
-            if (old := group.entries.pop(name, None)) and old.path and old.source != entry.source:
-                self._displaced.append(old.path)
+            group.entries.pop(name, None)
         if (start := time.monotonic()) >= self._next_save:
             self._save(complete=False)
             # A long list is saved less often, which keeps saving under a twentieth of the time.
@@ -128,12 +134,6 @@ class PanopticWriter:
         with suppress(*[OSError] if failure else []), self._video:
             if self.added:
                 self._save(complete=failure is None)
-        if self._displaced:
-            log.warning(
-                "The results of %d other input(s) had the same names, and were replaced, such as those of %s. "
-                "To keep both, give each batch its own `--output`.",
-                *(len(self._displaced), self._displaced[0]),
-            )
         if self.added and (others := self._of_other_models()):
             log.warning(
                 "%s also holds %d earlier results of other or unknown weights or settings. "
@@ -156,6 +156,13 @@ class PanopticWriter:
             self._video_file = file
         self._append(frame.time, picture)
 
+    def _is_of_another_input(self, item: Input, ids: np.ndarray, name: str) -> bool:
+        """Return whether a name holds another input's result. One that is gone and gave these `ids` was only moved."""
+        old = self._held.get(name.casefold())
+        if old is None or old.path in ("", item.location):
+            return False
+        return os.path.exists(old.path) or old.checksum != zlib.crc32(encode_ids(ids))
+
     def _of_other_models(self) -> int:
         return sum(len(group.entries) for group in self._groups if not self._provenance.made(group.info))
 
@@ -165,7 +172,7 @@ class PanopticWriter:
         rest = [(group, [e for name, e in group.entries.items() if name not in first]) for group in self._groups]
         content = _as_coco(self._latest, first.values())
         content |= {"skipped": [*map(str, self._skipped)], "earlier": (_as_coco(*each) for each in rest if each[1])}
-        with self._folder.writing(PANOPTIC_JSON) as partial, partial.open("w", encoding="utf-8") as file:
+        with self._folder.writing(PANOPTIC_JSON) as path, path.open("w", encoding="utf-8") as file:
             file.writelines(itertools.chain(json_pieces(content), "\n"))
 
 
