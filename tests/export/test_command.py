@@ -52,6 +52,7 @@ def test_the_file_states_its_interface_and_its_origin(released):
         "ids": (onnx.TensorProto.INT32, ["height", "width"]),
         "category_ids": (onnx.TensorProto.INT64, ["segments"]),
         "scores": (onnx.TensorProto.FLOAT, ["segments"]),
+        "is_full": (onnx.TensorProto.BOOL, []),
     }
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     assert [(c["id"], c["name"]) for c in metadata["categories"]] == [(c.id, c.name) for c in stored.categories]

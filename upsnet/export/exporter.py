@@ -12,10 +12,11 @@ from upsnet.config import Config, Overrides, TestConfig
 from upsnet.config.loading import command_line, updated
 from upsnet.errors import InputError
 from upsnet.export.check import Checked, CheckFailedError, check_file, trial_images
-from upsnet.export.graph import FLOAT, UINT8, Graph
+from upsnet.export.graph import BOOL, FLOAT, INT64, UINT8, Graph
 from upsnet.export.operators import MAX_TOP_K, input_size, resize
 from upsnet.export.panoptic_head import fuse
 from upsnet.export.tracing import add_network
+from upsnet.inference.fitting import PROPOSALS_AN_OBJECT
 from upsnet.inference.loading import configure
 from upsnet.model import PanopticModel
 from upsnet.storage.atomic import replacing
@@ -66,7 +67,7 @@ def export_model(weights: Path, output: Path, overrides: Overrides = (), images:
 
 
 def assemble(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
-    """Build the graph from `image` to `ids`, `category_ids` and `scores`."""
+    """Build the graph from `image` to `ids`, `category_ids`, `scores` and `is_full`."""
     graph, config = Graph(), model.config
     image = graph.input("image", FLOAT if config.pixel_ranges else UINT8, ["height", "width", config.image_channels])
     original = image.size(0), image.size(1)
@@ -77,11 +78,14 @@ def assemble(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
 
     found, size = Detections(*columns) if columns else None, (resized.size(0), resized.size(1))
     ids, category_ids, scores = fuse(semantic, found, size, original, model.categories, config, test)
+    slots = min(test.max_instances, config.rpn.test_proposals // PROPOSALS_AN_OBJECT + 1)
+    is_full = (columns[1] > min_score).to(INT64).reduce("Sum") >= slots if columns else graph.constant(False, BOOL)
     return graph.model(
         {
             "ids": (ids, ["height", "width"]),
             "category_ids": (category_ids, ["segments"]),
             "scores": (scores, ["segments"]),
+            "is_full": (is_full, []),  # a cap was reached, so objects may be missing
         }
     )
 

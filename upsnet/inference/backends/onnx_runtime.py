@@ -47,7 +47,7 @@ class OnnxBackend(Backend):
     def segment_whole(self, image: np.ndarray, test: TestConfig) -> Segmentation | None:
         if test.unfitted != self._exported.config.test.unfitted:
             return None
-        ids, category_ids, scores = self._whole(image=np.ascontiguousarray(image))
+        ids, category_ids, scores = self._whole(image=np.ascontiguousarray(image))[:3]
         return Segmentation(ids, np.array([self._classes[id_] for id_ in category_ids.tolist()], np.int64), scores)
 
     def forward(
