@@ -19,6 +19,7 @@ from upsnet.config import DataConfig
 from upsnet.data.discovery.discover import discover
 from upsnet.data.opening import descriptions, open_training
 from upsnet.errors import InputError
+from upsnet.io.images import read_image
 
 BINARY = painted([255] * 3)
 
@@ -122,13 +123,54 @@ def test_a_split_that_cannot_be_read_is_not_dropped(tmp_path, other, labels):
     assert len(open_train(tmp_path, train_split=other)) == 2
 
 
-@pytest.mark.parametrize(("lost", "key"), [("train", "train_split"), ("valid", "val_split=holdout")])
-def test_a_missing_json_file_is_not_passed_over(tmp_path, lost, key):
+def test_a_missing_json_file_is_not_passed_over(tmp_path):
     for split in "train", "valid":
         save_image(tmp_path / split / "a.jpg")
-        save_json(tmp_path / split / "_annotations.coco.json", instances())
-    (tmp_path / lost / "_annotations.coco.json").unlink()
-    asks(tmp_path, f"`{lost}`.*`data.{key}`")
+    save_json(tmp_path / "valid/_annotations.coco.json", instances())
+    asks(tmp_path, "`train`.*`data.train_split`")
+
+
+@pytest.mark.parametrize("label", ["val/x.xml", "val/masks/1.npy", "val/7.png", "val_gt.zip", "outlines/x.npy"])
+def test_validation_images_are_asked_about_only_if_a_file_could_be_their_labels(tmp_path, label):
+    write_label_images(tmp_path / "train", "abc")
+    for name in "val/x.jpg", "val/y.jpg", "test/z.jpg", "preview.jpg":
+        save_image(tmp_path / name)
+    save_text(tmp_path / "val/README.txt", "The labels are withheld.")
+    train, val = open_training(DataConfig(root=tmp_path))
+    assert (len(train) + len(val), val.name) == (3, "holdout") and "2 files like val/x.jpg" in notes(train)
+    save_image(tmp_path / label, BINARY) if label.endswith(".png") else save_text(tmp_path / label, "?")
+    asks(tmp_path, "`val`.*`data.val_split=holdout`")
+
+
+def test_a_file_of_boxes_does_not_hide_masks(tmp_path):
+    write_label_images(tmp_path, "a")
+    content = instances()
+    save_json(tmp_path / "all.json", content)
+    assert open_train(tmp_path).layout == "coco_instances"
+    content["annotations"] = [each | {"segmentation": []} for each in content["annotations"]]
+    save_json(tmp_path / "all.json", content)
+    assert picture(open_train(tmp_path)) == NAMELESS and "all.json" in str(discover(tmp_path).unused)
+    shutil.rmtree(tmp_path / "masks")
+    asks(tmp_path, "all.json: has no usable masks")
+
+
+@pytest.mark.parametrize("suffix", ["tif", "png"])
+def test_a_set_that_is_held_twice_is_asked_about(tmp_path, suffix):
+    write_pairs(tmp_path, "one/images/{}.png", "one/masks/{}.png")
+    write_pairs(tmp_path, f"two/images/{{}}.{suffix}", f"two/masks/{{}}.{suffix}")
+    assert len(open_train(tmp_path)) == 6  # only the names are the same
+    for name in "abc":
+        save_image(tmp_path / f"two/images/{name}.{suffix}", read_image(tmp_path / f"one/images/{name}.png"))
+    asks(tmp_path, f"here twice, as one/images/a.png and two/images/a.{suffix}")
+
+
+@pytest.mark.parametrize("name", ["coco", "label-studio"])
+def test_images_that_a_file_of_labels_omits_are_named(tmp_path, name):
+    FORMATS[name][0](tmp_path, "a") if name in FORMATS else write(tmp_path, instances())
+    train = open_train(tmp_path)
+    assert "Not used" not in notes(train)
+    save_image(later := train.info(0).path.parent / "later/x.jpg")
+    assert f"Not used: {later}" in notes(open_train(tmp_path))
 
 
 @pytest.mark.parametrize("first", ["labelme", "voc", "yolo", "label-studio"])
@@ -257,7 +299,7 @@ def test_edits_of_the_classes_merge_ignore_or_are_refused(tmp_path):
     save_text(file := tmp_path / "d.yaml", maps + "{5: car, 7: car, 9: dog}")
     assert picture(open_train(file)) == [("background", 520), ("car", 224), ("dog", 24)]
     save_text(file, maps + "{1: car, 2: dog}")
-    asks(file, "values that `classes` lacks: 7, 5, 9")
+    asks(file, "holds the value 5, which is no known class")
     save_text(file, "root: yolo\nimages: images\nlabels: labels\nclasses: {0: car, 1: ignore}")
     assert picture(open_train(file)) == PICTURE[:3]
 

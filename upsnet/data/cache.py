@@ -18,8 +18,8 @@ from upsnet.data.index import FORMAT_VERSION, Index, write_index
 from upsnet.data.listing import Listing
 from upsnet.data.records import Source
 from upsnet.errors import InputError
+from upsnet.storage import cache_folder
 from upsnet.storage.atomic import remove_partial_files
-from upsnet.storage.cache import cache_folder
 
 log = logging.getLogger(__name__)
 

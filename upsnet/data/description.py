@@ -19,6 +19,7 @@ from upsnet.data.formats.table import find_format
 from upsnet.data.records import (
     BACKGROUND,
     IGNORE,
+    UNDECIDED,
     Columns,
     Encoding,
     Files,
@@ -123,7 +124,7 @@ _COMMENTS = {
     "pixels": "values, colors, or binary for black and white with blurred edges",
     "columns": "outline, outline+confidence+track, box+outline or box+keypoints",
     "classes": "`background` and `ignore` are special",
-    "other_values": "a class, `ignore`, or `auto` for a class of each",
+    "other_values": "a class, `ignore`, `auto` for a class of each, or `undecided` to stop at one",
     "connected_parts": "classes in whose labels each connected part is one object",
 }
 
@@ -229,7 +230,7 @@ def _source(name: str, keys: _SplitKeys, file: Path, where: str) -> Source:
         labelled_only=keys.labelled_only,
         classes=classes,
         class_list=keys.classes if isinstance(keys.classes, str) else "",
-        other_values=keys.other_values or IGNORE,
+        other_values=keys.other_values or (UNDECIDED if classes and row.name == "label-images" else IGNORE),
         stuff=None if keys.stuff is None else tuple(keys.stuff),
         label_values=keys.label_values,
         pixels=keys.pixels or ("colors" if by_color else "values"),

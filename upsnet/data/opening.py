@@ -20,6 +20,7 @@ from upsnet.data.classes import (
     with_ids_of,
 )
 from upsnet.data.copies import Copies, find_copies
+from upsnet.data.discovery.accounting import omitted_images
 from upsnet.data.discovery.catalogue import HOLDOUT, Catalogue
 from upsnet.data.index import Index
 from upsnet.data.labels import Interpretation
@@ -27,7 +28,7 @@ from upsnet.data.records import Source
 from upsnet.data.selection import Parts, hold_out, is_empty, training_relatives, without_repeats
 from upsnet.data.split import Part, Split
 from upsnet.errors import InputError
-from upsnet.storage.cache import cache_folder
+from upsnet.storage import cache_folder
 from upsnet.structures.categories import VOID, Categories
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,7 @@ class Opener:
         for export in self.catalogue.exports:
             for warning in export.description.warnings:
                 self.notes.add(warning)
+        self._note_omitted_images([*sources, *val_sources])
         if val_sources and not self._trains_on_validation():
             scored = self._with_instances(self.join(val_sources, train.categories))
             train, val = self._separate(train, scored)
@@ -155,6 +157,18 @@ class Opener:
 
     def with_notes(self, split: Split) -> Split:
         return replace(split, notes=tuple(self.notes))
+
+    def _note_omitted_images(self, sources: list[Source]) -> None:
+        """Name the images that COCO and Label Studio files omit. Discovery cannot, as it does not parse those."""
+        indexes = [self.index(source) for source in sources if source.format in ("coco", "label-studio")]
+        opened = {source.name for source in sources}
+        others = (s for export in self.catalogue.exports for s in export.description.sources if s.name not in opened)
+        folders = {index.image_folder for index in indexes} - {top for s in others for top in s.image_folders[:1]}
+        entries = (index.entry(row, with_annotations=False) for index in indexes for row in range(len(index)))
+        named = {path for entry in entries for path in (entry.path, entry.label_path or "")}
+        named |= {str(index.image_folder / problem.file) for index in indexes for problem in index.problems()}
+        for line in omitted_images(sorted(folders), named):
+            self.notes.add(f"Not used: {line}.")
 
     def _trains_on_validation(self) -> bool:
         """Whether training takes the validation split, as it does an export's only one, and holds images out of it."""

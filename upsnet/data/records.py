@@ -18,6 +18,7 @@ NO_BOX: Box = (0, 0, 0, 0)
 NO_CATEGORY = -1
 BACKGROUND, IGNORE = "background", "ignore"  # as names of classes
 AUTO = "auto"  # names a class after its value or colour
+UNDECIDED = "undecided"  # stops the reading at a value that nothing has given a meaning
 UNSPLIT = "default"  # the name of the split where a data set has no others
 UNREADABLE = "unreadable_image"  # the one kind of problem that costs a whole image
 MAX_LISTED = 1000  # problems of one kind that are kept word for word; all are counted
@@ -98,7 +99,7 @@ class Source:
     labelled_only: bool = False  # leave out the images with no label file, which to YOLO show nothing
     classes: tuple[NamedValue, ...] = ()
     class_list: str = ""  # in place of `classes`, the name of the list that lies nearest above each label file
-    other_values: str = IGNORE  # the class of the values that `classes` lacks, or AUTO
+    other_values: str = IGNORE  # the class of the values that `classes` lacks, AUTO or UNDECIDED
     stuff: tuple[str, ...] | None = None
     label_values: LabelValues | None = None
     pixels: Encoding = "values"

@@ -18,7 +18,7 @@ from tests.data.formats.samples import (
     write_label_images,
 )
 from upsnet.config import DataConfig
-from upsnet.data.opening import open_training
+from upsnet.data.opening import descriptions, open_training
 from upsnet.errors import InputError
 
 CLASS_MAP = [("background", 520), ("car", 224), ("dog", 24)]
@@ -86,10 +86,17 @@ def test_several_kinds_of_labels(tmp_path):
     save_image(tmp_path / "images/a.jpg")
     for folder, values in {"instances": [1, 2, 3], "semantic": [1, 1, 2], "masks_vis": COLORS}.items():
         save_image(tmp_path / folder / "a.png", painted(values))
-    assert picture(train := open_train(tmp_path)) == NAMELESS and "train-semantic" in notes(train)
+    with pytest.raises(InputError, match="may hold the classes of the objects") as error:
+        open_train(tmp_path)
+    save_text(tmp_path / "both.yaml", str(error.value).split("`")[1].replace("NAME, ...", "car, dog"))
+    assert picture(open_train(tmp_path / "both.yaml")) == PICTURE
+    assert picture(open_train(tmp_path, train_split="train-instances")) == NAMELESS
+    assert picture(open_train(tmp_path, train_labels=tmp_path / "instances")) == NAMELESS
     names = ["background", "car", "dog"]
     assert picture(open_train(tmp_path, train_split="train-semantic", class_names=names)) == CLASS_MAP
     assert picture(open_train(tmp_path, train_labels=tmp_path / "semantic", class_names=names)) == CLASS_MAP
+    save_image(tmp_path / "semantic/a.png", painted([1, 1, 1]))  # which adds nothing to the objects
+    assert picture(train := open_train(tmp_path)) == NAMELESS and "train-semantic" in notes(train)
 
 
 SAVERS = {
@@ -251,12 +258,28 @@ def blurred_mask():
         (blurred_mask(), [255, 128, 1]),
     ],
 )
-def test_further_values_in_binary_masks_are_ignored_and_reported(tmp_path, usual, odd):
+def test_a_value_in_a_file_that_was_not_judged_stops_with_the_line_that_names_it(tmp_path, usual, odd):
     write_label_images(tmp_path, "acd", usual)
     write_label_images(tmp_path, "b", painted(odd))
-    train = open_train(tmp_path)
+    ((file, text),) = descriptions(DataConfig(root=tmp_path), tmp_path / "d.yaml").items()
+    with pytest.raises(InputError, match=r"b.png: holds the value") as error:
+        open_train(tmp_path)
+    text = text.replace("other_values: undecided", "other_values: ignore")
+    save_text(file, text)
+    train = open_train(file)
     assert picture(train, 1) == [("background", 520), ("object", 80)] and train.repairs == {"unknown_category": 1}
+    line = str(error.value).split("`")[1].replace("NAME", "rare")
+    save_text(file, text.replace("\nother_values:", f"\n  {line}\nother_values:"))
+    assert "rare" in dict(picture(open_train(file), 1))
     assert ("object", 144) in picture(open_train(tmp_path, label_values="objects"), 1)
+
+
+@pytest.mark.usefixtures("judges_a_and_c")
+def test_a_rare_value_that_would_shift_a_list_stops(tmp_path):
+    write_label_images(tmp_path, "acd", painted([1, 1, 2]))
+    write_label_images(tmp_path, "b", painted([1, 2, 3]))
+    with pytest.raises(InputError, match=r"b.png: holds the value 3"):
+        open_train(tmp_path, class_names=["car", "dog", "cat"])
 
 
 @pytest.mark.usefixtures("judges_a_and_c")

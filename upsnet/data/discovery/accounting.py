@@ -8,18 +8,20 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from upsnet.data.discovery.class_names import is_class_list
 from upsnet.data.discovery.pairing import looks_like_labels
 from upsnet.data.discovery.tree import PICTURE_WORDS, Tree, folder_of, names_labels, words
 from upsnet.data.discovery.yolo_columns import is_label_file
-from upsnet.data.filenames import role_of, split_name, suffix_of
+from upsnet.data.filenames import role_of, split_name, suffix_of, walk
 from upsnet.data.formats.coco import PANOPTIC
 from upsnet.data.formats.table import all_formats
 from upsnet.data.label_images import LABEL_SUFFIXES
-from upsnet.data.records import Files, Source, spread
+from upsnet.data.records import Files, Source, read_each, spread
 from upsnet.data.split_lists import LIST_SUFFIXES
 from upsnet.io.fields import glimpse
-from upsnet.io.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
+from upsnet.io.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, read_image
 
 _EXPORT = "Export the labels from that tool as COCO, with masks."
 # A file's suffixes, a pattern in its text, what it then is, and the remedy.
@@ -42,6 +44,7 @@ _KNOWN = (
 )
 _TRIED = 20  # files of each kind
 _ARRAYS = (".npy", ".npz", ".mat", ".h5", ".nii", ".roi")
+_NOTES = re.compile(r"readme|licen[cs]e|thumbs\.db|desktop\.ini", re.I)
 IN_NO_LIST = "no split list names them"
 NO_IMAGE, _NO_LABELS = "no image has that name", "no labels were found for them"
 
@@ -100,13 +103,16 @@ def unused_files(tree: Tree, sources: Sequence[Source]) -> dict[str, str]:
             unused[path] = "no split takes its classes from this list"
         elif suffix in UNREAD_SUFFIXES:
             unused[path] = "this kind of image is not read"
-        elif suffix in (*LIST_SUFFIXES, *_ARRAYS, ".xml", ".geojson") and not re.search(
-            "readme|licen[cs]e", path, re.I
-        ):
+        elif suffix in (*LIST_SUFFIXES, *_ARRAYS, ".xml", ".geojson") and not _NOTES.search(path):
             if (key := (path.partition("/")[0] if "/" in path else path, suffix)) not in reasons:
                 reasons[key] = (_unread_kind(tree.root / path) or ("not among the labels that are read", ""))[0]
             unused[path] = reasons[key]
     return unused
+
+
+def is_worrying(path: str, reason: str) -> bool:
+    """Tell whether an unused file deserves a warning at every start."""
+    return reason in (NO_IMAGE, IN_NO_LIST) or (reason == _NO_LABELS and role_of(split_name(folder_of(path))) == "val")
 
 
 def summarised(unused: dict[str, str]) -> list[str]:
@@ -121,6 +127,20 @@ def summarised(unused: dict[str, str]) -> list[str]:
         f"{paths[0]}: {reason}" if len(paths) == 1 else f"{len(paths):,} files like {paths[0]}: {reason}"
         for (_, reason), paths in groups.items()
     ]
+
+
+def omitted_images(folders: Iterable[Path], named: set[str]) -> list[str]:
+    """Return the lines of `summarised` for the images in these folders that files of labels could name, but do not."""
+    omitted = (
+        os.path.join(folder, name)
+        for top in folders
+        for folder, names in walk(top)
+        if not names_labels(own := words(folder.removeprefix(str(top)))) and PICTURE_WORDS.isdisjoint(own)
+        if not role_of(split_name(folder.removeprefix(str(top))))
+        for name in names
+        if suffix_of(name) in IMAGE_SUFFIXES
+    )
+    return summarised({path: "no labels name them" for path in omitted if path not in named})
 
 
 def with_missed_splits(tree: Tree, sources: list[Source], is_one_format: bool) -> list[Source]:
@@ -139,7 +159,7 @@ def with_missed_splits(tree: Tree, sources: list[Source], is_one_format: bool) -
             is_one_format or (role == "train" and tree.taken.issuperset(images))
         )  # by the labels of no split
         are_labels = all(names_labels(words(p)) and looks_like_labels(str(tree.root / p)) for p in spread(images, 8))
-        if not are_labels and not is_read:
+        if not are_labels and not is_read and (role == "train" or _may_have_labels(tree, sources, images)):
             way_on = (
                 "`data.train_split` chooses another split"
                 if role == "train"
@@ -153,6 +173,18 @@ def with_missed_splits(tree: Tree, sources: list[Source], is_one_format: bool) -
             home = tree.root / folder_of(images[0])
             asked.append(Source(name, home, (home,), format="coco", root=tree.root, question=question))
     return sources + asked
+
+
+def _may_have_labels(tree: Tree, sources: list[Source], images: list[str]) -> bool:
+    """Tell whether any file could be a label of these validation images. A challenge withholds them all."""
+    if any(names_labels(words(path)) for path in images):
+        return True
+    stems, unused = {Path(path).stem for path in images}, unused_files(tree, sources)
+    others = (p for p in tree.paths if p not in tree.taken and unused.get(p) != _NO_LABELS and not _NOTES.search(p))
+    return any(
+        unused.get(path) == NO_IMAGE or Path(path).stem in stems or "val" in map(role_of, path.split("/"))
+        for path in others
+    ) or any(looks_like_labels(str(tree.root / path)) for path in (*images[:4], *spread(images, 8)))
 
 
 def with_doubts(tree: Tree, source: Source, unused: dict[str, str]) -> Source:
@@ -174,6 +206,9 @@ def with_doubts(tree: Tree, source: Source, unused: dict[str, str]) -> Source:
     images = [path for path in own if unused[path] == _NO_LABELS] + (bare if source.format == "yolo" else [])
     if shifted := _shifted(tree, source):
         return replace(source, question=f"{shifted} They may be counted from different starts. Renumber one kind.")
+    if twins := _held_twice(tree, source):
+        seen = f"Most images are here twice, as {twins[0]} and {twins[1]} are."
+        return replace(source, question=f"{seen} Point `data.root` at one copy, or narrow the patterns.")
     paired = sum(1 for _ in tree.labelled(source))
     if min(len(labels), len(images)) > max(1, paired / 20):
         seen = (
@@ -190,6 +225,21 @@ def with_doubts(tree: Tree, source: Source, unused: dict[str, str]) -> Source:
     if len(strays := [path for path in labels if unused[path] == NO_IMAGE]) > max(paired, 2):
         return replace(source, question=f"Most label files, such as {strays[0]}, have no image. Add the images.")
     return source
+
+
+def _held_twice(tree: Tree, source: Source) -> list[str]:
+    """Return two of a split's images if most have a namesake with the same pixels, as in `png/` and `tiff/`."""
+    by_stem = defaultdict(list)
+    for image in {image for f in source.files for image, labels in tree.pairs(source, f).labels.items() if labels}:
+        by_stem[os.path.basename(image).rpartition(".")[0]].append(image)
+    twins = sorted(sorted(paths) for paths in by_stem.values() if len(paths) > 1)
+
+    def are_alike(paths: list[str]) -> bool:
+        first, second = (read_image(tree.root / path).astype(np.float32) for path in paths[:2])
+        return bool(first.shape == second.shape and np.abs(first - second).mean() < 0.05 * first.std(axis=(0, 1)).max())
+
+    is_twice = 2 * len(twins) > len(by_stem) and all(found is True for found in read_each(are_alike, spread(twins, 3)))
+    return twins[0] if is_twice else []
 
 
 def _shifted(tree: Tree, source: Source) -> str:

@@ -14,11 +14,11 @@ from upsnet.data.discovery.named_paths import PURPOSES, Purpose, with_named_path
 from upsnet.data.discovery.recognition import bare_predictions, find_splits
 from upsnet.data.discovery.splits import with_split_lists
 from upsnet.data.discovery.tree import Tree
-from upsnet.data.discovery.values import OBJECT, check_described_values, judge_label_images, judge_voc
+from upsnet.data.discovery.values import OBJECT, judge_label_images, judge_voc, with_shares
 from upsnet.data.discovery.yolo_columns import judge_lines
 from upsnet.data.filenames import absolute, role_of
 from upsnet.data.formats.table import find_format
-from upsnet.data.records import AUTO, IGNORE, UNSPLIT, Settings, Source
+from upsnet.data.records import AUTO, IGNORE, UNDECIDED, UNSPLIT, Settings, Source
 from upsnet.errors import InputError
 
 _JUDGES: dict[str, Callable[[Tree, Sequence[Source]], dict[str, Any]]] = {
@@ -53,7 +53,7 @@ def discover(root: Path | None, config: DataConfig | None = None) -> DatasetDesc
     unused = accounting.unused_files(tree, sources)
     if is_recognised and not keyed and not config.format:
         sources = [accounting.with_doubts(tree, source, unused) for source in sources]
-    worrying = {path: why for path, why in unused.items() if why in (accounting.NO_IMAGE, accounting.IN_NO_LIST)}
+    worrying = {path: why for path, why in unused.items() if accounting.is_worrying(path, why)}
     warnings = [f"Not used: {line}." for line in accounting.summarised({} if keyed else worrying)]
     if (
         {role_of(source.name) for source in sources} >= {"train", "val"}
@@ -148,10 +148,12 @@ def _with_defaults(tree: Tree, source: Source) -> Source:
         return source
     count = len({entry.name for entry in source.classes if entry.is_class})
     label_values = source.label_values or ("classes" if count > 1 or source.class_list else "parts")
-    is_unnamed = not count and not source.class_list and source.other_values == IGNORE and not source.files[0].category
+    is_unnamed = source.other_values in (IGNORE, UNDECIDED) and not (
+        count or source.class_list or source.files[0].category
+    )
     other = (AUTO if label_values == "classes" else OBJECT) if is_unnamed else source.other_values
     source = replace(source, label_values=label_values, other_values=other)
-    return check_described_values(tree, source) if count and label_values != "files" else source
+    return with_shares(tree, source) if count and label_values != "files" else source
 
 
 def _why_no_pairs(tree: Tree, source: Source) -> str:

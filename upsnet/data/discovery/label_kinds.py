@@ -160,11 +160,15 @@ def _choose_masks(tree: Tree, kinds: Kinds) -> _Choice:
     files = {kind: _some_labels(tree, links) for kind, links in kinds.items()}
     masks = {kind: read_each(_binary_mask, files[kind]) for kind in kinds}
     binary = {kind for kind in kinds if all(mask is not None for mask in masks[kind])}
+    objects = [kind for kind in kinds if _has(kind, OBJECT_WORDS)]
     tests: list[tuple[str, Callable[[Kind], bool]]] = [
         ("are pictures or predictions by their name", lambda kind: _has(kind, PICTURE_WORDS | {"color", "colour"})),
         ("look like photos", lambda kind: not any(map(looks_like_labels, files[kind]))),
         ("mark the same large field of view in every image", lambda kind: _is_field_of_view(masks[kind])),
-        ("are not called objects", lambda kind: not _has(kind, OBJECT_WORDS)),
+        (
+            "are not called objects, and tell no classes apart",
+            lambda kind: bool(objects) and kind not in objects and not _has_classes(files[kind]),
+        ),
     ]
     kinds, reasons = _narrow(kinds, tests)
     shared = set.intersection(*map(set, kinds))
@@ -172,6 +176,14 @@ def _choose_masks(tree: Tree, kinds: Kinds) -> _Choice:
     images = [image for links in kinds.values() for image in {image for link in links for image in link.labelled}]
     if len(kinds) > 1 and len(set(images)) == len(images) and not (binary.issuperset(kinds) and all(names.values())):
         return _Choice(dict.fromkeys(kinds, ""))  # each image has one kind, so they differ only in their names
+    if len(kinds) == 2 and len(objects := [kind for kind in objects if kind in kinds]) == 1:
+        numbers, classes = (kinds[kind][0].files for kind in sorted(kinds, key=lambda kind: kind not in objects))
+        question = (
+            f"{classes.labels} may hold the classes of the objects in {numbers.labels}. To read both from PNG files, "
+            f'describe them as `{{format: voc, images: "{classes.images}", labels: "{classes.labels}", objects: '
+            f'"{numbers.labels}", classes: [background, NAME, ...]}}`. Or choose one:'
+        )
+        return _one_of(kinds, reasons)._replace(question=question)
     if len(kinds) == 1 or not binary.issuperset(kinds) or not all(names.values()):
         return _one_of(kinds, reasons)
     by_image = defaultdict(list)
@@ -181,6 +193,12 @@ def _choose_masks(tree: Tree, kinds: Kinds) -> _Choice:
     if are_versions(list(by_image.values())):
         return _one_of(kinds, reasons)
     return _Choice(names, reasons and f"the masks are one for each class, and {reasons}")
+
+
+def _has_classes(files: list[str]) -> bool:
+    """Tell whether label images hold several values besides the background and the 255 of masks and rims."""
+    found = read_each(lambda file: np.unique(0 if is_soft_mask(file) else read_values(file)), files)
+    return len({int(value) for values in found if isinstance(values, np.ndarray) for value in values} - {0, 255}) > 1
 
 
 def _class_name(piece: str) -> str:

@@ -77,6 +77,13 @@ def is_coco(file: Path) -> bool:
     return text.startswith(b"{") and bool(is_like_coco) and b'"imagePath"' not in text
 
 
+def has_only_boxes(file: Path) -> bool:
+    """Tell whether a COCO or Label Studio file has boxes and no masks. It is read whole only if its ends suggest so."""
+    masks = rb'"segmentation"\s*:\s*(\{\s*"|[\[\s]+[-\d"])|"(segments_info|rle|points|radiusX|imageDataURL)"'
+    texts = (glimpse(file, size) for size in (1 << 16, file.stat().st_size)) if file.is_file() else [b""]
+    return all(re.search(rb'"(bbox|rectanglelabels)"', text) and not re.search(masks, text) for text in texts)
+
+
 def _split_folders(parent: Path, name: str) -> list[Path]:
     """Return where a split's images may be. Those of COCO's `test-dev2017` are in `test2017`."""
     aliases = {"train": ("train", "training"), "val": ("val", "valid", "validation")}.get(role_of(name) or "", ())

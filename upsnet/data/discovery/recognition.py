@@ -32,6 +32,7 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
     sources: list[Source] = []
     is_named = (tree.root / PREDICTIONS_MARK).is_file()  # predictions count only if the root is their own folder
     stems: set[str] = set()
+    boxes: list[Source] = []  # these are read only if no format has masks
     for row in [find_format(chosen_format)] if chosen_format else all_formats():
         folders = {*map(folder_of, tree.free_images())} if sources else set()
         is_done = sources and not any(PICTURE_WORDS.isdisjoint(words(folder)) for folder in folders)
@@ -51,6 +52,9 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
         ]
         if found and row.detect:
             return found
+        if not chosen_format and all(layouts.has_only_boxes(source.labels) for source in found):
+            boxes = boxes or found
+            continue
         earlier, taken = {source.name: source for source in sources}, set[str]()
         for source in found:
             images, others = accounting.files_of(tree, source)
@@ -71,7 +75,7 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
             sources.append(source)
             taken |= images | others
         tree.taken |= taken
-    return sources
+    return sources or boxes
 
 
 def _names_of(image: str) -> tuple[str, str]:

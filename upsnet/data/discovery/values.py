@@ -16,7 +16,7 @@ from upsnet.data.discovery.pairing import own_words
 from upsnet.data.discovery.tree import CLASS_WORDS, OBJECT_WORDS, Tree
 from upsnet.data.filenames import suffix_of
 from upsnet.data.formats.class_lists import numbered
-from upsnet.data.formats.image_pairs import WHITE, auto_named, key_of
+from upsnet.data.formats.image_pairs import WHITE, auto_named
 from upsnet.data.formats.voc import VOC_CLASSES, VOID_VALUE
 from upsnet.data.label_images import (
     JPEG_SUFFIXES,
@@ -27,7 +27,7 @@ from upsnet.data.label_images import (
     pixel_kind,
     read_values,
 )
-from upsnet.data.records import AUTO, BACKGROUND, IGNORE, Encoding, NamedValue, Source, read_each, spread
+from upsnet.data.records import AUTO, BACKGROUND, IGNORE, UNDECIDED, Encoding, NamedValue, Source, read_each, spread
 from upsnet.io.images import UnreadableImage, open_image, read_header, read_ids
 from upsnet.structures.regions import Regions
 
@@ -98,24 +98,11 @@ def judge_label_images(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
     return reading | {"shares": shares, "notes": tuple(judge.notes), "question": judge.question}
 
 
-def check_described_values(tree: Tree, source: Source) -> Source:
-    """Add the pixel shares to a split whose values a description gives, and ask if many pixels have no meaning."""
+def with_shares(tree: Tree, source: Source) -> Source:
+    """Add the pixel shares to a split whose values a description gives."""
     samples = _samples([labels[0] for labels in tree.labelled(source)], most=JUDGED_IMAGES[0])
     areas = sum(((s.by_color() if source.pixels == "colors" else s).areas for s in samples), Counter[int]())
-    known = {key_of(entry, source.pixels) for entry in source.classes} | {0, -1}
-    unknown = Counter({value: area for value, area in areas.items() if value not in known})
-    question = ""
-    if (
-        source.other_values == IGNORE
-        and 2 * unknown.total() > areas.total() - areas[0]
-        and not any(s.is_soft for s in samples)
-    ):
-        names = ", ".join(
-            auto_named(value, source.pixels).name.partition("_")[2] for value, _ in unknown.most_common(6)
-        )
-        question = f"Most labelled pixels have values that `classes` lacks: {names}. Give each a name, or `ignore`."
-    shares = tuple((value, area / areas.total()) for value, area in sorted(areas.items()))
-    return replace(source, shares=shares, question=source.question or question)
+    return replace(source, shares=tuple((value, area / areas.total()) for value, area in sorted(areas.items())))
 
 
 def judge_voc(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
@@ -328,7 +315,7 @@ class _Judge:
             )
         if asked == "objects" and self.pixels != "colors":
             void = void | set(_VOID_VALUES) - marks - {self.ground}
-        return self._reading("parts", dict.fromkeys(marks, name), void, name if asked == "objects" else IGNORE) | {
+        return self._reading("parts", dict.fromkeys(marks, name), void, name if asked == "objects" else UNDECIDED) | {
             "stuff": (name, BACKGROUND) if asked == "classes" else None
         }
 
@@ -396,7 +383,9 @@ class _Judge:
         named = self._renumbered(named, marks)
         table = {self.ground: NamedValue(self.ground, BACKGROUND)} | {entry.value: entry for entry in named}
         table |= {value: NamedValue(value, IGNORE) for value in sorted(void)}
-        return {"label_values": "classes", "classes": tuple(table.values())}
+        is_guessed = named != self.named or all(entry.is_class for entry in named)  # so another value may shift them
+        other = UNDECIDED if is_guessed else IGNORE
+        return {"label_values": "classes", "classes": tuple(table.values()), "other_values": other}
 
     def _renumbered(self, named: list[NamedValue], marks: set[int]) -> list[NamedValue]:
         """Give a plain list of names the values in the files: those from 1, or the grey levels in order."""

@@ -7,7 +7,8 @@ from upsnet.data.filenames import name_below, suffix_of
 from upsnet.data.formats.class_lists import NearestLists
 from upsnet.data.label_images import JPEG_SUFFIXES, LABEL_SUFFIXES, is_soft_mask, pixel_kind
 from upsnet.data.listing import LabelFile, Listing
-from upsnet.data.records import AUTO, BACKGROUND, IGNORE, IGNORED, Encoding, NamedValue, Source, read_each
+from upsnet.data.records import AUTO, BACKGROUND, IGNORE, IGNORED, UNDECIDED, Encoding, NamedValue, Source, read_each
+from upsnet.errors import InputError
 from upsnet.io.images import UnreadableImage
 
 WHITE = frozenset({255, 0xFFFFFF})  # as a grey value and as a colour
@@ -73,7 +74,7 @@ class _Reader:
                     )
             return
         names = [entry.name for entry in source.classes if entry.is_class] + [files.category for files in source.files]
-        names += [source.other_values] * (source.other_values not in (IGNORE, AUTO))
+        names += [source.other_values] * (source.other_values not in (IGNORE, AUTO, UNDECIDED))
         for id_, name in enumerate(dict.fromkeys(filter(None, names)), 1):
             listing.add_category(name, id_, isthing=True)
         if BACKGROUND in (source.stuff or ()):
@@ -121,15 +122,17 @@ class _Reader:
                 if counts_on:  # this image has that many objects
                     return source.other_values
                 self.listing.assume(f"the value {value} marks pixels to ignore, and no object")
-            if entry is None and value > 0 and source.other_values == IGNORE and not is_reported:
+            if entry is None and value > 0 and source.other_values in (IGNORE, UNDECIDED) and not is_reported:
                 is_reported = True
-                shown = ",".join(map(str, auto_named(value, "colors").color or ())) if encoding == "colors" else value
+                shown = f'"#{value.to_bytes(3, "little").hex()}"' if encoding == "colors" else value
                 text = (
-                    f"holds the value {shown}, which is no known class. Those pixels are ignored. If they are objects, "
-                    "set `data.label_values=objects`; if they are a class, add it to the list of classes, or to the "
-                    "file that `upsnet check-data --describe` writes."
+                    f"holds the value {shown}, which is no known class. Add the line `{shown}: NAME` or `{shown}: "
+                    "ignore` under `classes` in the description, which `upsnet check-data --describe` writes. If "
+                    "the values are objects, set `data.label_values=objects`."
                 )
-                self.listing.report("unknown_category", file, text, value)
+                if source.other_values == UNDECIDED:
+                    raise InputError(f"{file}: {text}")
+                self.listing.report("unknown_category", file, f"{text} Until then those pixels are ignored.", value)
             if entry is None and value >= 0:
                 is_auto = source.other_values == AUTO or (not value and source.pixels == "colors")
                 name = source.other_values if value else BACKGROUND
