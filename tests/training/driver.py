@@ -28,15 +28,15 @@ def serve():
     import upsnet.api
     import upsnet.inference.files
     import upsnet.training.run  # noqa: F401
-    from upsnet.report import templates
+    from upsnet.report import page
 
     with contextlib.suppress(ImportError):
         import horovod.torch  # noqa: F401
     with contextlib.suppress(ImportError):
         import timm  # noqa: F401
 
-    for name in templates._environment().list_templates(["html", "css"]):
-        templates._environment().get_template(name)
+    for name in page._environment().list_templates(["html", "css"]):
+        page._environment().get_template(name)
     gc.freeze()  # so that the forks' collectors leave the shared pages alone
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
