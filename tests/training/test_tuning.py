@@ -6,7 +6,7 @@ import upsnet
 from tests.evaluation.helpers import RELEASE
 from tests.training.watching import RUN, contents, events, stop_at
 from upsnet.config import load_config
-from upsnet.config.changes import settings
+from upsnet.config.root import settings
 from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
 from upsnet.data.scenes import write_scenes

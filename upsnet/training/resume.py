@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from upsnet.config import Config
-from upsnet.config.changes import check_changes, settings
 from upsnet.config.loading import updated
 from upsnet.config.published import CONVENTIONS
+from upsnet.config.root import check_changes, settings
 from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.split import Split
 from upsnet.distributed.cluster import Cluster

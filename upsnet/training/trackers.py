@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import Any, Literal
 
 from upsnet.config import Config
-from upsnet.config.changes import settings
+from upsnet.config.root import settings
 from upsnet.errors import InputError
 from upsnet.training.callbacks import Callback, Metrics, TrainingResult
 from upsnet.training.folder import RunFolder

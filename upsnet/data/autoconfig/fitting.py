@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from upsnet.config import Config
-from upsnet.config.changes import settings
 from upsnet.config.loading import updated
+from upsnet.config.root import settings
 from upsnet.data.autoconfig import framing
 from upsnet.data.autoconfig.object_layout import ObjectLayout, best_anchor_sizes, resize_factors
 from upsnet.data.autoconfig.orientation import has_no_up
