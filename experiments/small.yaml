@@ -22,7 +22,6 @@ data:
   workers: 0
   cache_megabytes: 512
 model:
-  learn_unlabelled: auto
   head_norm: group
   class_agnostic: true
   detection_losses: balanced

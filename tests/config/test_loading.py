@@ -113,7 +113,7 @@ def test_a_value_replaces_auto_and_auto_a_value():
     assert "test.max_instances" in load_config("small_r18").auto
     assert "test.max_instances" not in load_config("small_r18", ["test.max_instances=7"]).auto
     assert load_config("r50_coco", ["test.max_instances=auto"]).auto == tuple(
-        sorted([*Config().auto, "test.max_instances"])
+        sorted([*load_config("r50_coco").auto, "test.max_instances"])
     )
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from tests.model.examples import TINY
 from upsnet.config import load_config
+from upsnet.config.loading import EXPERIMENTS
 from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
@@ -68,3 +69,11 @@ def test_drawing_a_sample_leaves_opencv_s_threads(tmp_path):
         assert cv2.getNumThreads() == 3
     finally:
         cv2.setNumThreads(before)
+
+
+def test_what_is_unlabelled_decides_unless_the_recipe_is_the_paper_s(tmp_path):
+    assert fitted(tmp_path, 10)[0].model.learn_unlabelled
+    for recipe in EXPERIMENTS.glob("*.yaml"):
+        config, is_for_any_data = load_config(recipe), recipe.stem in ("small", "small_r18", "large", "demo")
+        assert ("model.learn_unlabelled" in config.auto) == is_for_any_data, recipe
+        assert not config.model.learn_unlabelled

@@ -147,8 +147,8 @@ class ModelConfig(Section):
     stretches any deeper image on its own.
     """
     learn_unlabelled: bool = False
-    """Learn unlabelled pixels and predict them as void, instead of ignoring them. Accepts `auto`, which does so if 15%
-    or more are unlabelled."""
+    """Learn unlabelled pixels and predict them as void, instead of ignoring them. Unless set it is `auto`, which does
+    so if 15% or more are unlabelled."""
     inclusive_boxes: bool = False
     """Let RoIAlign and the panoptic head end boxes at `x2 - 1`, as the published UPSNet checkpoints do."""
     head_norm: Literal["none", "group"] = "none"

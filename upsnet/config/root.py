@@ -52,7 +52,7 @@ class Config(Section):
     output: Path = Path("runs/upsnet")
     """The run's folder. Unless set, `runs/` and the experiment file's name."""
     # A key that is added here is `auto` by default. Stored configs have their own list, and do not change.
-    auto: tuple[str, ...] = ("model.pixel_ranges", "test.trained_scale")
+    auto: tuple[str, ...] = ("model.learn_unlabelled", "model.pixel_ranges", "test.trained_scale")
     """The keys whose value is `auto`, which training derives from the data. To add one, set that key to `auto`."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
