@@ -19,7 +19,7 @@ data:
   blur: 1
   noise: 0.15
   repeat_threshold: 0.8
-  workers: 0
+  workers: auto
   cache_megabytes: 512
 model:
   head_norm: group
@@ -35,6 +35,7 @@ model:
 train:
   steps: 3000
   batch_size: 2
+  images_per_pass: auto
   sample_reuse: auto
   optimizer: muon
   lr: 8e-3

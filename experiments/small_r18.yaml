@@ -5,7 +5,7 @@ data:
   crop: [320, 320]
   flip: auto
   repeat_threshold: 0.8
-  workers: 0
+  workers: auto
 model:
   head_norm: group
   backbone: {depth: 18, weights: timm/resnet18.a1_in1k, frozen_stages: 5}
@@ -18,6 +18,7 @@ model:
 train:
   steps: 3000
   batch_size: 2
+  images_per_pass: auto
   optimizer: muon
   lr: 6e-3
   backbone_lr_factor: 0.05  # for those who unfreeze it

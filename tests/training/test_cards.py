@@ -8,8 +8,13 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from upsnet.config import load_config
+from upsnet.config.loading import updated
+from upsnet.data.autoconfig.fitting import fit_to_data
+from upsnet.data.dataset.samples import TrainingSamples
+from upsnet.data.opening import open_training
 from upsnet.errors import InputError
 from upsnet.model.precision import _tf32_set_to, best_precision
+from upsnet.training import resume
 from upsnet.training.optimizer import orthogonalised
 from upsnet.training.run import with_precision
 from upsnet.weights.model_file import read_model
@@ -66,3 +71,33 @@ def test_muon_multiplies_in_full_float32_on_a_gpu_whatever_a_ranks_tf32_setting(
     with _tf32_set_to(tf32), FakeTensorMode(), Watching():
         assert orthogonalised(torch.empty(shape, device="cuda")).shape == shape
     assert products == {("cuda", torch.float32, "ieee")}
+
+
+@pytest.mark.parametrize(
+    ("settings", "micro_batch"),
+    [
+        (["data.crop=[48,48]"], 2),
+        (["data.crop=[48,48]", "train.batch_size=8"], 8),
+        (["data.crop=[700,700]", "data.scale=20", "train.batch_size=8"], 2),
+        (["data.crop=[60,60]"], 1),  # the scale's jitter makes some samples smaller
+        (["data.crop=null"], 1),
+    ],
+)
+def test_small_groups_crops_of_one_size_and_loads_in_workers_on_a_gpu_only(scenes, settings, micro_batch):
+    config = load_config("small", [f"data.root={scenes}", "data.sizes=64", "data.max_size=200", *settings])
+    split = open_training(config.data)[0]
+    cpu, gpu = (fit_to_data(config, split, on_gpu) for on_gpu in (False, True))
+    assert (cpu.train.images_per_pass, cpu.data.workers) == (1, 0)
+    assert gpu.train.images_per_pass == micro_batch and 2 <= gpu.data.workers <= 4
+    assert updated(gpu, {"train.images_per_pass": 1, "data.workers": 0}) == cpu
+    samples = TrainingSamples(split, gpu.data, 0)
+    assert micro_batch == 1 or len({samples.draw(number)[0].image.shape for number in range(8)}) == 1
+
+
+def test_a_resumed_run_keeps_its_micro_batch_and_fits_its_workers_again(train, monkeypatch):
+    settings = ["data.workers=auto", "train.images_per_pass=auto", "data.crop=[48,48]", "train.validate_every=null"]
+    with monkeypatch.context() as patch:
+        patch.setattr(resume, "fit_to_data", lambda config, split, _: fit_to_data(config, split, on_gpu=True))
+        first = read_model(train(*settings, "train.steps=1").weights).config
+    second = read_model(train(*settings, "train.steps=2").weights).config
+    assert [(each.train.images_per_pass, each.data.workers) for each in (first, second)] == [(2, 2), (2, 0)]

@@ -53,9 +53,10 @@ def stored_defaults(config: Config, given_keys: set[str]) -> dict[str, Any] | No
 def first_state(config: Config, train: Split, data: DataIdentity, folder: RunFolder, cluster: Cluster) -> TrainingState:
     """Return the state of the folder's newest checkpoint, or that of step 0 if it has none."""
     _check_source_is_elsewhere(config, folder)
+    on_gpu = cluster.device.type == "cuda"
     if checkpoint := folder.checkpoints.newest():
-        config = _with_derived_values(config, checkpoint)
-        state = TrainingState(fit_to_data(config, train) if config.auto else config, train.categories, data, cluster)
+        config = fit_to_data(_with_derived_values(config, checkpoint), train, on_gpu)
+        state = TrainingState(config, train.categories, data, cluster)
         _resume(state, checkpoint, was_evaluated=bool(folder.events_of("evaluation", step=checkpoint.progress.step)))
         return state
     if weights := next((path for path in (folder.model, folder.best) if path.exists()), None):
@@ -63,7 +64,7 @@ def first_state(config: Config, train: Split, data: DataIdentity, folder: RunFol
             f"{folder.path} holds the weights of a run, but no checkpoint to go on from. Choose another `output`; "
             f"`train.init_from={weights}` starts from them."
         )
-    state = TrainingState(fit_to_data(adopt_conventions(config), train), train.categories, data, cluster)
+    state = TrainingState(fit_to_data(adopt_conventions(config), train, on_gpu), train.categories, data, cluster)
     state.start_afresh()
     return state
 
@@ -95,7 +96,7 @@ def check_ranks_agree(cluster: Cluster, config: Config, data: DataIdentity) -> N
     """Refuse ranks whose config or data differ, and more ranks than a batch has images."""
     local = _LOCAL_KEYS | {"train.init_from", "model.backbone.weights"}  # only the leader reads weights
     mine = {key: value for key, value in _described(config, data).items() if key not in local}
-    first, *others = cluster.allgather(mine)
+    first, *others = cluster.allgather(mine | {"auto": sorted(set(config.auto) - local)})
     for rank, theirs in enumerate(others, start=1):
         if differences := _differences(first, theirs):
             raise InputError(
@@ -119,7 +120,7 @@ def _with_derived_values(config: Config, checkpoint: Checkpoint) -> Config:
 
     If training goes on at another scale, the scale of prediction stays `auto`, to be fitted again.
     """
-    derived = [*config.auto, *(CONVENTIONS if config.train.init_from else ())]
+    derived = [*(set(config.auto) - _LOCAL_KEYS), *(CONVENTIONS if config.train.init_from else ())]
     stored, wanted = settings(checkpoint.config), settings(config)
     if any(key not in config.auto and wanted[key] != stored[key] for key in ("data.scale", "data.sizes")):
         derived = [key for key in derived if key not in _TEST_SCALE_KEYS]

@@ -161,7 +161,8 @@ class Trainer:
     def _loader(self, state: TrainingState) -> Loader:
         self.cluster.watchdog.note("starting its loader", slow=True)
         samples = ReusedSamples(self.train, state.config)
-        workers = self.config.data.workers if state.should_continue else 0
+        config = state.config if "data.workers" in self.config.auto else self.config  # hosts may state their own
+        workers = config.data.workers if state.should_continue else 0
         return Loader(samples, workers, pin_memory=self.cluster.device.type == "cuda")
 
     def _start_as_leader(self) -> Config | TrainingResult:

@@ -23,7 +23,7 @@ from upsnet.training.state import TrainingState
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What a rank keeps of one forward and backward pass."""
+    """What a rank keeps of one micro-batch."""
 
     images: list[str]
     numbers: range  # of its samples

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 
 from upsnet.config import Config
 from upsnet.config.loading import updated
@@ -17,6 +18,7 @@ from upsnet.data.autoconfig import framing
 from upsnet.data.autoconfig.object_layout import ObjectLayout, best_anchor_sizes, resize_factors
 from upsnet.data.autoconfig.orientation import has_no_up
 from upsnet.data.autoconfig.symmetry import Symmetry
+from upsnet.data.dataset.decoded import training_shape
 from upsnet.data.records import spread
 from upsnet.data.split import Split
 from upsnet.io.channels import UnreadableImage, is_ordinary, range_in_use
@@ -28,17 +30,20 @@ MUCH_UNLABELLED = 0.15  # of the pixels
 
 _MEASURED_IMAGES, _MEASURED_PIXELS = 32, 50_000  # that pixel ranges are taken from; the second is per image
 _MAX_PROPOSALS = 10_000
+_MAX_WORKERS = 4
+_MICRO_BATCH_PIXELS = 800 * 1333  # as in one image of the paper's COCO recipe
 _TOKEN_STRIDES = (16, 32)
 
 # For each key, its value under a config in which the earlier keys have theirs.
 Rules = dict[str, Callable[[Config], Any]]
 
 
-def fit_to_data(config: Config, train: Split) -> Config:
+def fit_to_data(config: Config, train: Split, on_gpu: bool = False) -> Config:
     """Return the config with a value for each key that was given as `auto`."""
     config = _fitted(
         config,
         {
+            "data.workers": lambda _: min(_MAX_WORKERS, max(2, torch.get_num_threads())) if on_gpu else 0,
             "model.pixel_ranges": lambda _: _pixel_ranges(train),
             "model.learn_unlabelled": lambda _: _learns_unlabelled(train),
             "train.sample_reuse": lambda c: 2 if _has_frozen_backbone(c) else 1,
@@ -46,9 +51,13 @@ def fit_to_data(config: Config, train: Split) -> Config:
     )
     if not config.model.learn_unlabelled and (advice := unlabelled_advice(train.unlabelled_fraction)):
         log.warning("%s", advice)
-    if set(config.auto) - {"test.trained_scale"}:
+    last: Rules = {
+        "train.images_per_pass": lambda c: _gpu_micro_batch(c, train) if on_gpu else 1,
+        "test.trained_scale": lambda c: _typical_scale(c, train),
+    }
+    if config.auto - last.keys():
         config = _fit_to_objects(config, train)
-    return _fitted(config, {"test.trained_scale": lambda fitted: _typical_scale(fitted, train)})
+    return _fitted(config, last)
 
 
 def _fitted(config: Config, rules: Rules) -> Config:
@@ -124,6 +133,19 @@ def measure_pixel_ranges(split: Split) -> tuple[list[tuple[float, float]] | None
         low, high = (float(str(np.float32(end))) for end in range_in_use(channel))  # in as few digits as float32 needs
         ranges.append((low, high if low < high else low + max(1, abs(low))))
     return ranges, False
+
+
+def _gpu_micro_batch(config: Config, train: Split) -> int:
+    """Return 1 unless every sample fills its crop, as padding would make the losses depend on the number of ranks."""
+    data = config.data
+    if data.crop is None:
+        return 1
+    needed = (max(data.crop),) * 2 if data.quarter_turns else data.crop
+    shapes = np.unique(train.image_sizes(), axis=0).tolist()
+    smallest = np.array([training_shape(shape, data, min(data.sizes), 1 / data.scale_jitter) for shape in shapes])
+    if (smallest < needed).any():
+        return 1
+    return max(1, min(config.train.batch_size, _MICRO_BATCH_PIXELS // math.prod(data.crop)))
 
 
 def _typical_scale(config: Config, train: Split) -> float:
