@@ -156,9 +156,12 @@ def test_logs_outlast_a_full_disk(train):
     assert events("finished")
 
 
-def test_a_schedule_that_never_decays_is_pointed_out(train):
-    train("train.steps=1", "train.schedule=step", "train.decay_steps=[5]")
-    assert "The rate will never decay" in (RUN / "train.log").read_text()
+def test_a_schedule_that_never_decays_is_refused_but_in_a_trial_or_a_resumed_run(train):
+    with pytest.raises(InputError, match=r"never decay.*`train.decay_steps=\[\]`"):
+        train("train.steps=500", "train.schedule=step")
+    train("train.steps=1", "train.schedule=step")
+    train("train.steps=500", "train.schedule=step", callbacks=[stop_at(2)])
+    assert (RUN / "train.log").read_text().count("The rate will never decay") == 2
 
 
 def test_names_stay_text_in_the_log(train, scenes):

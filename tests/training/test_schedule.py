@@ -9,7 +9,7 @@ from upsnet.config import TrainConfig, load_config
 from upsnet.distributed.cluster import Cluster
 from upsnet.structures.categories import Categories, Category
 from upsnet.training import gradients
-from upsnet.training.optimizer import learning_rate, never_decays
+from upsnet.training.optimizer import decay_problem, learning_rate
 from upsnet.training.state import DataIdentity, TrainingState
 
 STEPS = 70
@@ -41,10 +41,10 @@ def test_decays_and_warm_up_equal_those_of_torch(schedule, minutes):
 
 @pytest.mark.parametrize(
     ("schedule", "decay_steps", "expected"),
-    [("step", (100, 200), True), ("step", (), True), ("step", (99, 200), False), ("poly", (200,), False)],
+    [("step", (100, 200), True), ("step", (), False), ("step", (99, 200), False), ("poly", (200,), False)],
 )
 def test_which_schedules_never_decay(schedule, decay_steps, expected):
-    assert never_decays(TrainConfig(steps=100, schedule=schedule, decay_steps=decay_steps)) == expected
+    assert bool(decay_problem(TrainConfig(steps=100, schedule=schedule, decay_steps=decay_steps))) == expected
 
 
 def new_state(*settings, cluster=None):

@@ -111,8 +111,15 @@ def fraction_done(config: TrainConfig, step: int, seconds: float) -> float:
     return min(1.0, step / config.steps if config.minutes is None else seconds / (60 * config.minutes))
 
 
-def never_decays(config: TrainConfig) -> bool:
-    return config.schedule == "step" and all(step >= config.steps for step in config.decay_steps)
+def decay_problem(config: TrainConfig) -> str | None:
+    """Return a message if the schedule has decay steps, but the run ends before the first."""
+    if config.schedule != "step" or min(config.decay_steps, default=0) < config.steps:
+        return None
+    return (
+        f"The rate will never decay: `train.schedule` is step, and none of `train.decay_steps`="
+        f"{list(config.decay_steps)} comes before `train.steps`={config.steps}. Set earlier ones or "
+        "`train.schedule=poly`, or `train.decay_steps=[]` for a constant rate."
+    )
 
 
 def learning_rate(config: TrainConfig, step: int, seconds: float) -> float:

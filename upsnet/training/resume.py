@@ -18,7 +18,7 @@ from upsnet.storage.integrity import tensor_checksum
 from upsnet.training.callbacks import TrainingResult
 from upsnet.training.checkpoint import Checkpoint, Checkpoints, class_names
 from upsnet.training.folder import RunFolder
-from upsnet.training.optimizer import fraction_done
+from upsnet.training.optimizer import decay_problem, fraction_done
 from upsnet.training.state import DataIdentity, TrainingState
 from upsnet.weights.initial import adopt_conventions
 
@@ -33,6 +33,7 @@ _BOOKKEEPING_KEYS = {
     "train.compile",
 }
 _TEST_SCALE_KEYS = {"test.size", "test.max_size", "test.scale", "test.trained_scale", "test.tile"}
+_TRIAL_STEPS = 100  # a run of at most this many is not meant to give a good model
 _LENGTH_KEYS = {"train.steps", "train.minutes", "train.patience"}
 _TRAINING_DATA, _VALIDATION_DATA = "training data", "validation data"
 
@@ -64,6 +65,8 @@ def first_state(config: Config, train: Split, data: DataIdentity, folder: RunFol
             f"{folder.path} holds the weights of a run, but no checkpoint to go on from. Choose another `output`; "
             f"`train.init_from={weights}` starts from them."
         )
+    if (problem := decay_problem(config.train)) and (config.train.minutes or config.train.steps > _TRIAL_STEPS):
+        raise InputError(problem)
     state = TrainingState(fit_to_data(adopt_conventions(config), train, on_gpu), train.categories, data, cluster)
     state.start_afresh()
     return state

@@ -30,7 +30,7 @@ from upsnet.training.folder import BEST, FORMAT_VERSION, MODEL, FolderInUse, Run
 from upsnet.training.hooks import Context, Reporting, Resizing, Saving, Stopped, Stopping
 from upsnet.training.logs import TrainLog
 from upsnet.training.loop import Loop
-from upsnet.training.optimizer import never_decays
+from upsnet.training.optimizer import decay_problem
 from upsnet.training.resume import check_ranks_agree, earlier_result, first_state, stored_defaults
 from upsnet.training.signals import StopRequests
 from upsnet.training.standard_callbacks import standard_callbacks
@@ -203,12 +203,8 @@ class Trainer:
         for split in filter(None, (self.train, self.val)):
             for repair, count in split.repairs.items():
                 folder.record(0, "data_repair", f"{split.name}: {count} x {repair}", count=count)
-        if never_decays(config):
-            log.warning(
-                "The rate will never decay: `train.schedule` is step, and none of `train.decay_steps`=%s comes before "
-                "`train.steps`=%d. Set earlier ones, or `train.schedule=poly`.",
-                *(list(config.decay_steps), config.steps),
-            )
+        if problem := decay_problem(config):  # in a trial or a resumed run; any other was refused
+            log.warning("%s", problem)
         if config.patience and (config.validate_every is None or self.val is None or not self.val.labelled):
             log.warning("`train.patience` has no effect without `train.validate_every` and labelled validation images.")
 
