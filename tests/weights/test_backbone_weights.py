@@ -45,13 +45,12 @@ def resnet18(tmp_path_factory):
     return resnet, file
 
 
-def test_a_folder_from_the_hub_fills_a_deformable_backbone(resnet18, caplog):
+def test_a_folder_from_the_hub_fills_a_deformable_backbone(resnet18):
     resnet, file = resnet18
     assert_same_features(started(file.parent, "model.backbone.deformable_from=3"), resnet, RGB)
-    assert "probably need" not in caplog.text
 
 
-def test_a_published_pretrained_file(tmp_path, caplog):
+def test_a_published_pretrained_file(tmp_path):
     resnet = vary(models.resnet50())
     for stage in (resnet.layer2, resnet.layer3, resnet.layer4):
         stage[0].conv1.stride, stage[0].conv2.stride = (2, 2), (1, 1)
@@ -59,9 +58,8 @@ def test_a_published_pretrained_file(tmp_path, caplog):
     torch.save(resnet.state_dict(), file := tmp_path / "resnet-50-caffe.pth", _use_new_zipfile_serialization=False)
     conventions = ["model.pixel_format=caffe", "model.backbone.stride_in_1x1=true"]
     assert_same_features(started(file, "model.backbone.depth=50", *conventions), resnet, BGR)
-    assert "probably need" not in caplog.text
-    started(file, "model.backbone.depth=50")
-    assert " ".join(conventions) in caplog.text
+    with pytest.raises(InputError, match=" ".join(conventions)):
+        started(file, "model.backbone.depth=50")
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def _resnet_tensors(resnet: ResNet, config: ModelConfig, state: State, source: s
     tensors = convert_resnet(state, shapes_of(resnet.state_dict()), source)
     if (pixels := pixel_format_of(state)) not in (None, config.pixel_format):
         settings = as_overrides({"model.pixel_format": pixels, "model.backbone.stride_in_1x1": pixels == "caffe"})
-        log.warning("%s: its first norm expects input on another scale. You probably need `%s`", source, settings)
+        raise InputError(f"{source}: its first norm expects input on another scale. Set `{settings}`.")
     return tensors
 
 
