@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.model.scenes import tiny_model
 from tests.training import restless_backbone
 from tests.training.jobs import assert_identical
+from upsnet.errors import InputError
 from upsnet.model.backbones.base import seeded_maps
 
 # SGD, because AdamW turns the rounding of a gradient near zero into a full step.
@@ -32,9 +33,15 @@ def weights_at(run, step):
 @pytest.mark.parametrize("name", BACKBONES)
 def test_resuming_is_exact_and_two_ranks_train_as_one_micro_batch_does(train, new_workplace, name):
     if name.startswith("timm/"):
-        pytest.importorskip("timm")
+        timm = pytest.importorskip("timm")
     settings = [*RECIPE, f"model.backbone.name={name}", f"model.backbone.options={BACKBONES[name]}"]
     settings.append("train.images_per_pass=2")
+    if name in ("timm/test_resnet", "restless"):
+        with pytest.raises(InputError, match="cannot learn well with batch norm"):
+            train(*settings)
+        net = tiny_model(*settings).backbone if name == "restless" else timm.create_model("test_resnet")
+        save_file({key: tensor.contiguous() for key, tensor in net.state_dict().items()}, "backbone.safetensors")
+        settings.append(f"model.backbone.weights={Path('backbone.safetensors').resolve()}")
     found = torch.get_rng_state()
     unbroken = weights_at(train(*settings).folder, -1)
     assert torch.equal(torch.get_rng_state(), found)

@@ -84,8 +84,9 @@ def initialise(model: PanopticModel, config: Config) -> None:
     elif (weights := config.model.backbone.weights) is not None:
         _load_pretrained(model, config, _sources(model.backbone, weights))
     elif model.backbone.batch_norms():
-        log.warning(
-            "Batch norm keeps its first statistics, so this backbone will learn poorly without pretrained weights."
+        raise InputError(
+            "`model.backbone.weights` is null, and a random backbone cannot learn well with batch norm, which keeps "
+            "its first statistics. Name pretrained weights, or choose a backbone with group or layer norm."
         )
     if config.train.optimizer == "sgd":  # the others' steps do not depend on the gradient's size
         rescale_convolutions(model.backbone)
