@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torchvision import models
 
 from tests.model.examples import TINY, noise
+from tests.training import restless_backbone  # noqa: F401
 from tests.weights.examples import categories, vary
 from upsnet.config import load_config
 from upsnet.errors import InputError
@@ -159,3 +160,19 @@ def test_a_missing_file_is_not_taken_for_a_hub_name(hub, name):
     with pytest.raises(InputError, match="no such file"):
         locate(name)
     assert not hub
+
+
+@pytest.mark.parametrize(("dropped", "frozen", "refused"), [(1, False, False), (1, True, True), (-1, False, True)])
+def test_weights_may_lack_only_a_few_layers_that_learn(tmp_path, dropped, frozen, refused):
+    file = tmp_path / "part.safetensors"
+    config = load_config(TINY, ["model.backbone.name=restless", f"model.backbone.weights={file}"])
+    model = UPSNet(config.model, categories(["sky"], ["cat"]))
+    kept = {name: torch.rand(p.shape) for name, p in list(model.backbone.named_parameters())[dropped:]}
+    save_file(kept, file)
+    model.backbone.requires_grad_(not frozen)
+    if refused:
+        with pytest.raises(InputError, match="lacks most of the backbone, or frozen parts"):
+            initialise(model, config)
+    else:
+        initialise(model, config)
+        torch.testing.assert_close({name: model.backbone.state_dict()[name] for name in kept}, kept)

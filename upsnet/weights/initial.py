@@ -136,8 +136,12 @@ def _load_backbone(backbone: Backbone, config: ModelConfig, state: State, source
     remedy = "Set `model.backbone.weights` to weights for it, or to null"
     check_tensors(fresh | tensors, shapes_of(fresh), problem, remedy)
     backbone.load_state_dict(fresh | tensors)
-    if lacking := [name for name, _ in backbone.named_parameters() if name not in tensors and ".offset." not in name]:
-        log.warning("%s lacks these weights of the backbone, which start afresh too: %s", source, listing(lacking))
+    wanted = {name: parameter for name, parameter in backbone.named_parameters() if ".offset." not in name}
+    if lacking := [name for name in wanted if name not in tensors]:
+        # A plugin may add a few layers to a pretrained network, as long as they learn.
+        if 2 * len(lacking) > len(wanted) or not all(wanted[name].requires_grad for name in lacking):
+            raise InputError(f"{source} lacks most of the backbone, or frozen parts: {listing(lacking)}. {remedy}.")
+        log.info("%s lacks these weights of the backbone, which start afresh too: %s", source, listing(lacking))
 
 
 def _resnet_tensors(resnet: ResNet, config: ModelConfig, state: State, source: str) -> State:
