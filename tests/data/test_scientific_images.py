@@ -323,6 +323,12 @@ def test_ordinary_images_are_not_scaled(tmp_path, caplog, mixed):
     assert {samples.draw(number)[0].image.dtype for number in range(3)} == {torch.uint8}
 
 
+def test_a_stray_ordinary_image_does_not_cost_the_others_their_depth(tmp_path):
+    with pytest.raises(InputError, match=r"store all images alike.*`model.pixel_ranges=null`"):
+        fitted(tmp_path / "refused", images := [bands(3), bands(3), bands(3, np.uint8)])
+    assert fitted(tmp_path / "allowed", images, "model.pixel_ranges=null")[0].model.pixel_ranges is None
+
+
 def test_an_image_with_other_channels_than_the_rest_is_named(tmp_path):
     config, split = fitted(tmp_path, [bands(5), bands(5), bands(2)])
     samples = TrainingSamples(split, config.data, 0, config.model)

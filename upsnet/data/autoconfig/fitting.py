@@ -21,6 +21,7 @@ from upsnet.data.autoconfig.symmetry import Symmetry
 from upsnet.data.dataset.decoded import training_shape
 from upsnet.data.records import spread
 from upsnet.data.split import Split
+from upsnet.errors import InputError
 from upsnet.io.channels import UnreadableImage, is_ordinary, range_in_use
 from upsnet.io.images import read_pixels
 
@@ -94,20 +95,23 @@ def _has_frozen_backbone(config: Config) -> bool:
 
 
 def _pixel_ranges(split: Split) -> list[tuple[float, float]] | None:
-    ranges, is_mixed = measure_pixel_ranges(split)
-    if is_mixed:
-        log.warning(
-            "Some training images are 8-bit grey or RGB and some are not, so each deeper one is stretched to 8-bit RGB "
-            "on its own. To keep their depth and channels, store all images alike."
+    ranges, deeper = measure_pixel_ranges(split)
+    if deeper and not ranges:
+        mixed = (
+            f"{split.name}: some images are 8-bit grey or RGB and some are not, so each deeper one is stretched to "
+            "8-bit RGB on its own. To keep their depth and channels, store all images alike."
         )
+        if deeper > 0.5:  # a stray preview must not cost the data set its depth
+            raise InputError(f"{mixed} Most are deeper; to stretch them anyway, set `model.pixel_ranges=null`.")
+        log.warning("%s", mixed)
     if ranges:
         setting = ",".join(f"[{low},{high}]" for low, high in ranges)
         log.info("Fitted to images of %d channel(s): model.pixel_ranges=[%s]", len(ranges), setting)
     return ranges
 
 
-def measure_pixel_ranges(split: Split) -> tuple[list[tuple[float, float]] | None, bool]:
-    """Return each channel's range in a spread of the images, and whether ordinary and deeper ones are mixed there.
+def measure_pixel_ranges(split: Split) -> tuple[list[tuple[float, float]] | None, float]:
+    """Return each channel's range in a spread of the images, and the fraction of them that are deeper than ordinary.
 
     There are no ranges if any of them is ordinary.
     """
@@ -125,14 +129,14 @@ def measure_pixel_ranges(split: Split) -> tuple[list[tuple[float, float]] | None
         if ordinary == 4:  # enough to tell, so that common data sets start at once
             break
     if ordinary or not samples:
-        return None, bool(samples)
+        return None, len(samples) / max(1, len(samples) + ordinary)
     ((channels, _),) = Counter(sample.shape[1] for sample in samples).most_common(1)
     values = np.concatenate([sample for sample in samples if sample.shape[1] == channels], dtype=np.float32)
     ranges = []
     for channel in values.T:
         low, high = (float(str(np.float32(end))) for end in range_in_use(channel))  # in as few digits as float32 needs
         ranges.append((low, high if low < high else low + max(1, abs(low))))
-    return ranges, False
+    return ranges, 1
 
 
 def _gpu_micro_batch(config: Config, train: Split) -> int:
