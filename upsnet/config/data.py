@@ -150,7 +150,7 @@ class DataConfig(Section):
     """Repeat-factor sampling: images with a class that occurs in less than this fraction of them are drawn more
     often. With 0, all are drawn equally often."""
     workers: Natural = 4
-    """Loader processes per rank; 0 loads in the rank itself."""
+    """Loader processes per rank; 0 loads in the rank itself. Accepts `auto`: 0 on a CPU, and 2 to 4 on a GPU."""
     cache_megabytes: Natural = 0
     """Memory for decoded training images in each process that loads them, in MiB. It changes no sample. The images that
     `data.crops_per_image` is still taking samples from are kept in any case."""
