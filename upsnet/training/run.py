@@ -174,6 +174,7 @@ class Trainer:
         if result := earlier_result(self.state, folder):
             return result
         folder.begin(self.state)
+        folder.remember(self.train, self.state)
         for file, text in descriptions(self.config.data, folder.path / "data-description.yaml").items():
             if folder.files.is_free(file.name):  # one that the user has edited stays
                 folder.files.write_text(file.name, text)
