@@ -153,7 +153,7 @@ def mosaics(models: Sequence[Path]) -> None:
         tiled = under(plain, scale=predictor.input_size(photos[0].ids.shape)[0] / side)
         cases = [
             [(photo, plain.segment(photo.image)) for photo in photos],
-            [(whole, under(plain, scale=None, tile=None).segment(whole.image))],
+            [(whole, under(plain, scale=None, tile=None, find_scale=False).segment(whole.image))],
             *([(whole, shifted(tiled, whole.image, round(shift * side)))] for shift in SHIFTS),
         ]
         row(name, *(quality(case, categories)[1] for case in cases))

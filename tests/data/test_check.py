@@ -13,7 +13,7 @@ from upsnet.data.formats import coco
 from upsnet.data.index import Index
 from upsnet.data.opening import open_training
 from upsnet.io.images import encode_ids, read_image
-from upsnet.storage.cache import cache_folder
+from upsnet.storage import cache_folder
 
 
 @pytest.fixture

@@ -61,3 +61,9 @@ def test_training_images_are_scored_only_as_the_training_split(weights, tmp_path
 def test_a_record_takes_eight_bytes_an_image_and_adds_to_earlier_ones(weights, tmp_path):
     val, earlier = open_training(DataConfig(root=tmp_path / "own"))[1], read_model(weights).learnt
     assert len(base64.b64decode(record_of(val, [earlier, earlier]))) == 8 * 4
+
+
+def test_training_writes_the_record(weights, tmp_path):
+    settings = [f"data.root={tmp_path / 'own'}", f"output={tmp_path / 'run'}", "data.copies=together"]
+    assert main(["train", "--cfg", str(TINY), *settings, "train.steps=1", "train.final_eval=false"]) == 0
+    assert read_model(tmp_path / "run/model.safetensors").learnt == read_model(weights).learnt

@@ -13,8 +13,8 @@ from upsnet.errors import InputError
 from upsnet.io.channels import to_rgb
 from upsnet.io.images import UnreadableImage
 from upsnet.io.resizing import resize_image
+from upsnet.storage import cache_folder
 from upsnet.storage.atomic import shortened
-from upsnet.storage.cache import cache_folder
 from upsnet.storage.ownership import OutputFolder
 from upsnet.visualization.drawing import draw
 

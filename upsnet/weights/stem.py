@@ -1,5 +1,0 @@
-"""Moved to `upsnet.weights.adapting`."""
-
-from upsnet.weights.adapting import adapted
-
-__all__ = ["adapted"]
