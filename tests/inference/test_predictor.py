@@ -33,7 +33,7 @@ def test_segments_describe_the_id_map(predictor, photo, categories):
 
 def test_every_form_of_an_image_gives_one_result(predictor, photo, tmp_path):
     Image.fromarray(photo).save(tmp_path / "a.png")
-    bgr, rgba = photo[..., ::-1].copy(), np.dstack([photo, photo[..., 0]])
+    bgr, rgba = photo[..., ::-1].copy(), np.dstack([photo, np.full_like(photo[..., 0], 255)])
     expected = predictor(photo).ids
     for form in (tmp_path / "a.png", str(tmp_path / "a.png"), bgr[..., ::-1], rgba, Image.fromarray(photo)):
         assert np.array_equal(predictor(form).ids, expected)

@@ -161,7 +161,10 @@ def _check_fits(state: TrainingState, checkpoint: Checkpoint, changed: Mapping[s
     ours, theirs = class_names(state.categories), checkpoint.classes
     if ours != theirs:
         different = ", ".join(sorted(set(ours) ^ set(theirs))[:8]) or "their order"
-        raise InputError(f"{checkpoint.path} was trained on other classes than the data has: {different}. {_ANEW}")
+        raise InputError(
+            f"{checkpoint.path} was trained on other classes than the data has: {different}. If only their names "
+            f"differ, `data.rename` gives them the run's; `upsnet check-data` shows how the data is read. {_ANEW}"
+        )
     own_settings = f"`--cfg {checkpoint.path.parents[1] / 'config.yaml'}` resumes the run with its own settings."
     try:
         check_changes(checkpoint.config, state.config, checkpoint.path)
