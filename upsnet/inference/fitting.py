@@ -18,8 +18,7 @@ _PROBE_SCORE = 0.1  # doubtful detections are evidence too, against a scale
 _MARGIN = 1.05  # by which a finer scale must be more confident, as it takes longer
 _CLEARLY_SEEN = 0.25  # the confidence from which a fall at the next scale shows that the best is behind
 PROPOSALS_AN_OBJECT = 3  # several fall on each, so with fewer some objects get none
-# Of the objects that there is room for. Raising the caps only costs time; smaller tiles also lose context.
-_CROWDED, _FULL = 0.5, 0.75
+_CROWDED = 0.75  # of the objects that there is room for; the proposals run short before the slots are full
 _MOST_INSTANCES, _LEAST_TILE = 2500, 64
 
 
@@ -57,8 +56,8 @@ def with_more_room(backend: Backend, count: int, size: Size, test: TestConfig) -
     The caps are raised where they can be. An ONNX file has them built in, so it gets smaller tiles.
     """
     usual = min(test.max_instances / test.room, backend.config.rpn.test_proposals / PROPOSALS_AN_OBJECT)
-    capacity = usual * math.sqrt(test.room)  # further proposals fall more and more on the objects already found
-    if not test.raise_caps or count < (_FULL if backend.is_exported else _CROWDED) * capacity:
+    capacity = usual * test.room**0.25  # further proposals fall more and more on the objects already found
+    if not test.raise_caps or count < _CROWDED * capacity:
         return None
     if not backend.is_exported and 4 * test.max_instances <= _MOST_INSTANCES:
         return test.with_caps_raised(4)
