@@ -9,6 +9,7 @@ import pytest
 import upsnet
 from upsnet.config import ModelConfig, TestConfig, load_config
 from upsnet.inference.backends import Backend
+from upsnet.inference.fitting import with_more_room
 from upsnet.inference.predictor import Predictor
 from upsnet.model.upsnet.panoptic_head import PanopticHead
 from upsnet.structures.outputs import Detections, ModelOutput, semantic_grid
@@ -109,3 +110,12 @@ def test_the_network_gets_more_room_and_a_list_still_gives_the_single_results(we
     assert things(capped(photo)) <= 2 < things(raised(photo))
     for together, image in zip(raised([photo, photo[::-1]]), [photo, photo[::-1]], strict=True):
         assert np.array_equal(together.ids, raised(image).ids)
+
+
+@pytest.mark.parametrize("repeats", [1.5, 1.8, 2, 3])
+def test_detections_that_multiply_with_the_proposals_never_lead_to_tiles(repeats):
+    """Thin objects get more overlapping detections with each rise of the caps."""
+    test, count = TestConfig(size=320, max_instances=50), 38
+    while roomier := with_more_room(DiscFinder(), count, (320, 320), test):
+        test, count = roomier, count * repeats
+    assert test.room > 1 and test.tile is None

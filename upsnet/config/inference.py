@@ -46,7 +46,7 @@ class TestConfig(Section):
     max_instances: Count = 100
     """Most instances in one image or tile, unless `test.raise_caps` finds that it needs more. Accepts `auto`."""
     raise_caps: bool = True
-    """Run a crowded image again with room for more objects, until all are found. Setting `test.max_instances` or
+    """Run a crowded image again with room for more objects. Setting `test.max_instances` or
     `model.rpn.test_proposals` to a number turns it off."""
     fixed_evaluation: bool = False
     """Leave `test.find_scale` and `test.raise_caps` to prediction, and score every image alike, as the paper does."""

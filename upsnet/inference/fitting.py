@@ -55,12 +55,14 @@ def with_more_room(backend: Backend, count: int, size: Size, test: TestConfig) -
 
     The caps are raised where they can be. An ONNX file has them built in, so it gets smaller tiles.
     """
-    usual = min(test.max_instances / test.room, backend.config.rpn.test_proposals / PROPOSALS_AN_OBJECT)
-    capacity = usual * test.room**0.25  # further proposals fall more and more on the objects already found
-    if not test.raise_caps or count < _CROWDED * capacity:
+    if not test.raise_caps:
         return None
+    usual = min(test.max_instances / test.room, backend.config.rpn.test_proposals / PROPOSALS_AN_OBJECT)
     if not backend.is_exported and 4 * test.max_instances <= _MOST_INSTANCES:
-        return test.with_caps_raised(4)
+        # Further proposals fall more and more on the objects already found.
+        return test.with_caps_raised(4) if count >= _CROWDED * usual * math.sqrt(test.room) else None
+    if count < _CROWDED * usual * test.room:  # repeated detections of long objects must not shrink the tiles
+        return None
     resized = input_size(size, test)
     side = round(0.6 * (tile_side(resized, test) or max(resized)))  # two such tiles cover a side
     return test.model_copy(update={"tile": side}) if backend.can_tile and side >= _LEAST_TILE else None
