@@ -28,6 +28,7 @@ from upsnet.export.graph import FLOAT, OPSET, Value
 from upsnet.export.operators import DOMAIN, OPERATORS
 from upsnet.model import PanopticModel
 from upsnet.model.backbones.vit import bicubic_weights
+from upsnet.structures.arrays import padded_size
 
 _EXAMPLE_SIDES = (288, 352)  # pixels at least
 _EXAMPLE_BOXES = 3
@@ -72,7 +73,7 @@ def _trace(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
     """Record the network, with no score threshold, on [1, H, W, C] pixels and their [1, 2] size before padding."""
     model.fold_norms()
     test = test.model_copy(update={"score_threshold": 0})
-    sides, file = [side + -side % model.size_multiple for side in _EXAMPLE_SIDES], io.BytesIO()
+    sides, file = padded_size(_EXAMPLE_SIDES, model.size_multiple), io.BytesIO()
     try:
         # The tracer warns of every check of a shape, none of which belongs in the graph.
         with warnings.catch_warnings(action="ignore"), torch.no_grad():

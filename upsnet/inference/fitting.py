@@ -1,7 +1,7 @@
 """Fitting the `test` settings to one image: the scale at which the model reads it best, and room for its objects."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -26,7 +26,8 @@ def may_need_a_finer_scale(backend: Backend, size: Size, test: TestConfig) -> bo
     """Check whether `test.size` would shrink an image far more than the training images, and probes could say more."""
     if not (test.find_scale and test.scale is None and test.trained_scale):
         return False
-    is_shrunk = _FAR_SHRUNK * _factor(size, test) < test.trained_scale and _factor(size, test) < 1
+    factor = _factor(size, test)
+    is_shrunk = factor < 1 and _FAR_SHRUNK * factor < test.trained_scale
     return is_shrunk and backend.can_tile and backend.categories.num_things > 0
 
 
@@ -40,7 +41,7 @@ def find_scale(backend: Backend, pixels: np.ndarray, test: TestConfig) -> float 
     size = pixels.shape[0], pixels.shape[1]
     whole = _factor(size, test)
     doublings = round(math.log2(test.trained_scale / whole))
-    best, highest = None, _confidence(backend, iter([resize(pixels, *input_size(size, test))]), test)
+    best, highest = None, _confidence(backend, [resize(pixels, *input_size(size, test))], test)
     for factor in np.geomspace(whole, test.trained_scale, 1 + doublings)[1:].tolist():
         confidence = _confidence(backend, _probes(pixels, factor, test.tile or test.size), test)
         if confidence > _MARGIN * highest:
@@ -80,7 +81,7 @@ def _probes(pixels: np.ndarray, factor: float, side: int) -> Iterator[np.ndarray
         yield resize(pixels[top : top + height, left : left + width], *scaled_shape(height, width, factor))
 
 
-def _confidence(backend: Backend, images: Iterator[np.ndarray], test: TestConfig) -> float:
+def _confidence(backend: Backend, images: Iterable[np.ndarray], test: TestConfig) -> float:
     """Measure from 0 to 1 how sure the model is of some images, however many objects they show.
 
     It is the detections' mean score, weighted by itself, times the mean probability of each pixel's likeliest class.

@@ -21,7 +21,7 @@ from upsnet.inference.warnings import InputWarnings
 from upsnet.io.channels import for_model, to_rgb
 from upsnet.io.images import ImageSource, as_pixels
 from upsnet.io.resizing import resize
-from upsnet.structures.arrays import Size, spans
+from upsnet.structures.arrays import Size, padded_size, spans
 from upsnet.structures.categories import Categories
 from upsnet.structures.outputs import ModelOutput, Segmentation
 
@@ -123,9 +123,8 @@ class Predictor:
         """
         height, width = self.input_size(_size(pixels))
         tiling = self._tiling(pixels, self.test) or Tiling.over((height, width), max(height, width), overlap=0)
-        boxes = (np.reshape(boxes, (-1, 4)) * np.tile([width / pixels.shape[1], height / pixels.shape[0]], 2)).astype(
-            "f4"
-        )
+        scale = np.tile([width / pixels.shape[1], height / pixels.shape[0]], 2)
+        boxes = (np.reshape(boxes, (-1, 4)) * scale).astype(np.float32)
         owners, corners = tiling.owners(boxes), np.tile(tiling.boxes()[:, :2], 2)
         probabilities = np.empty((len(boxes), 1 + self.categories.num_things), np.float32)
         blend = Blend(tiling, len(self.categories), may_thin=False)
@@ -251,13 +250,12 @@ class Predictor:
         Padding shows in the features, so any other batch would differ from the single images' results.
         """
         groups: dict[tuple[Size, ...], list[int]] = defaultdict(list)
-        multiple = self.backend.size_multiple
         for index, pixels in enumerate(arrays):
             if self._tiling(pixels, self.test) or may_need_a_finer_scale(self.backend, _size(pixels), self.test):
                 yield [index]
             else:
                 views = view_sizes(_size(pixels), self.test)
-                groups[tuple((h + -h % multiple, w + -w % multiple) for h, w in views)].append(index)
+                groups[tuple(padded_size(view, self.backend.size_multiple) for view in views)].append(index)
         for padded, indices in groups.items():
             yield from (indices[span] for span in spans(len(indices), _batch_size(padded, self.backend.batch_pixels)))
 

@@ -1,6 +1,7 @@
 """Helpers for code that takes either NumPy arrays or torch tensors, and that must run where torch is not installed."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -47,6 +48,11 @@ def take(array: Array, index: Array, axis: int = 0) -> Array:
 def spans(length: int, step: int) -> list[slice]:
     """Cut `length` into consecutive ranges of at most `step`."""
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def padded_size(size: Sequence[int], multiple: int) -> Size:
+    """Round a (height, width) up to a multiple."""
+    return size[0] + -size[0] % multiple, size[1] + -size[1] % multiple
 
 
 def nearest_pixels(old: int, new: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from upsnet.operators.roi_pooling import pyramid_roi_align, roi_align
-from upsnet.structures.arrays import Taps
+from upsnet.structures.arrays import Taps, padded_size
 from upsnet.structures.batch import ANCHOR_STRIDES as ANCHOR_STRIDES
 from upsnet.structures.outputs import SEMANTIC_STRIDE
 
@@ -31,12 +31,9 @@ class Geometry:
     def for_backbone(cls, strides: Sequence[int], size_multiple: int, inclusive_boxes: bool) -> Self:
         return cls(math.lcm(*LEVEL_STRIDES, *strides, size_multiple), inclusive_boxes)
 
-    def padded_size(self, size: Sequence[int]) -> tuple[int, int]:
-        return size[0] + -size[0] % self.size_multiple, size[1] + -size[1] % self.size_multiple
-
     def pad(self, pixels: Tensor) -> Tensor:
         """Extend [B, h, w, C] images at the bottom and right to the size multiple."""
-        height, width = self.padded_size(pixels.shape[1:3])
+        height, width = padded_size(pixels.shape[1:3], self.size_multiple)
         return F.pad(pixels, (0, 0, 0, width - pixels.shape[2], 0, height - pixels.shape[1]))
 
     def crop_logits(self, logits: Tensor, boxes: Tensor, size: int) -> Tensor:
