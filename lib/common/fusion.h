@@ -6,8 +6,6 @@
 
 namespace upsnet {
 
-constexpr int kMaskSize = 28;
-
 UPSNET_SHARED float from_half(uint16_t half) {
   const uint32_t bits = uint32_t(half & 0x8000) << 16 | (half & 0x7fff) << 13 | ((half & 0x7c00) == 0x7c00 ? 0x7f800000 : 0);
   float value;
@@ -56,9 +54,10 @@ struct FusionTask {
 
   int count;  // of instances, best first
   const int64_t* instance_classes;
-  const int64_t *start, *stop, *mask_stop;  // [count, 2], as in upsnet/model/footprints.py
+  const int64_t *start, *stop, *mask_stop;  // [count, 2], as in upsnet/structures/masks.py
   const float *mask_origin, *mask_extent;
-  const float* masks;  // [count, kMaskSize, kMaskSize]
+  int grid;            // cells along a side of a mask
+  const float* masks;  // [count, grid, grid]
 
   int32_t* winners;      // [rows, columns] of `pixels`: void is channel 0, and stuff and the instances follow
   int16_t* own_classes;  // likewise, the semantic head's class; may be null
@@ -78,9 +77,9 @@ struct FusionTask {
   }
   UPSNET_SHARED Tap mask_tap(int instance, int axis, int pixel) const {
     const int64_t own = 2 * int64_t(instance) + axis;
-    return tap_at((pixel + 0.5f - mask_origin[own]) * (kMaskSize / mask_extent[own]) - 0.5f, kMaskSize);
+    return tap_at((pixel + 0.5f - mask_origin[own]) * (grid / mask_extent[own]) - 0.5f, grid);
   }
-  UPSNET_SHARED const float* mask(int instance) const { return masks + int64_t(instance) * kMaskSize * kMaskSize; }
+  UPSNET_SHARED const float* mask(int instance) const { return masks + int64_t(instance) * grid * grid; }
 
   UPSNET_SHARED bool keeps(int64_t area, int64_t overlap) const { return area > 0 && double(overlap) / area <= overlap_limit; }
 

@@ -57,7 +57,7 @@ UPSNET_INLINE void resample_mask(const FusionTask& task, int instance, Window pa
   resample(inside(patch, both),
            taps_of(patch.left, both.left, both.right, [&](int x) { return task.mask_tap(instance, 0, x); }),
            taps_of(patch.top, both.top, both.bottom, [&](int y) { return task.mask_tap(instance, 1, y); }),
-           [mask](int row, int column) { return mask[row * kMaskSize + column]; }, visit);
+           [mask, grid = task.grid](int row, int column) { return mask[row * grid + column]; }, visit);
 }
 
 // Best first, the instances whose masks are neither empty nor too far covered by kept ones of their class.

@@ -38,7 +38,7 @@ __device__ float mask_term(const FusionTask& task, int instance, Window window, 
   if (!window.holds(x, y)) return 0;
   const float* mask = task.mask(instance);
   return interpolate(task.mask_tap(instance, 0, x), task.mask_tap(instance, 1, y),
-                     [&](int row, int column) { return mask[row * kMaskSize + column]; });
+                     [&](int row, int column) { return mask[row * task.grid + column]; });
 }
 
 // Bit i tells whether pixel (x, y + i * kRows) is in the mask.

@@ -54,6 +54,9 @@ class TestConfig(Section):
     """IoU above which the weaker of two detections is dropped."""
     overlap_limit: Fraction = 0.3
     """An instance is dropped when better masks of its class cover more than this fraction of its own."""
+    keep_overlaps: bool = False
+    """Give each thing its whole mask, also where another covers it, in the outputs that can hold overlaps. Unless set
+    it is `auto`, which does so if things overlap in the training labels."""
     stuff_area_limit: Natural = 4096
     """A stuff class with fewer pixels than this, at the original image size, becomes void. In tiles, it needs that many
     within the area of one tile."""

@@ -15,6 +15,7 @@ from upsnet.inference.outlines import Polygon, trace
 from upsnet.storage.atomic import replacing
 from upsnet.structures.categories import Categories
 from upsnet.structures.measures import PixelBox, mask_in_box, measure, run_lengths
+from upsnet.structures.outputs import Detections
 from upsnet.visualization.drawing import Style, draw, encode, resized, resized_ids
 
 JSON_VERSION = 1
@@ -72,6 +73,7 @@ class Prediction:
     classes: np.ndarray  # int64 [S], indices into `categories`
     scores: np.ndarray  # float32 [S]
     categories: Categories
+    things: Detections | None = None  # as in `Segmentation`
 
     @cached_property
     def segments(self) -> list[Segment]:

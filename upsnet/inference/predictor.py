@@ -261,7 +261,7 @@ class Predictor:
 
 
 def as_prediction(pixels: np.ndarray, found: Segmentation, categories: Categories) -> Prediction:
-    return Prediction(to_rgb(pixels), found.ids, found.classes, found.scores, categories)
+    return Prediction(to_rgb(pixels), found.ids, found.classes, found.scores, categories, found.things)
 
 
 def _with_thresholds(test: TestConfig, thresholds: Thresholds) -> TestConfig:

@@ -40,7 +40,7 @@ cdef extern from "common/tasks.h" namespace "upsnet":
 
 
 cdef extern from "common/fusion.h" namespace "upsnet":
-    const int kMaxRoiLevels, kMaskSize
+    const int kMaxRoiLevels
 
     cdef cppclass DeformShape:
         int images, height, width, channels, out_height, out_width
@@ -70,7 +70,7 @@ cdef extern from "common/fusion.h" namespace "upsnet":
 
     cdef struct FusionTask:
         SemanticMap semantic
-        int stuff, classes, count
+        int stuff, classes, count, grid
         double steps[2]
         int pixels[2]
         int shown[2]
@@ -221,7 +221,10 @@ cdef FusionTask fusion_task(semantic, instances, rule, outputs) except *:
     task.shown = [length(side) for side in rule.shown[::-1]]
     task.zeros_outside, task.overlap_limit = rule.zeros_outside, rule.overlap_limit
     task.instance_classes = longs(classes, (task.count,))
-    task.masks = floats(masks, (task.count, kMaskSize, kMaskSize))
+    task.grid = length(masks.shape[1])
+    if not 1 <= task.grid <= 2**15:
+        raise ValueError(f"a kernel cannot read masks of {task.grid} cells a side")
+    task.masks = floats(masks, (task.count, task.grid, task.grid))
     pairs = (task.count, 2)
     task.start, task.stop, task.mask_stop = longs(start, pairs), longs(stop, pairs), longs(mask_stop, pairs)
     task.mask_origin, task.mask_extent = floats(mask_origin, pairs), floats(mask_extent, pairs)

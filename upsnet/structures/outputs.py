@@ -94,9 +94,13 @@ class Segmentation:
     semantic: Array = None  # int16 [h, w]: the semantic head's own class for each pixel, if it was asked for
     detections: Detections | None = None  # `ModelOutput.for_ap`, in the pixels of `ids`
     stuff_areas: Array = None  # int64 for each stuff class: what `test.stuff_area_limit` was compared with
+    things: Detections | None = None  # the segments that are things, in the pixels of `ids`, under `test.keep_overlaps`
 
     def numpy(self) -> Self:
         """Return the same in the host's memory."""
-        arrays = {name: part for name, part in vars(self).items() if part is not None and name != "detections"}
-        detections = None if self.detections is None else self.detections.map(to_numpy)
-        return type(self)(**{name: to_numpy(part) for name, part in arrays.items()}, detections=detections)
+        parts: dict[str, Any] = {
+            name: part.map(to_numpy) if isinstance(part, Detections) else to_numpy(part)
+            for name, part in vars(self).items()
+            if part is not None
+        }
+        return type(self)(**parts)

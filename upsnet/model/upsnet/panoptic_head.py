@@ -98,7 +98,8 @@ class PanopticHead:
         ids = _resize(_renumber(winners.channel, cast(numbers, "int32")[owner]), shown)
         own_classes = _resize(winners.semantic, shown) if with_semantic else None
         rows = xp.argwhere(present)[:, 0]
-        return Segmentation(ids, classes[rows], scores[rows], own_classes, stuff_areas=areas[:num_stuff])
+        things = found[present[num_stuff:]].resized(size, shown) if test.keep_overlaps else None
+        return Segmentation(ids, classes[rows], scores[rows], own_classes, stuff_areas=areas[:num_stuff], things=things)
 
 
 def _argmax(semantic: Array, found: Detections, covered: Footprints, rule: Rule, with_semantic: bool) -> Winners:

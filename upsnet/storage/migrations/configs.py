@@ -62,7 +62,9 @@ _SECTIONS_0_2: dict[str, Record] = {
 # fmt: on
 DEFAULTS_0_2 = {f"{section}.{name}": value for section, keys in _SECTIONS_0_2.items() for name, value in keys.items()}
 # The keys that came after release 0.2, with the values that behave as it did.
-TEST_KEYS_ADDED_IN_0_3: Record = {"test.find_scale": False, "test.raise_caps": False, "test.fixed_evaluation": False}
+TEST_KEYS_ADDED_IN_0_3: Record = dict.fromkeys(
+    ("test.find_scale", "test.raise_caps", "test.fixed_evaluation", "test.keep_overlaps"), False
+)
 _ADDED_IN_0_3: Record = {"data.copies": "unscored", "data.encoding": None, "data.connected_parts": []}
 _ADDED_IN_0_3 |= TEST_KEYS_ADDED_IN_0_3
 
