@@ -1,4 +1,4 @@
-"""Compiles the two Cython extensions, for setup.py and for the tests. `make kernels` builds them in place.
+"""Compiles the two Cython extensions, for distribution.py and for the tests. `make kernels` builds them in place.
 
 Every product is kept in build/kernels/ under a hash of what it was made from, so only what changed is compiled again.
 That holds under pip too, which hands setuptools a fresh build folder each time.
@@ -14,7 +14,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import Cython
@@ -23,7 +23,8 @@ from lib.toolkit import BuildError, architectures, find_nvcc, output_of
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "kernels"
-SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
+# With the stable ABI, one build serves Python 3.11 and every later version.
+SUFFIX, STABLE_ABI, PYTHON_TAG = ".abi3.so", "-DPy_LIMITED_API=0x030B0000", "cp311"
 
 # Fused multiply-add is written out where it is wanted. Left to the compiler, it would round overlaps differently on
 # each instruction set.
@@ -32,15 +33,29 @@ NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--threads=0", "-Xcompiler=-f
 LANES = {"portable": 4} | ({"avx2": 8, "avx512": 16} if platform.machine() == "x86_64" else {})
 
 
+def extensions() -> dict[str, Callable[[], Path]]:
+    """What builds each extension that this machine has a compiler for. One that CXX names must be there."""
+    has_compiler = sys.platform != "win32" and (os.environ.get("CXX") or shutil.which(cxx()[0]))
+    if not has_compiler or os.environ.get("UPSNET_COMPILE") == "0":
+        return {}
+    nvcc = find_nvcc()
+    return {"_cpu": cpu_extension} | ({"_cuda": partial(cuda_extension, nvcc)} if nvcc else {})
+
+
 def cpu_extension(flags: Sequence[str] = ("-O3",)) -> Path:
-    flags = [*flags, *_openmp_flags()]
     headers = sources("lib/common/*", "lib/cpu/*.h")
     jobs = [
         partial(cxx_object, "lib/cpu/kernels.cpp", [*flags, f"-DUPSNET_ISA={name}", f"-DUPSNET_LANES={lanes}"], headers)
         for name, lanes in LANES.items()
     ]
     jobs += [partial(cxx_object, "lib/cpu/dispatch.cpp", flags, headers), partial(binding, "cpu")]
-    return link("_cpu", in_parallel(jobs), flags)
+    try:
+        return link("_cpu", in_parallel(jobs), flags)
+    except BuildError as error:
+        raise BuildError(
+            f"{error}\nupsnet's CPU kernels did not compile. They need a C++17 compiler (CXX names one) and Python's "
+            "headers (python3-dev). To install without them, set UPSNET_COMPILE=0: torch then does their work, slowly."
+        ) from error
 
 
 def cuda_extension(nvcc: str) -> Path:
@@ -83,13 +98,14 @@ def binding(device: str) -> Path:
     source = Path(f"upsnet/nms/_{device}.pyx")
     command = [sys.executable, "-m", "cython", "-3", "--cplus", str(source)]
     generated = _make(f"_{device}.cpp", command, [source, *sources("upsnet/nms/*.pxi")], version=Cython.__version__)
-    flags = ["-O1", "-DNDEBUG", "-Ilib", f"-I{sysconfig.get_path('include')}", f"-I{sysconfig.get_path('platinclude')}"]
+    includes = [f"-I{folder}" for folder in ("lib", sysconfig.get_path("include"), sysconfig.get_path("platinclude"))]
+    flags = ["-O1", "-DNDEBUG", STABLE_ABI, *includes]
     return cxx_object(generated, flags, sources("lib/common/*", f"lib/{device}/kernels.h"))
 
 
 def link(name: str, objects: Sequence[Path], flags: Sequence[str]) -> Path:
     shared = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
-    return _make(name + SUFFIX, [*cxx(), *shared, *flags, *map(str, objects)], objects)
+    return _make(name + SUFFIX, [*cxx(), *shared, *flags, *map(str, objects), "-ldl"], objects)
 
 
 def in_parallel(jobs: Sequence[Callable[[], Path]]) -> list[Path]:
@@ -102,6 +118,9 @@ def install(built: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         os.replace(shutil.copy(built, folder), target)
+    # Python prefers a build for its own version, as earlier releases made them.
+    for stale in target.parent.glob(target.name.replace(SUFFIX, ".cpython-*.so")):
+        stale.unlink()
 
 
 def _make(name: str, command: list[str], inputs: Iterable[Path], version: str = "") -> Path:
@@ -123,19 +142,11 @@ def cxx() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-@cache
-def _openmp_flags() -> list[str]:
-    """Only GCC on Linux has the OpenMP library that torch's wheels use. A second one would compete for the cores."""
-    if sys.platform == "linux" and "clang" not in output_of([*cxx(), "--version"]):
-        return ["-fopenmp"]
-    print("upsnet: this compiler is not GCC on Linux, so the CPU kernels will use one thread.", file=sys.stderr)
-    return []
-
-
 if __name__ == "__main__":
+    if not (builders := extensions()):
+        print("No kernels are built: there is no C++ compiler, or UPSNET_COMPILE is 0.", file=sys.stderr)
     try:
-        install(cpu_extension(), ROOT / f"upsnet/nms/_cpu{SUFFIX}")
-        if nvcc := find_nvcc():
-            install(cuda_extension(nvcc), ROOT / f"upsnet/nms/_cuda{SUFFIX}")
+        for name, build in builders.items():
+            install(build(), ROOT / "upsnet" / "nms" / f"{name}{SUFFIX}")
     except BuildError as error:
         sys.exit(str(error))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NOT_DEPLOYED = ("torch", "torchvision", "safetensors", "huggingface_hub", "tensorboard")  # deploy/ leaves these out
 _NO_ACCESS = "Change its permissions, or choose another place."
 _PATH_REMEDIES = {
     errno.EACCES: _NO_ACCESS,
@@ -69,6 +70,12 @@ def with_remedy(error: BaseException, memory_advice: str) -> BaseException:
         return UpsnetError(f"The disk is full ({error}). Free some space, or choose another output; then run again.")
     if isinstance(error, OSError) and error.errno in _PATH_REMEDIES and error.filename is not None:
         return InputError(f"{error.filename}: {error.strerror}. {_PATH_REMEDIES[error.errno]}")
+    if isinstance(error, ModuleNotFoundError) and error.name in NOT_DEPLOYED:
+        return InputError(
+            f"This needs `{error.name}`, which is not installed. A deployment runs only the .onnx files of `upsnet "
+            "export`. For the rest, take another environment, and run `pip install .` in upsnet's source or install "
+            "the wheel of `make wheel`."
+        )
     if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
         around = error.object[max(error.start - 60, 0) : error.end + 30]
         return InputError(f"`{around}` has bytes that are not UTF-8, which cannot be used here. Rename it.")

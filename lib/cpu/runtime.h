@@ -1,9 +1,11 @@
 // Threads and memory.
 #pragma once
 
+#include <dlfcn.h>
 #include <stdint.h>
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 #include <memory>
 #include <new>
@@ -16,22 +18,38 @@ namespace upsnet::cpu {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Runs job(0) to job(count - 1) in any order. The threads are torch's own: both link the same OpenMP library.
+// Calls work(data) on each of some threads. This is what GCC makes of `omp parallel`, and LLVM's and Intel's have it too.
+using RunOnThreads = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+
+// That function of the OpenMP library that torch has loaded, or null. We link none: a second would compete for the cores.
+inline RunOnThreads torch_threads() {
+  void* found = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+  if (void* torch = found ? nullptr : dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) found = dlsym(torch, "GOMP_parallel");
+  return reinterpret_cast<RunOnThreads>(found);
+}
+
+// Runs job(0) to job(count - 1) in any order. Only a program that has imported torch asks for several threads.
 template <class Job>
 void parallel_for(int64_t count, int threads, const Job& job) {
   if (threads <= 1 || count <= 1) {
     for (int64_t i = 0; i < count; ++i) job(i);
     return;
   }
-  std::exception_ptr failure;  // one that left the parallel region would abort the process
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t i = 0; i < count; ++i) {
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> has_failed{false};
+  std::exception_ptr failure;  // one that left a thread would abort the process
+  auto take_jobs = [&] {
     try {
-      job(i);
+      for (int64_t i = next++; i < count; i = next++) job(i);
     } catch (...) {
-#pragma omp critical(upsnet_failure)
-      failure = std::current_exception();
+      if (!has_failed.exchange(true)) failure = std::current_exception();
     }
+  };
+  static const RunOnThreads run = torch_threads();
+  if (run) {
+    run([](void* work) { (*static_cast<decltype(take_jobs)*>(work))(); }, &take_jobs, threads, 0);
+  } else {
+    take_jobs();
   }
   if (failure) std::rethrow_exception(failure);
 }
