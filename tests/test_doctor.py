@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ def test_a_wrong_kernel_is_a_fault(card, horovod, monkeypatch, capsys):  # noqa:
 
 def test_a_gpu_that_torch_cannot_use_is_a_fault(horovod, monkeypatch, capsys):
     horovod("print('CUDA yes')")
-    monkeypatch.setattr(doctor, "unusable_gpu", lambda: "the driver is too old")
+    monkeypatch.setattr("upsnet.distributed.devices.unusable_gpu", lambda: "the driver is too old")
     assert main(["doctor"]) == 1
     assert "FAULT: the driver is too old" in capsys.readouterr().out
 
@@ -65,3 +66,16 @@ def test_it_survives_a_horovod_that_crashes(horovod, capsys):
     horovod("import os; os.kill(os.getpid(), 9)")
     assert main(["doctor"]) == 1
     assert "does not load (exit code -9). Rebuild it with `make horovod`" in capsys.readouterr().out
+
+
+def test_it_says_what_it_costs_to_have_no_kernels(horovod, monkeypatch, capsys):
+    horovod("print('CUDA yes')")
+    monkeypatch.setattr("upsnet.nms.backends.cpu", None)
+    assert main(["doctor"]) == 0
+    assert re.search(r"CPU kernels +not built.* times as long.*make wheel", capsys.readouterr().out)
+
+
+def test_a_deployment_is_sound_without_torch(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(["doctor"]) == 0
+    assert "runs only .onnx files" in capsys.readouterr().out

@@ -1,17 +1,20 @@
 """What `upsnet doctor` finds: the versions, whether the kernels work on each device, and the two engines."""
 
-import importlib
+from __future__ import annotations
+
+import importlib.util
 import platform
 import subprocess
 import sys
 from collections.abc import Iterator
 from importlib import metadata
-from typing import NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, NamedTuple
 
 import upsnet
-from upsnet.distributed.devices import unusable_gpu
+from upsnet.nms import GET_KERNELS, WITHOUT_KERNELS, cpu_kernels
+
+if TYPE_CHECKING:  # a deployment has none
+    import torch
 
 # Run in a process of its own, since a Horovod that was built for another torch can crash on import.
 _HOROVOD_PROBE = """
@@ -32,7 +35,8 @@ class Finding(NamedTuple):
 
 def examine() -> Iterator[Finding]:
     """Yield the findings one at a time, so that those before a crash are seen. Only what is present can be faulty."""
-    for section in (_versions, _kernels, _torch_distributed, _horovod):
+    has_torch = importlib.util.find_spec("torch") is not None
+    for section in (_versions, *((_torch, _kernels, _torch_distributed, _horovod) if has_torch else (_deployment,))):
         yield from section()
 
 
@@ -43,6 +47,23 @@ def _installed(package: str) -> str | None:
 def _versions() -> Iterator[Finding]:
     yield Finding("upsnet", upsnet.__version__)
     yield Finding("Python", f"{platform.python_version()} on {platform.platform()}")
+    yield Finding("ONNX Runtime", _installed("onnxruntime") or _installed("onnxruntime-gpu") or "not installed")
+
+
+def _deployment() -> Iterator[Finding]:
+    yield Finding("torch", "not installed, so upsnet runs only .onnx files")
+    try:
+        kernels = cpu_kernels()
+    except ImportError as error:
+        yield Finding("CPU kernels", str(error), faulty=True)
+        return
+    missing = "not built, so NumPy joins tiles and augmented views, more slowly. Other images are not affected."
+    yield Finding("CPU kernels", kernels.instruction_sets()[0] if kernels else f"{missing} {GET_KERNELS}")
+
+
+def _torch() -> Iterator[Finding]:
+    import torch
+
     yield Finding(
         "torch", f"{torch.__version__}, {f'for CUDA {torch.version.cuda}' if torch.version.cuda else 'no CUDA'}"
     )
@@ -50,13 +71,20 @@ def _versions() -> Iterator[Finding]:
 
 
 def _kernels() -> Iterator[Finding]:
+    import torch
+
+    from upsnet.distributed.devices import unusable_gpu
+
     try:
         importlib.import_module("upsnet.operators")  # adds each operator to `CHOICES`
         from upsnet.nms import backends
     except (ImportError, RuntimeError) as error:  # the second is how torchvision says that it is for another torch
         yield Finding("CPU kernels", str(error), faulty=True)
         return
-    yield Finding("CPU kernels", f"{backends.cpu.instruction_sets()[0]}, {torch.get_num_threads()} threads")
+    if backends.cpu is None:
+        yield Finding("CPU kernels", f"not built, {WITHOUT_KERNELS}. {GET_KERNELS}")
+    else:
+        yield Finding("CPU kernels", f"{backends.cpu.instruction_sets()[0]}, {torch.get_num_threads()} threads")
     try:
         kernels = backends.cuda_kernels()
         yield Finding("CUDA kernels", f"built with CUDA {kernels.toolkit()} for {kernels.architectures()}, and PTX")
@@ -69,6 +97,9 @@ def _kernels() -> Iterator[Finding]:
         yield Finding("GPU", "torch sees none")
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
+        if backends.cpu is None:
+            yield Finding(f"GPU {index}", f"{torch.cuda.get_device_name(device)}, with torch's operators")
+            continue
         try:
             major, minor = torch.cuda.get_device_capability(device)
             passed = f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}, self-check passed"
@@ -82,6 +113,8 @@ def _kernels() -> Iterator[Finding]:
 
 def _choices(device: torch.device) -> Iterator[Finding]:
     """Yield each operator's path on a card, in each precision that it is used in, checking and timing it if need be."""
+    import torch
+
     from upsnet.model.precision import with_tf32
     from upsnet.nms.choice import CHOICES, DTYPES
 
@@ -96,7 +129,8 @@ def _choices(device: torch.device) -> Iterator[Finding]:
 
 
 def _torch_distributed() -> Iterator[Finding]:
-    distributed = torch.distributed
+    from torch import distributed
+
     if not distributed.is_available():
         yield Finding("torch.distributed", "not in this build of torch")
         return
@@ -107,6 +141,8 @@ def _torch_distributed() -> Iterator[Finding]:
 
 
 def _horovod() -> Iterator[Finding]:
+    import torch
+
     if not (version := _installed("horovod")):
         yield Finding("Horovod", "not installed; only `horovodrun` and `mpirun` need it, and `make horovod` builds it")
         return

@@ -13,6 +13,7 @@ from upsnet.nms import backends
 CPU = torch.device("cpu")
 # The sanitizers are there for our own code.
 OTHERS = [] if emulation.SANITIZED else ["torch", *(["cuda"] if torch.cuda.is_available() else [])]
+IMPLEMENTATIONS = [*backends.cpu.instruction_sets(), "emulated", *OTHERS]
 needs_gpu = pytest.mark.skipif("cuda" not in OTHERS, reason="needs a GPU")
 
 
@@ -51,7 +52,7 @@ def dirty_memory(monkeypatch):
         monkeypatch.setattr(owner, name, dirtied(getattr(owner, name)))
 
 
-@pytest.fixture(params=[*backends.cpu.instruction_sets(), "emulated", *OTHERS])
+@pytest.fixture(params=IMPLEMENTATIONS)
 def box_device(request, monkeypatch, seeded, dirty_memory):
     """For NMS and proposals."""
     if request.param == "cuda":
@@ -71,25 +72,32 @@ def box_device(request, monkeypatch, seeded, dirty_memory):
             yield CPU
 
 
-@pytest.fixture(params=[*backends.cpu.instruction_sets(), "emulated", *OTHERS])
+@pytest.fixture(params=IMPLEMENTATIONS)
 def device(request, seeded, dirty_memory):
-    """For the other operators. On a card, our kernels are tested whether or not they are the faster."""
-    if request.param == "cuda":
+    """For the other operators."""
+    with running_on(request.param, seeded) as device:
+        yield device
+
+
+@contextmanager
+def running_on(implementation, seed):
+    """On a card, our kernels are tested whether or not they are the faster."""
+    if implementation == "cuda":
         device = torch.device("cuda", 0)
         with with_tf32(False, device), backends.gpu_branch(backends.box_kernels(device)):
             assert backends.forced_kernels(), backends.cuda_fault(device)
             yield device
-    elif request.param == "emulated":
+    elif implementation == "emulated":
         kernels = emulation.emulated_kernels()
-        kernels.controls.set_thread_order(seeded % 4)
+        kernels.controls.set_thread_order(seed % 4)
         with backends.gpu_branch(kernels):
             yield CPU
-    elif request.param == "torch":
+    elif implementation == "torch":
         device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
         with with_tf32(False, device), backends.gpu_branch():
             yield device
     else:
-        with using(request.param):
+        with using(implementation):
             yield CPU
 
 

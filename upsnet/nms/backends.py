@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 
-import torch  # before our kernels, so that they share its OpenMP threads
+import torch
 
 from upsnet.errors import InputError
-from upsnet.nms import REBUILD, cpu_kernels
+from upsnet.nms import GET_KERNELS, REBUILD, WITHOUT_KERNELS, cpu_kernels
 from upsnet.nms.launch import disagreement
 
 log = logging.getLogger(__name__)
 
-cpu = cpu_kernels()
+cpu = cpu_kernels()  # None if they were not built, and then no operator asks for them
 
 _gpu_branch_forced = False
 _forced_kernels: ModuleType | None = None
@@ -23,7 +23,7 @@ _forced_kernels: ModuleType | None = None
 
 def takes_cpu_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Check whether an operator other than NMS gives such input to our float32 CPU kernels."""
-    return device.type == "cpu" and dtype != torch.float64 and not _gpu_branch_forced
+    return cpu is not None and device.type == "cpu" and dtype != torch.float64 and not _gpu_branch_forced
 
 
 def gpu_kernels(device: torch.device) -> ModuleType | None:
@@ -66,6 +66,9 @@ def check_not_capturing() -> None:
 @cache
 def box_kernels(device: torch.device) -> ModuleType | None:
     """Return the NMS and proposal kernels for `device`, or None where torch must take over."""
+    if cpu is None:  # they also vouch for the CUDA kernels
+        warn_once(f"upsnet was installed without its kernels, {WITHOUT_KERNELS}. {GET_KERNELS}")
+        return None
     if device.type != "cuda":
         return cpu if device.type == "cpu" else None
     if fault := cuda_fault(device):
