@@ -1,8 +1,8 @@
 """Choosing a rank's device and cores, and refusing a GPU that would not work or that another rank has too."""
 
 import ctypes
+import importlib.util
 import os
-import resource
 import socket
 import sys
 from collections.abc import Iterator, Sequence
@@ -86,16 +86,21 @@ def check_placements(placements: Sequence[Placement]) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Return the most bytes that this process has held: in tensors on a GPU, or resident on the CPU."""
+    """Return the most bytes that this process has held: in tensors on a GPU, or resident on the CPU. Windows gets 0."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if importlib.util.find_spec("resource") is None:
+        return 0
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @contextmanager
 def unbound() -> Iterator[None]:
     """Undo mpirun's default of tying a rank to one core or socket, which its threads and workers would all share."""
-    if "OMPI_MCA_orte_bound_at_launch" not in os.environ or "OMPI_MCA_hwloc_base_binding_policy" in os.environ:
+    is_bound = "OMPI_MCA_orte_bound_at_launch" in os.environ and hasattr(os, "sched_getaffinity")
+    if not is_bound or "OMPI_MCA_hwloc_base_binding_policy" in os.environ:
         yield
         return
     bound = os.sched_getaffinity(0)
@@ -118,7 +123,7 @@ def divide_cores(local_size: int) -> None:
 def _container_quota() -> float:
     """Return how many cores' worth of time the container may use."""
     limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.is_file() else ("max", "")
+    quota, period = limit.read_text("ascii").split() if limit.is_file() else ("max", "")
     return float("inf") if quota == "max" else int(quota) / int(period)
 
 

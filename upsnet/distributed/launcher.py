@@ -83,6 +83,8 @@ def run_ranks(command: Sequence[str], size: int) -> int:
     Unlike torchrun, this adds no traceback to a rank's message, passes its exit code on, and waits while the ranks
     save.
     """
+    if not hasattr(os, "fork"):
+        raise InputError("`--devices` needs Linux or another Unix. Leave it out, to work in one process.")
     ranks: list[subprocess.Popen[bytes]] = []
 
     def pass_on(number: int, _: object) -> None:

@@ -31,7 +31,8 @@ class Watchdog:
         self._enabled_faulthandler = may_kill and not faulthandler.is_enabled()
         if self._enabled_faulthandler:
             faulthandler.enable(file=2, all_threads=False)
-        if may_kill:
+        self._shows_stack = may_kill and hasattr(signal, "SIGUSR2")
+        if self._shows_stack:
             faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("watcher.py")), str(os.getpid())]
         self._watcher = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
@@ -72,7 +73,7 @@ class Watchdog:
 
     def close(self) -> None:
         self.dismiss()
-        if self._may_kill:
+        if self._shows_stack:
             faulthandler.unregister(signal.SIGUSR2)
         if self._enabled_faulthandler:
             faulthandler.disable()

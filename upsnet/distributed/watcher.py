@@ -6,9 +6,10 @@ is late or the rank is gone.
 
 import json
 import os
-import select
+import queue
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from typing import Any
@@ -21,17 +22,20 @@ class Watcher:
         self.rank_pid = rank_pid
         self.terminated = False
         signal.signal(signal.SIGTERM, self._pass_on)
-        for shared_by_the_group in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(shared_by_the_group, signal.SIG_IGN)
+        for shared_by_the_group in {"SIGINT", "SIGUSR1", "SIGUSR2"} & vars(signal).keys():
+            signal.signal(getattr(signal, shared_by_the_group), signal.SIG_IGN)
+        self._input = queue.SimpleQueue[bytes]()  # filled by a thread, as Windows has no `select` for pipes
+        threading.Thread(target=self._read, daemon=True).start()
 
     def watch(self) -> None:
         note, late = self._last_note()
         if late:
             if note["if_late"]:
                 self._say(note["if_late"], note["log_file"])
-                self._signal(signal.SIGUSR2)  # it prints its stack, if it still can
-                time.sleep(TICK_SECONDS)
-            self._signal(signal.SIGKILL)
+                if hasattr(signal, "SIGUSR2"):
+                    self._signal(signal.SIGUSR2)  # it prints its stack, if it still can
+                    time.sleep(TICK_SECONDS)
+            self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))  # on Windows, no process can catch the second
         elif note.get("if_dead") and not self.terminated:
             self._say(note["if_dead"], note["log_file"])
 
@@ -40,16 +44,21 @@ class Watcher:
         note: dict[str, Any] = {}
         unread, silence = b"", 0.0
         while not (note.get("patience") and silence > note["patience"]):
-            if not select.select([0], [], [], TICK_SECONDS)[0]:
+            try:
+                received = self._input.get(timeout=TICK_SECONDS)
+            except queue.Empty:
                 silence += TICK_SECONDS  # not the clock's time, which also passes while the whole job is suspended
-            elif received := os.read(0, 1 << 16):
-                *lines, unread = (unread + received).split(b"\n")
-                note, silence = json.loads(lines[-1]) if lines else note, 0
-                if note and not note["patience"] and not note["if_dead"]:
-                    return note, False
-            else:
+                continue
+            *lines, unread = (unread + received).split(b"\n")
+            note, silence = json.loads(lines[-1]) if lines else note, 0
+            if not received or (note and not note["patience"] and not note["if_dead"]):
                 return note, False
         return note, True
+
+    def _read(self) -> None:
+        while received := os.read(0, 1 << 16):
+            self._input.put(received)
+        self._input.put(b"")
 
     def _pass_on(self, *_: object) -> None:
         if os.getppid() == self.rank_pid:

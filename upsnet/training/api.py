@@ -13,7 +13,7 @@ from upsnet.console import reporting
 from upsnet.distributed.launcher import Launcher
 from upsnet.training.callbacks import TrainingResult, UserCallback
 from upsnet.training.logs import TrainLog
-from upsnet.training.signals import Interrupted, StopRequests
+from upsnet.training.signals import SIGUSR1, Interrupted, StopRequests
 
 MEMORY_ADVICE = (
     "Lower `train.images_per_pass` (the batch stays the same), `data.sizes` or `test.size`, "
@@ -47,7 +47,7 @@ def run_experiment(
     """
     user_callbacks, requests = [UserCallback(callback) for callback in callbacks], StopRequests()
     config = cache(lambda: load_config(Path(cfg), overrides))
-    with requests.listening(signal.SIGUSR1), TrainLog(MEMORY_ADVICE).attached() as train_log:
+    with requests.listening(SIGUSR1), TrainLog(MEMORY_ADVICE).attached() as train_log:
         if Launcher.detect().alone:  # several ranks meet first, so that one speaks for all
             config()
         from upsnet.distributed.job import join

@@ -14,6 +14,7 @@ from upsnet.errors import DivergedError, InputError
 from upsnet.training.bad_steps import Fault
 from upsnet.training.guard import StepVerdict
 from upsnet.training.hooks import Context, Hook
+from upsnet.training.signals import SIGUSR1
 from upsnet.training.state import TrainingState, all_finite
 from upsnet.training.step import MicroBatch, RankStatus, Stepper, StepResult
 
@@ -73,7 +74,7 @@ class Loop:
             callback_ends_run=run.callbacks.end_requested,
             hosts_changed=run.cluster.hosts_changed,
             stop_file=is_leader and run.folder.stop.exists(),
-            sigusr1=received == signal.SIGUSR1,
+            sigusr1=received is not None and received == SIGUSR1,
             sigterm=received == signal.SIGTERM,
             sigint=received == signal.SIGINT,
         )

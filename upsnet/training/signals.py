@@ -8,6 +8,8 @@ from types import FrameType
 
 from upsnet.errors import UpsnetError
 
+SIGUSR1: signal.Signals | None = getattr(signal, "SIGUSR1", None)  # Windows has none
+
 
 class Interrupted(UpsnetError):
     """A signal ended the run early. The exit code is 128 plus its number, as in a shell."""
@@ -24,10 +26,10 @@ class StopRequests:
         self.received: signal.Signals | None = None
 
     @contextmanager
-    def listening(self, *numbers: signal.Signals) -> Iterator[None]:
+    def listening(self, *numbers: signal.Signals | None) -> Iterator[None]:
         """Handle these signals during a block. Outside the main thread this does nothing."""
         on_main_thread = threading.current_thread() is threading.main_thread()
-        ours = [number for number in numbers if on_main_thread and signal.getsignal(number) is not None]
+        ours = [number for number in filter(None, numbers) if on_main_thread and signal.getsignal(number) is not None]
         before = {number: signal.signal(number, self._receive) for number in ours}
         try:
             yield

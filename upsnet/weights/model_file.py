@@ -228,7 +228,8 @@ def _read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
             state, header = load(content), content[8 : 8 + int.from_bytes(content[:8], "little")]
             return state, json.loads(header).get("__metadata__") or {}
         with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+            # Copies, as Windows cannot replace a file while it is mapped.
+            return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except SafetensorError as error:
         raise InputError(f"{path}: cannot be read as safetensors ({error}). {_DAMAGED}.") from error
 

@@ -1,7 +1,7 @@
 """Which samples a rank trains on in each step, and worker processes that prepare them ahead of time.
 
-Batches cross over sockets. Unlike torch's `DataLoader` this needs no room in /dev/shm, knows which images a dead worker
-held, and leaves no workers behind when the rank is killed.
+Batches cross over sockets or pipes. Unlike torch's `DataLoader` this needs no room in /dev/shm, knows which images a
+dead worker held, and leaves no workers behind when the rank is killed.
 """
 
 import traceback

@@ -1,7 +1,9 @@
-"""Processes that answer requests over sockets, for the loader.
+"""Processes that answer requests, for the loader.
 
 They are forks of one fresh interpreter. A fork of the rank would be unsafe once MPI or CUDA runs, and multiprocessing
 would run the user's script again in each. That interpreter kills its forks when the rank closes it or is gone.
+
+Where there is no safe fork, each worker is a fresh interpreter, which takes longer to start and shares no memory.
 """
 
 import os
@@ -12,7 +14,9 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any, NoReturn
 
 import torch
 
@@ -20,72 +24,90 @@ from upsnet.allocator import keep_freed_memory
 from upsnet.errors import UpsnetError
 from upsnet.plugins import child_environment, load_plugins
 
-LOST = (EOFError, ConnectionError, pickle.UnpicklingError)  # what asking a dead worker raises
+LOST = (EOFError, OSError, pickle.UnpicklingError)  # what asking a dead worker raises
 # A scheduler signals the whole job, and the rank needs data until it has stopped.
-_PROGRAM = f"""
+_IGNORE_SIGNALS = """
 import signal
-for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-    signal.signal(number, signal.SIG_IGN)
-from {__name__} import _fork_workers
-_fork_workers()
+for name in {"SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"} & vars(signal).keys():
+    signal.signal(getattr(signal, name), signal.SIG_IGN)
 """
+_FORK_WORKERS = f"from {__name__} import _fork_workers; _fork_workers()"
+# Standard output carries the replies, so whatever is printed goes to standard error.
+_BE_A_WORKER = f"import os; link = os.dup(1); os.dup2(2, 1); from {__name__} import _be_a_worker; _be_a_worker(link)"
 
 
+@dataclass
 class Worker:
     """The rank's end of one worker."""
 
-    def __init__(self, link: socket.socket) -> None:
-        self._link, self._replies = link, link.makefile("rb")
-        self.pid = 0
+    requests: IO[bytes]
+    replies: IO[bytes]
+    interrupt: Callable[[], None]
+    pid: int = 0
 
     def ask(self, request: object) -> Any:
-        self._link.sendall(pickle.dumps(request))
+        _send(request, self.requests)
         return self.receive()
 
     def receive(self) -> Any:
-        return pickle.load(self._replies)
+        return pickle.load(self.replies)
 
     def hang_up(self) -> None:
         """End any wait for a reply."""
         with suppress(OSError):  # it is gone already
-            self._link.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self._replies.close()
-        self._link.close()
+            self.interrupt()
 
 
 class Workers:
     """`count` processes that each apply `answer` to their requests. They are all ready when this returns."""
 
     def __init__(self, answer: Callable[[Any], Any], count: int) -> None:
-        pairs = [socket.socketpair() for _ in range(count)]
-        self.members = [Worker(ours) for ours, _ in pairs]
-        environment = child_environment() | {"OMP_NUM_THREADS": "1"}
-        with ExitStack() as their_ends:
-            theirs = [their_ends.enter_context(end).fileno() for _, end in pairs]
-            command = [sys.executable, "-P", "-c", _PROGRAM, *map(str, theirs)]
-            self._parent = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=theirs, env=environment)
-        assert self._parent.stdin
-        self._lifeline = self._parent.stdin
+        self.members: list[Worker] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._cleanup = ExitStack()
         try:
-            pickle.dump(answer, self._lifeline)
-            self._lifeline.flush()
+            # On macOS, the system's libraries may crash in a fork.
+            (self._fork if hasattr(os, "fork") and sys.platform != "darwin" else self._spawn)(count)
+            for process in self._processes:
+                assert process.stdin
+                _send(answer, process.stdin)
             for worker in self.members:
                 worker.pid = worker.receive()
         except BaseException as error:
-            self._parent.kill()
+            for process in self._processes:
+                process.kill()
             self.close()
-            if isinstance(error, LOST):
+            if isinstance(error, LOST) and self.members:
                 raise UpsnetError("The loader workers did not start, as shown above. Try `data.workers=0`.") from error
             raise
 
     def close(self) -> None:
-        with suppress(BrokenPipeError):
-            self._lifeline.close()
-        self._parent.wait()
-        for worker in self.members:
-            worker.close()
+        with suppress(OSError):  # a request to a dead worker may be left in a buffer
+            self._cleanup.close()
+
+    def _fork(self, count: int) -> None:
+        own, pairs = self._cleanup.enter_context, [socket.socketpair() for _ in range(count)]
+        links = [own(ours) for ours, _ in pairs]
+        with ExitStack() as their_ends:
+            theirs = [their_ends.enter_context(end).fileno() for _, end in pairs]
+            self._start(_FORK_WORKERS, *map(str, theirs), pass_fds=theirs)
+        for link in links:
+            shut_down = partial(link.shutdown, socket.SHUT_RDWR)
+            self.members.append(Worker(own(link.makefile("wb")), own(link.makefile("rb")), shut_down))
+
+    def _spawn(self, count: int) -> None:
+        for _ in range(count):
+            process = self._start(_BE_A_WORKER, stdout=subprocess.PIPE)
+            assert process.stdin and process.stdout
+            self.members.append(Worker(process.stdin, process.stdout, process.kill))
+
+    def _start(self, program: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+        """Start an interpreter. Closing its input ends it."""
+        command = [sys.executable, "-P", "-c", _IGNORE_SIGNALS + program, *arguments]
+        environment = child_environment() | {"OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **options)
+        self._processes.append(self._cleanup.enter_context(process))
+        return process
 
 
 class _TensorPickler(pickle.Pickler):
@@ -94,17 +116,27 @@ class _TensorPickler(pickle.Pickler):
         return (torch.from_numpy, (value.numpy(),)) if isinstance(value, torch.Tensor) else NotImplemented
 
 
-def _fork_workers() -> None:
+def _send(value: object, stream: IO[bytes]) -> None:
+    _TensorPickler(stream, protocol=5).dump(value)
+    stream.flush()
+
+
+def _prepare() -> Callable[[Any], Any]:
+    """Set up a fresh interpreter, and return the function that answers requests."""
     load_plugins()
     keep_freed_memory()
-    answer, links, forks = pickle.load(sys.stdin.buffer), list(map(int, sys.argv[1:])), []
+    return pickle.load(sys.stdin.buffer)
+
+
+def _fork_workers() -> None:
+    answer, links, forks = _prepare(), list(map(int, sys.argv[1:])), []
     while links:
         link = links.pop()
         if (pid := os.fork()) == 0:
             for other in links:
                 os.close(other)
-            _serve(answer, socket.socket(fileno=link))
-            os._exit(0)
+            rank = socket.socket(fileno=link)
+            _serve(answer, rank.makefile("rb"), rank.makefile("wb"))
         os.close(link)
         forks.append(pid)
     sys.stdin.buffer.read()
@@ -114,10 +146,13 @@ def _fork_workers() -> None:
     os._exit(0)
 
 
-def _serve(answer: Callable[[Any], Any], rank: socket.socket) -> None:
-    with suppress(EOFError, ConnectionError), rank.makefile("rwb") as stream:  # the rank has ended
-        reply: Any = os.getpid()
+def _be_a_worker(link: int) -> None:
+    _serve(_prepare(), sys.stdin.buffer, os.fdopen(link, "wb"))
+
+
+def _serve(answer: Callable[[Any], Any], requests: IO[bytes], replies: IO[bytes]) -> NoReturn:
+    with suppress(EOFError, OSError):  # the rank has ended
+        _send(os.getpid(), replies)
         while True:
-            _TensorPickler(stream, protocol=5).dump(reply)
-            stream.flush()
-            reply = answer(pickle.load(stream))
+            _send(answer(pickle.load(requests)), replies)
+    os._exit(0)
