@@ -288,9 +288,20 @@ def test_gaps_and_hot_pixels_leave_the_input_bounded(tmp_path, caplog):
     pixels[0, :4, 0] = np.nan, np.inf, -np.inf, 1e30
     predictor = Predictor(TorchBackend(UPSNet(config.model, split.categories).eval()), config.test)
     assert predictor.forward(pixels).semantic.abs().max() < 10
-    assert "far from" not in caplog.text
-    predictor([bands(1, np.float32) / 255, bands(1, np.float32) * 50])
-    assert caplog.text.count("has values far from those that the model was trained on, 100 to 250") == 1
+    assert "is black" not in caplog.text
+
+
+def test_other_units_are_refused_but_no_dark_or_half_filled_image(tmp_path, caplog):
+    config, split = fitted(tmp_path, [image := (bands(1, np.float32) - 99) * 400])
+    predictor = Predictor(TorchBackend(UPSNet(config.model, split.categories).eval()), config.test)
+    for unfit in (image / 65535, image / 1e6, image / 257, image * 50):
+        with pytest.raises(UnreadableImage, match="Convert it to the units of the training images"):
+            predictor(unfit)
+    mostly_outside = np.where(np.arange(SIZE[1])[:, None] < 5, image, np.float32(-1e6))
+    predictor([mostly_outside, image / 10, image * 1.5])
+    assert "is black" not in caplog.text
+    predictor([image * 0, 100 + image / 3000])
+    assert caplog.text.count("is black") == 1
 
 
 @pytest.mark.parametrize(
@@ -302,7 +313,7 @@ def test_gaps_and_hot_pixels_leave_the_input_bounded(tmp_path, caplog):
             bands(4, np.uint8),
             "fourth",
         ),
-        (bands(3), bands(1), bands(3, np.uint8), "has 8 bits"),
+        (bands(1).repeat(3, 2) * 9, bands(1) * 9, bands(3, np.uint8), "has 8 bits"),
     ],
 )
 def test_prediction_converts_an_image_only_where_nothing_is_lost(tmp_path, trained, fit, unfit, reason):

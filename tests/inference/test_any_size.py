@@ -147,7 +147,7 @@ CAPPED = {"test.score_threshold": 0.1, "test.max_instances": 1}
     [
         (ROOMY | {"test.trained_scale": 1.5, "test.find_scale": False}, "set `test.scale=trained`"),
         (ROOMY | {"test.trained_scale": 0.5}, None),
-        (ROOMY | {"test.size": 32}, "set `test.scale` to 32 divided"),
+        (ROOMY | {"test.size": 32, "test.find_scale": False}, "set `test.scale` to 32 divided"),
         (ROOMY | {"test.scale": 0.2}, None),
         (CAPPED, "all that `test.max_instances` allows"),
         (CAPPED | TILES, "A tile of the image has 1 objects"),

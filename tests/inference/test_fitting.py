@@ -8,6 +8,7 @@ import pytest
 
 import upsnet
 from upsnet.config import ModelConfig, TestConfig, load_config
+from upsnet.config.loading import config_from_tree
 from upsnet.inference.backends import Backend
 from upsnet.inference.fitting import with_more_room
 from upsnet.inference.predictor import Predictor
@@ -21,7 +22,8 @@ SIZE, DISC = 128, 16  # of the training images, and of their objects
 class DiscFinder(Backend):
     """Is less sure of a disc the further its size is from `DISC`, and finds no more than the caps allow."""
 
-    def __init__(self, is_exported=False):
+    def __init__(self, is_exported=False, bears=None):
+        self.bears = bears  # the most discs in one view of which none is taken for background
         self.config, self.categories, self.is_exported, self.calls = ModelConfig(), numbered(1, 1), is_exported, 0
 
     def check(self, test):
@@ -34,6 +36,7 @@ class DiscFinder(Backend):
         stats = cv2.connectedComponentsWithStats(is_disc.astype(np.uint8))[2][1:, :4].astype(np.float32)
         scores = 0.95 * 0.6 ** np.abs(np.log2(stats[:, 2:].max(1) / DISC))
         best = np.argsort(-scores)[: min(test.max_instances, (scores > test.lowest_threshold).sum())]
+        best = best[: self.bears]
         boxes = np.hstack([stats[:, :2], stats[:, :2] + stats[:, 2:]])[best]
         found = Detections(boxes, scores[best], np.ones(len(best), np.int64), np.full((len(best), 28, 28), 9, "f4"))
         discs = cv2.resize(is_disc.astype(np.float32), semantic_grid(is_disc.shape)[::-1], interpolation=cv2.INTER_AREA)
@@ -49,9 +52,9 @@ def discs(count, pitch=32, side=DISC):
     return np.tile(cell, (count, count, 1))
 
 
-def predictor(is_exported=False, **settings):
+def predictor(is_exported=False, bears=None, **settings):
     test = TestConfig(**{"size": SIZE, "trained_scale": 1, "score_threshold": 0.5, "stuff_area_limit": 0} | settings)
-    return Predictor(DiscFinder(is_exported), test)
+    return Predictor(DiscFinder(is_exported, bears), test)
 
 
 def things(prediction):
@@ -92,6 +95,46 @@ def test_all_objects_of_a_crowded_image_are_found(caplog, is_exported, settings)
     assert not caplog.messages
 
 
+def test_a_model_that_misses_objects_in_a_crowd_whatever_its_caps_gets_smaller_tiles():
+    segment = predictor(bears=60, size=320, max_instances=50, stuff_area_limit=20_000)
+    prediction = segment(discs(16, 20))
+    assert things(prediction) == 256 and len(prediction.segments) == 257
+
+
+def test_long_objects_get_higher_caps_and_are_not_cut():
+    image = np.zeros((320, 320, 3), np.uint8)
+    image[2::4, 10:310] = 255
+    segment = predictor(size=320, max_instances=30, score_threshold=0.05)
+    boxes = segment.forward(image).instances.boxes[0]
+    assert len(boxes) == 80 and (boxes[:, 2] - boxes[:, 0] == 300).all()
+
+
+def stored(**test):
+    """The settings of a model that release 0.2 wrote."""
+    test = {"size": SIZE, "trained_scale": 1, "score_threshold": 0.5, "stuff_area_limit": 0} | test
+    return config_from_tree({"format_version": 1, "output": "run", "auto": [], "test": test}, "a model").test
+
+
+@pytest.mark.parametrize("trained_scale", [1, None])
+def test_a_stored_model_is_fitted_only_to_images_on_which_it_would_lose_objects(caplog, trained_scale):
+    segment = Predictor(DiscFinder(), stored(trained_scale=trained_scale, max_instances=50))
+    segment([discs(7, 36, 30)]), segment(discs(4))  # twice the size of the training images, and nearly full
+    assert segment.backend.calls == 2
+    assert things(segment(discs(16))) == 256 and things(segment(discs(8, 16, 12))) == 64
+    assert all(record.levelno < logging.WARNING for record in caplog.records)
+    assert things(segment.predict(discs(16), to_score=True)) == 0  # its scores stay comparable
+    assert not stored(max_instances=5).raise_caps
+
+
+@pytest.mark.parametrize(("zoom", "said"), [(1, "in tiles"), (4, "resized whole")])
+def test_a_model_without_things_finds_its_scale_too(caplog, zoom, said):
+    caplog.set_level(logging.INFO, "upsnet")
+    segment = predictor()
+    segment.backend.categories = numbered(2, 0)
+    segment.fitted_to(discs(16 // zoom, 32 * zoom, 24 * zoom))
+    assert [said in message for message in caplog.messages] == [True]
+
+
 def test_the_papers_recipes_fit_predictions_and_not_scores():
     assert load_config("r50_coco").test.fixed_evaluation and not load_config("small").test.fixed_evaluation
     segment, image = predictor(size=320, max_instances=30, fixed_evaluation=True), discs(16, 20)
@@ -116,6 +159,6 @@ def test_the_network_gets_more_room_and_a_list_still_gives_the_single_results(we
 def test_detections_that_multiply_with_the_proposals_never_lead_to_tiles(repeats):
     """Thin objects get more overlapping detections with each rise of the caps."""
     test, count = TestConfig(size=320, max_instances=50), 38
-    while roomier := with_more_room(DiscFinder(), count, (320, 320), test):
+    while roomier := with_more_room(DiscFinder(), count, 100, (320, 320), test):
         test, count = roomier, count * repeats
     assert test.room > 1 and test.tile is None

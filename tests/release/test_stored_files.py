@@ -189,7 +189,7 @@ def test_a_finished_run_is_left_alone(release):
 @pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
 def test_a_run_keeps_its_way_of_scoring_under_a_paper_s_recipe_unless_the_user_says(release):
     """The recipes have gained these keys since, and the fixtures were trained without them."""
-    keys = ["test.smooth_outlines", "test.fixed_evaluation", "data.copies"]
+    keys = ["test.smooth_outlines", "data.copies"]
     stored, recipe = settings(load_config("finished/config.yaml")), settings(load_config("r50_coco"))
     assert all(stored[key] != recipe[key] for key in keys)
     for name in ("r50_coco", "r101_coco", "r50_cityscapes"):

@@ -92,7 +92,10 @@ class DataConfig(Section):
     validation split are so marked, as CVAT marks every brushed mask."""
     skip_empty_images: bool | None = None
     """Leave out images that have no labels, as is right if they are not labelled yet. Unless set, they are kept as
-    examples of nothing, with a warning if they are many."""
+    examples of nothing, but if they are many and the format cannot tell which they are, upsnet asks."""
+    ask: bool = True
+    """Stop where the labels would teach or score something wrong on one of two readings, as when an export lacks a
+    class that another has. With false, each such doubt is a warning."""
     max_unreadable: Fraction = 0.05
     """Fraction of a split's images (rounded up) that may be left out as unreadable: at the start, and again mid-run."""
     sizes: Annotated[tuple[Count, ...], OneOrMany, Field(min_length=1)] = (800,)

@@ -25,9 +25,10 @@ class TestConfig(Section):
     `test.trained_scale`. Setting `test.size` alone unsets it. Accepts `auto`."""
     trained_scale: Positive | None = None
     """The factor by which a typical training image was resized. It is `auto` unless set, so training records it."""
-    find_scale: bool = True
+    find_scale: bool | Literal["last_resort"] = True
     """For an image far larger than the training images, try a few parts of it at finer scales, and work in tiles at
-    the one where the model is most confident. It has no effect under `test.scale`."""
+    the one where the model is most confident. `last_resort` needs a still larger image and clearer evidence. It has no
+    effect under `test.scale`."""
     tile: Annotated[Count, Field(ge=32)] | None = None
     """Side of the tiles that a larger image is cut into, in pixels after resizing. Unless set, only `test.scale` leads
     to tiles. Accepts `auto`.
@@ -45,9 +46,9 @@ class TestConfig(Section):
     """Score thresholds of single thing classes, as `{name: threshold}`. The others keep `test.score_threshold`."""
     max_instances: Count = 100
     """Most instances in one image or tile, unless `test.raise_caps` finds that it needs more. Accepts `auto`."""
-    raise_caps: bool = True
-    """Run a crowded image again with room for more objects. Setting `test.max_instances` or
-    `model.rpn.test_proposals` to a number turns it off."""
+    raise_caps: bool | Literal["last_resort"] = True
+    """Run a crowded image again, in smaller tiles or with room for more objects. `last_resort` waits until a cap is
+    reached. Setting `test.max_instances` or `model.rpn.test_proposals` to a number turns it off."""
     fixed_evaluation: bool = False
     """Leave `test.find_scale` and `test.raise_caps` to prediction, and score every image alike, as the paper does."""
     nms_threshold: Fraction = 0.5

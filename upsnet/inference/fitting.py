@@ -16,57 +16,82 @@ _FAR_SHRUNK = 1.8  # times more than the training images; the model bears less
 _PLACES = ((0.5, 0.5), (0.15, 0.85), (0.85, 0.15))  # of the probes, as fractions of the room around one
 _PROBE_SCORE = 0.1  # doubtful detections are evidence too, against a scale
 _MARGIN = 1.05  # by which a finer scale must be more confident, as it takes longer
+_CAUTIOUS_MARGIN, _STUFF_MARGIN = 1.3, 1.1  # over the whole image; an enlarged photo gained up to 1.15 and 1.05
 _CLEARLY_SEEN = 0.25  # the confidence from which a fall at the next scale shows that the best is behind
 PROPOSALS_AN_OBJECT = 3  # several fall on each, so with fewer some objects get none
 _CROWDED = 0.75  # of the objects that there is room for; the proposals run short before the slots are full
+_FAMILIAR = 0.5  # of the same: what the tiles of a crowded image are brought down to
 _MOST_INSTANCES, _LEAST_TILE = 2500, 64
+
+
+def loses_objects(factor: float, test: TestConfig) -> bool:
+    """Check whether resizing by `factor` leaves objects too small to find, if they are as large as in training."""
+    if test.trained_scale is None:
+        return test.scale is None and factor < 1 / 3
+    return factor < min(1, test.trained_scale / 2.5)
 
 
 def may_need_a_finer_scale(backend: Backend, size: Size, test: TestConfig) -> bool:
     """Check whether `test.size` would shrink an image far more than the training images, and probes could say more."""
-    if not (test.find_scale and test.scale is None and test.trained_scale):
+    if not (test.find_scale and test.scale is None and backend.can_tile):
         return False
     factor = _factor(size, test)
-    is_shrunk = factor < 1 and _FAR_SHRUNK * factor < test.trained_scale
-    return is_shrunk and backend.can_tile and backend.categories.num_things > 0
+    if test.find_scale is True and test.trained_scale:
+        return factor < min(1, test.trained_scale / _FAR_SHRUNK)
+    return loses_objects(factor, test)
 
 
 def find_scale(backend: Backend, pixels: np.ndarray, test: TestConfig) -> float | None:
     """Return the factor at which the model is most confident of [H, W, C] pixels, or None if that is `test.size`.
 
     A larger photo of a familiar scene must be shrunk, and a mosaic must not, and only their content tells them apart.
-    So a few probes are tried at each doubling, from the whole image up to the scale of the training images.
+    So a few probes are tried at each doubling, from the whole image up to the scale of the training images, or to the
+    image's own where that is not recorded.
     """
-    assert test.trained_scale is not None
     size = pixels.shape[0], pixels.shape[1]
-    whole = _factor(size, test)
-    doublings = round(math.log2(test.trained_scale / whole))
+    whole, finest = _factor(size, test), test.trained_scale or 1
+    margin = _MARGIN if test.find_scale is True and test.trained_scale else _CAUTIOUS_MARGIN
+    margin = margin if backend.categories.num_things else _STUFF_MARGIN
     best, highest = None, _confidence(backend, [resize(pixels, *input_size(size, test))], test)
-    for factor in np.geomspace(whole, test.trained_scale, 1 + doublings)[1:].tolist():
+    for factor in np.geomspace(whole, finest, 1 + round(math.log2(finest / whole)))[1:].tolist():
         confidence = _confidence(backend, _probes(pixels, factor, test.tile or test.size), test)
-        if confidence > _MARGIN * highest:
-            best, highest = factor, confidence
+        if confidence > margin * highest:
+            best, highest, margin = factor, confidence, _MARGIN
         elif confidence < highest >= _CLEARLY_SEEN:
             break
     return best
 
 
-def with_more_room(backend: Backend, count: int, size: Size, test: TestConfig) -> TestConfig | None:
+def with_more_room(
+    backend: Backend, count: int, length: float, size: Size, test: TestConfig, is_cut: bool = False
+) -> TestConfig | None:
     """Return settings that can find more than the `count` objects of an image or a tile, if it may hold more.
 
-    The caps are raised where they can be. An ONNX file has them built in, so it gets smaller tiles.
+    `length` is the longer side of a large one of them, in input pixels. `is_cut` says that the image is in smaller
+    tiles already. A full image needs those, because among more objects than in training the heads take some for
+    background, whatever the caps. A nearly full one, or one whose objects tiles would cut, gets higher caps unless
+    they are built in.
     """
     if not test.raise_caps:
         return None
     usual = min(test.max_instances / test.room, backend.config.rpn.test_proposals / PROPOSALS_AN_OBJECT)
-    if not backend.is_exported and 4 * test.max_instances <= _MOST_INSTANCES:
-        # Further proposals fall more and more on the objects already found.
-        return test.with_caps_raised(4) if count >= _CROWDED * usual * math.sqrt(test.room) else None
-    if count < _CROWDED * usual * test.room:  # repeated detections of long objects must not shrink the tiles
-        return None
     resized = input_size(size, test)
     side = round(0.6 * (tile_side(resized, test) or max(resized)))  # two such tiles cover a side
-    return test.model_copy(update={"tile": side}) if backend.can_tile and side >= _LEAST_TILE else None
+    smaller = test.model_copy(update={"tile": side}) if backend.can_tile and side >= _LEAST_TILE else None
+    is_whole_in_a_tile = length <= test.tile_overlap * side
+    if smaller and is_whole_in_a_tile and count >= usual * (_FAMILIAR if is_cut else 1):
+        return smaller
+    waits = test.raise_caps == "last_resort" and not (is_cut or test.room > 1 or backend.is_exported)
+    crowded = usual * (1 if waits else _CROWDED)
+    if not backend.is_exported and 4 * test.max_instances <= _MOST_INSTANCES:
+        # Further proposals fall more and more on the objects already found.
+        return test.with_caps_raised(4) if count >= crowded * math.sqrt(test.room) else None
+    return smaller if count >= crowded * test.room else None  # repeated detections must not shrink the tiles
+
+
+def large_length(boxes: np.ndarray) -> float:
+    """Return the longer side that nine in ten of [N, 4] boxes stay within."""
+    return float(np.quantile((boxes[:, 2:] - boxes[:, :2]).max(1), 0.9)) if len(boxes) else 0
 
 
 def _factor(size: Size, test: TestConfig) -> float:
@@ -84,7 +109,8 @@ def _probes(pixels: np.ndarray, factor: float, side: int) -> Iterator[np.ndarray
 def _confidence(backend: Backend, images: Iterable[np.ndarray], test: TestConfig) -> float:
     """Measure from 0 to 1 how sure the model is of some images, however many objects they show.
 
-    It is the detections' mean score, weighted by itself, times the mean probability of each pixel's likeliest class.
+    It is the mean probability of each pixel's likeliest class. With thing classes, that is multiplied by the
+    detections' mean score, weighted by itself.
     """
     lowered, scores, certainties = test.model_copy(update={"score_threshold": _PROBE_SCORE}), [], []
     for image in images:
@@ -93,4 +119,5 @@ def _confidence(backend: Backend, images: Iterable[np.ndarray], test: TestConfig
         scores.append(to_numpy(output.instances.scores[0]))
         certainties.append((1 / np.exp(logits - logits.max(0)).sum(0)).mean())
     found = np.concatenate(scores)
-    return float((found**2).sum() / (found.sum() + 1) * np.mean(certainties))  # the 1 discounts a lone detection
+    of_things = (found**2).sum() / (found.sum() + 1)  # the 1 discounts a lone detection
+    return float(np.mean(certainties) * (of_things if backend.categories.num_things else 1))

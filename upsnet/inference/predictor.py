@@ -1,17 +1,18 @@
 """From an image to a `Prediction`, on any backend: checks, resizing, batches and tiles."""
 
+import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import chain, islice
-from typing import TypedDict, Unpack, overload
+from typing import TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
 from upsnet.config import Config, TestConfig, override
 from upsnet.inference.backends import Backend
-from upsnet.inference.fitting import find_scale, may_need_a_finer_scale, with_more_room
+from upsnet.inference.fitting import find_scale, large_length, may_need_a_finer_scale, with_more_room
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.tiling import cut_tiles, stitch
 from upsnet.inference.tiling.blending import Blend
@@ -21,12 +22,15 @@ from upsnet.inference.warnings import InputWarnings
 from upsnet.io.channels import for_model, to_rgb
 from upsnet.io.images import ImageSource, as_pixels
 from upsnet.io.resizing import resize
-from upsnet.structures.arrays import Size, padded_size, spans
+from upsnet.structures.arrays import Size, padded_size, spans, to_numpy
 from upsnet.structures.categories import Categories
 from upsnet.structures.outputs import ModelOutput, Segmentation
 
 _SIGHTING_SCORE = 0.2  # tiles report down to this, as the part of an object that one sees may score less than the whole
 _UNNAMED = "the image"
+
+T = TypeVar("T")
+_Work = Callable[[list[np.ndarray], list[object], TestConfig], list[T]]  # gives a result for each named image
 
 
 class Thresholds(TypedDict, total=False):
@@ -101,11 +105,7 @@ class Predictor:
         """Return the heads' outputs for an image to score. They can be fused at any threshold down to `min_score`."""
         inputs = [self._input(pixels, _UNNAMED)]
         test = self._at_best_scale(inputs[0], _UNNAMED, self._for_scoring())
-        while True:
-            try:
-                return self._forward(inputs, [_UNNAMED], test, min_score, for_ap)
-            except _Crowded as crowded:
-                test = crowded.test
+        return self._with_room(lambda *batch: [self._forward(*batch, min_score, for_ap)], inputs, [_UNNAMED], test)[0]
 
     def fuse(self, output: ModelOutput, size: Size, test: TestConfig | None = None) -> Segmentation:
         """Segment one image at (height, width) from its `forward`, under the predictor's settings or under `test`."""
@@ -139,22 +139,25 @@ class Predictor:
         inputs = list(map(self._input, arrays, names))
         # Each image may earn a warning, but only one that is alone in its batch can get another scale.
         fitted = [self._at_best_scale(pixels, name, test) for pixels, name in zip(inputs, names, strict=True)]
-        found = self._segment(inputs, names, fitted[0])
+        found = self._with_room(self._segment, inputs, names, fitted[0])
         return [as_prediction(*pair, self.categories) for pair in zip(arrays, found, strict=True)]
 
-    def _segment(self, inputs: list[np.ndarray], names: list[object], test: TestConfig) -> list[Segmentation]:
+    def _with_room(self, work: _Work[T], inputs: list[np.ndarray], names: list[object], test: TestConfig) -> list[T]:
+        """Do `work` on a batch, and again with more room for as long as it proves crowded."""
         try:
-            is_whole = len(inputs) == 1 and not self._tiling(inputs[0], test)
-            if is_whole and (whole := self.backend.segment_whole(inputs[0], test)):
-                count = int((whole.classes >= self.categories.num_stuff).sum())
-                self._check_count(count, inputs[0], names[0], test, is_fused=True)
-                return [whole]
-            output = self._forward(inputs, names, test)
+            return work(inputs, names, test)
         except _Crowded as crowded:
-            if len(inputs) == 1:
-                return self._segment(inputs, names, crowded.test)
             # One by one, so that no image's result depends on the others of its batch.
-            return [self._segment([pixels], [name], test)[0] for pixels, name in zip(inputs, names, strict=True)]
+            test = crowded.test if len(inputs) == 1 else test
+        return [self._with_room(work, [pixels], [name], test)[0] for pixels, name in zip(inputs, names, strict=True)]
+
+    def _segment(self, inputs: list[np.ndarray], names: list[object], test: TestConfig) -> list[Segmentation]:
+        is_whole = len(inputs) == 1 and not self._tiling(inputs[0], test)
+        if is_whole and (whole := self.backend.segment_whole(inputs[0], test)):
+            count = int((whole.classes >= self.categories.num_stuff).sum())
+            self._check_count(count, math.inf, inputs[0], names[0], test, is_fused=True)
+            return [whole]
+        output = self._forward(inputs, names, test)
         return self.backend.fuse(output, test, list(map(_size, inputs)), with_semantic=False)
 
     def _forward(
@@ -174,18 +177,23 @@ class Predictor:
             sizes = [(scaled_view_sizes if tiling else view_sizes)(_size(image), test) for image in images]
             output = self._forward_views(images, sizes, lowered, for_ap)
             if self._warns or test.raise_caps:
-                counts = (output.instances.scores > test.lowest_threshold).sum(1).tolist()
-                for count, name in zip(counts, names, strict=True):
-                    self._check_count(count, inputs[0], name, test, in_tile=tiling is not None)
+                slots = output.instances
+                for boxes, scores, name in zip(to_numpy(slots.boxes), to_numpy(slots.scores), names, strict=True):
+                    found = boxes[scores > test.lowest_threshold]
+                    self._check_count(len(found), large_length(found), inputs[0], name, test, in_tile=bool(tiling))
             return output
 
         if not tiling:
             return run(inputs, names)
         count = _batch_size(scaled_view_sizes((tiling.side, tiling.side), test), self.backend.tile_batch_pixels)
         tiles = cut_tiles(inputs[0], tiling)
-        return stitch(
-            (run(batch, names * len(batch)) for batch in iter(lambda: list(islice(tiles, count)), [])), tiling
-        )
+        batches = iter(lambda: list(islice(tiles, count)), [])
+        output = stitch((run(batch, names * len(batch)) for batch in batches), tiling)
+        if test.tile == self.test.tile:
+            return output
+        # `test.stuff_area_limit` counts within one tile, and must not grow stricter as a crowded image's tiles shrink.
+        asked = test.model_copy(update={"tile": self.test.tile})
+        return output._replace(tile=tile_side(tiling.size, asked) or max(tiling.size))
 
     def _forward_views(
         self, images: list[np.ndarray], sizes: list[list[Size]], test: TestConfig, for_ap: bool
@@ -232,9 +240,11 @@ class Predictor:
             self._warnings.state_scale(factor, size, name)
         return test.model_copy(update={"scale": factor, "find_scale": False})
 
-    def _check_count(self, count: int, pixels: np.ndarray, name: object, test: TestConfig, **kind: bool) -> None:
+    def _check_count(
+        self, count: int, length: float, pixels: np.ndarray, name: object, test: TestConfig, **kind: bool
+    ) -> None:
         """Raise `_Crowded` if the `count` objects of an image or its tile call for more room, and there is some."""
-        if roomier := with_more_room(self.backend, count, _size(pixels), test):
+        if roomier := with_more_room(self.backend, count, length, _size(pixels), test, test.tile != self.test.tile):
             raise _Crowded(roomier)
         if self._warns:
             self._warnings.check_count(count, test, name, **kind)

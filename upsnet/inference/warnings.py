@@ -5,14 +5,12 @@ import logging
 import numpy as np
 
 from upsnet.config import ModelConfig, TestConfig
-from upsnet.inference.fitting import PROPOSALS_AN_OBJECT
-from upsnet.io.channels import is_out_of_range
+from upsnet.inference.fitting import PROPOSALS_AN_OBJECT, loses_objects
+from upsnet.io.channels import check_units, is_nearly_black
 from upsnet.structures.arrays import Size
 
 log = logging.getLogger(__name__)
 
-_FAR_SMALLER = 2.5  # times than the training images
-_MUCH_SHRUNK = 3  # times, for a model that does not record the scale of those
 _SURVIVING = 0.8  # of the instances: the share that the panoptic head may keep of a full list
 _BUILT_IN = " An ONNX file has both caps built in: export it again to raise them."
 
@@ -25,28 +23,32 @@ class InputWarnings:
         self._given: dict[str, object] = {}
 
     def check_values(self, pixels: np.ndarray, name: object) -> None:
-        """Warn if [H, W, C] pixels have another range than those in training."""
-        ranges = self._model.pixel_ranges
-        if ranges and "range" not in self._given and is_out_of_range(pixels, ranges):
+        """Refuse [H, W, C] pixels in other units than those in training, and warn of an image that shows nothing."""
+        if not (ranges := self._model.pixel_ranges):
+            return
+        check_units(pixels, ranges, name)
+        if "range" not in self._given and is_nearly_black(pixels, ranges):
             listed = ", ".join(f"{low:g} to {high:g}" for low, high in ranges)
             self._warn(
                 "range",
-                f"{name} has values far from those that the model was trained on, {listed} (`model.pixel_ranges`). "
-                "Give images of the same depth and units.",
+                f"{name} is black to a model that was trained on values of {listed} (`model.pixel_ranges`). Unless it "
+                "is blank, check its units.",
             )
 
     def check_scale(self, size: Size, resized: Size, test: TestConfig, name: object) -> None:
         """Warn if an image of (height, width) is shrunk far more than the training images were."""
         factor, trained = max(resized) / max(size), test.trained_scale
+        if not loses_objects(factor, test):
+            return
         setting = "`test.size`" if test.scale is None else "`test.scale`"
         shrunk = f"{setting} shrinks {name} ({size[1]}x{size[0]} pixels) to {factor:.2g} times its size"
-        if trained is not None and factor < min(1, trained / _FAR_SMALLER):
+        if trained is not None:
             self._warn(
                 "scale",
                 f"{shrunk}, where training used {trained:.2g} times. Unless its objects are that much larger, most "
                 "will be missed. If they are as large as in training, set `test.scale=trained` for tiles.",
             )
-        elif trained is None and test.scale is None and factor < 1 / _MUCH_SHRUNK:
+        else:
             self._warn(
                 "scale",
                 f"{shrunk}, so small objects may be missed. To work through it in tiles, set `test.scale` to "

@@ -57,7 +57,7 @@ def for_model(pixels: np.ndarray, ranges: Ranges | None, name: object = "the ima
         return taken
     low, high = np.array(ranges).T
     is_deeper = low.max() > 255 or high.max() > 2 * 255  # the range of a constant channel ends at twice its value
-    if is_deeper or (is_ordinary(pixels) and _is_mostly_cut_off(_fractions(pixels, ranges))):
+    if is_deeper or (is_ordinary(pixels) and _is_mostly_cut_off(_sample(pixels, ranges)[1])):
         raise UnreadableImage(
             f"{name} has 8 bits, and the model takes values from {low.min():g} to {high.max():g} "
             "(`model.pixel_ranges`). Give images of that depth, or train on 8 bits with `model.pixel_ranges=null`."
@@ -100,17 +100,34 @@ def range_in_use(values: np.ndarray) -> tuple[float, float]:
     return (low, high) if low < high else (finite.min(), finite.max())
 
 
-def is_out_of_range(pixels: np.ndarray, ranges: Ranges) -> bool:
-    """Return whether an image seems to be in other units than the ranges. A blank frame can seem so too."""
-    fractions = _fractions(pixels, ranges)
-    return bool(fractions.size and (_is_mostly_cut_off(fractions) or fractions.max() < 0.01))
+def check_units(pixels: np.ndarray, ranges: Ranges, name: object) -> None:
+    """Raise `UnreadableImage` if an image is plainly in other units than the ranges. A dark or blank one passes."""
+    values, fractions = _sample(pixels, ranges)
+    if not values.size:
+        return
+    distinct, counts = np.unique(values, return_counts=True)
+    is_content = values != distinct[counts.argmax()]  # the commonest value may fill the outside of a scan
+    is_beyond = is_content.any() and _is_mostly_cut_off(fractions) and _is_mostly_cut_off(fractions[is_content])
+    least, most = distinct[[0, -1]].tolist()
+    low, high = np.array(ranges).T
+    is_unit, is_8_bits = most <= 1 and high.min() > 20, 192 < most <= 255 and least < most / 2
+    if is_beyond or ((is_unit or is_8_bits) and len(distinct) > 16 and fractions.max() < 0.01):
+        raise UnreadableImage(
+            f"{name} has values from {least:g} to {most:g}, and the model takes {low.min():g} to {high.max():g} "
+            "(`model.pixel_ranges`). Convert it to the units of the training images."
+        )
 
 
-def _fractions(pixels: np.ndarray, ranges: Ranges) -> np.ndarray:
-    """Return a spread of the finite values, where 0 and 1 are the ends of their channel's range."""
+def is_nearly_black(pixels: np.ndarray, ranges: Ranges) -> bool:
+    """Return whether all of an image lies in the lowest hundredth of the ranges, or below."""
+    return bool((_sample(pixels, ranges)[1] < 0.01).all())
+
+
+def _sample(pixels: np.ndarray, ranges: Ranges) -> tuple[np.ndarray, np.ndarray]:
+    """Return a spread of the finite values, and the same where 0 and 1 are the ends of their channel's range."""
     (low, high), pixels = np.array(ranges).T, _with_channels(pixels, ranges)
     sample = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
-    return ((sample - low) / (high - low))[np.isfinite(sample)]
+    return sample[finite := np.isfinite(sample)], ((sample - low) / (high - low))[finite]
 
 
 def _is_mostly_cut_off(fractions: np.ndarray) -> bool:

@@ -61,10 +61,13 @@ _SECTIONS_0_2: dict[str, Record] = {
 }
 # fmt: on
 DEFAULTS_0_2 = {f"{section}.{name}": value for section, keys in _SECTIONS_0_2.items() for name, value in keys.items()}
-# The keys that came after release 0.2, with the values that behave as it did.
-TEST_KEYS_ADDED_IN_0_3: Record = dict.fromkeys(
-    ("test.find_scale", "test.raise_caps", "test.fixed_evaluation", "test.keep_overlaps"), False
-)
+# The keys that came after release 0.2, with the values that behave as it did, but on images that it warned about.
+TEST_KEYS_ADDED_IN_0_3: Record = {
+    "test.find_scale": "last_resort",
+    "test.raise_caps": False,
+    "test.fixed_evaluation": True,
+    "test.keep_overlaps": False,
+}
 _ADDED_IN_0_3: Record = {"data.copies": "unscored", "data.encoding": None, "data.connected_parts": []}
 _ADDED_IN_0_3 |= TEST_KEYS_ADDED_IN_0_3
 
@@ -78,7 +81,17 @@ def _state_every_key(config: Record) -> Record:
     config = {key: value for key, value in config.items() if (key, value) != ("test.smooth_outlines", "auto")}
     if isinstance(config.get("auto"), list | tuple):
         config["auto"] = [key for key in config["auto"] if key != "test.smooth_outlines"]
-    return DEFAULTS_0_2 | _ADDED_IN_0_3 | config if _was_written_by_upsnet(config) else config
+    added = _ADDED_IN_0_3 | {"data.ask": False} | raised_caps(config)
+    return DEFAULTS_0_2 | added | config if _was_written_by_upsnet(config) else config
+
+
+def raised_caps(settings: Record) -> Record:
+    """Return `test.raise_caps` for earlier settings.
+
+    Defaults and fitted caps were multiples of 50, so any other is the user's choice, and holds.
+    """
+    caps = (settings.get(key, 0) for key in ("test.max_instances", "model.rpn.test_proposals"))
+    return {"test.raise_caps": all(isinstance(cap, int) and cap % 50 == 0 for cap in caps) and "last_resort"}
 
 
 def keys_set_under_0_2(tree: Record) -> list[str]:

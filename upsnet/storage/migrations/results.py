@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from upsnet.storage.integrity import file_checksum, parse_object, parse_record, read_json_lines, tensor_checksum
-from upsnet.storage.migrations.configs import TEST_KEYS_ADDED_IN_0_3
+from upsnet.storage.migrations.configs import TEST_KEYS_ADDED_IN_0_3, raised_caps
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,8 @@ def _read_beside(record: Record, name: str) -> Record:
 
 def _with_every_setting(record: Record) -> Record:
     """Release 0.3 added keys to `test`. Settings that were not recorded stay empty."""
-    return record | {"settings": TEST_KEYS_ADDED_IN_0_3 | record["settings"]} if record.get("settings") else record
+    settings = record.get("settings")
+    return record | {"settings": TEST_KEYS_ADDED_IN_0_3 | raised_caps(settings) | settings} if settings else record
 
 
 RESULTS: list[Callable[[Record], Record]] = [
