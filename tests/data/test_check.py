@@ -119,7 +119,7 @@ def test_counts_are_of_what_training_sees_in_every_image(tmp_path, check, monkey
     _, report = check(tmp_path / "data", "data.rename={dog: fox}")
     counts = report["splits"]["train"]
     assert {name: c["segments"] for name, c in counts["classes"].items()} == {"road": 2, "car": 3, "fox": 2}
-    assert (counts["ignored"], counts["empty_images"]) == (1, 1) and "1 of the 3 images" in report["warnings"][0]
+    assert (counts["ignored"], counts["empty_images"]) == (1, 1) and "1 of its 3 images" in report["warnings"][0]
     assert report["problem_counts"] == {"no_mask": 1, "hidden_object": 1}
 
 

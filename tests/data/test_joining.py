@@ -101,7 +101,7 @@ def test_added_predictions_leave_the_held_out_images_as_they_are(tmp_path):
     export(predicted, range(5, 30), categories=renamed(instances(), dog="fox"), **INFO)
     (predicted / PREDICTIONS_MARK).touch()
     _, alone = open_training(DataConfig(root=a, holdout=0.4))
-    train, val = open_training(DataConfig(root=[a, predicted], holdout=0.4))
+    train, val = open_training(DataConfig(root=[a, predicted], holdout=0.4, ask=False))
     assert files(val) == files(alone) and len(train) + len(val) == 30
     assert val.identity == alone.identity  # so that the two runs can be compared, despite the new class
 

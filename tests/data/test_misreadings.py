@@ -155,18 +155,6 @@ def test_ignore_on_a_panoptic_segment_and_on_a_crowd(tmp_path):
     assert picture(open_train(tmp_path, crowds_as_objects=False)) == [("car", 144), ("car crowd", 80), ("road", 392)]
 
 
-def test_images_without_labels_are_counted_or_left_out(tmp_path):
-    for split in ("train", "val"):
-        content = instances([f"{split}{name}" for name in names(5)])
-        write(tmp_path, content | {"annotations": content["annotations"][:8]}, split)
-    train, _ = open_training(DataConfig(root=tmp_path))
-    assert len(train) == 5 and "3 of the 5 images in train have no labels" in train.notes[0]
-    assert "`data.skip_empty_images=true`" in train.notes[0]
-    for skip, size in [(True, 2), (False, 5)]:
-        splits = open_training(DataConfig(root=tmp_path, skip_empty_images=skip))
-        assert [(len(split), split.notes) for split in splits] == [(size, ())] * 2
-
-
 @pytest.mark.parametrize(("in_train", "in_val", "are_crowds"), [(1, 2, False), (2, 1, False), (1, 1, True)])
 def test_one_rule_for_crowds_holds_for_all_splits(tmp_path, in_train, in_val, are_crowds):
     for split, count in (("train", in_train), ("val", in_val)):

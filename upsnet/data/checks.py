@@ -1,5 +1,6 @@
-"""What opening a data set refuses, and what it warns of. All of it is known from the indexes alone."""
+"""What opening a data set refuses, asks about and warns of. All of it is known from the indexes alone."""
 
+import difflib
 import logging
 import math
 
@@ -7,8 +8,10 @@ import numpy as np
 
 from upsnet.config import DataConfig
 from upsnet.data.classes import background_class, fates
+from upsnet.data.filenames import folded
 from upsnet.data.index import Index
 from upsnet.data.records import UNREADABLE
+from upsnet.data.selection import may_be_unlabelled
 from upsnet.data.split import Part, Split
 from upsnet.errors import InputError
 from upsnet.structures.categories import VOID, Categories
@@ -19,12 +22,21 @@ log = logging.getLogger(__name__)
 _MANY_CROWDS = 0.02  # as in COCO
 _MANY_ENCODED_CROWDS = 0.1  # as in Cityscapes, whose label images leave no doubt
 _NAMED_COPIES = 10
+# A doubt is asked about if it concerns at least so many images or objects, and over this fraction of them.
+_SEVERAL, _LARGE_SHARE = 3, 0.1
 
 
 class Notes(list[str]):
     """The warnings given so far. Each is logged once."""
 
-    logged = True
+    def __init__(self, logged: bool = True, asks: bool = False) -> None:
+        self.logged, self._asks = logged, asks
+
+    def ask(self, question: str) -> None:
+        """Stop with a question that a setting must answer. Under `data.ask=false` it is a warning."""
+        if self._asks:
+            raise InputError(question)
+        self.add(question)
 
     def add(self, text: str, warn: bool = True) -> None:
         """Log a warning and keep it, or without `warn` only log a line."""
@@ -35,30 +47,60 @@ class Notes(list[str]):
 
 
 def check_classes(part: Part, categories: Categories, config: DataConfig, notes: Notes) -> None:
-    """Note the categories that the model has no class for, and refuse a file that is mostly of those."""
+    """Note the categories that the model has no class for. Ask if they are common, or seem to be its own renamed."""
     index = part.index
     rows = zip(index.usage, part.reading.classes, fates(index, config), strict=True)
     unknown = [i for i, (usage, class_, fate) in enumerate(rows) if usage.segments and class_ == VOID and not fate]
     names = ", ".join(index.categories[i].name for i in unknown[:10])
-    if 2 * sum(index.usage[i].segments for i in unknown) > index.num_masks:
+    segments = sum(index.usage[i].segments for i in unknown)
+    if 2 * segments > index.num_masks:
         known = ", ".join(category.name for category in categories.members[:10])
         raise InputError(
             f"{index.labels}: most segments are of classes that the model lacks ({names}), whose own include "
             f"{known}. Classes are matched by name: set `data.rename` or `data.ignore`, or check `data.root`."
         )
-    if unknown:
-        notes.add(f"{index.labels}: the model has no class for these, so their pixels are ignored: {names}")
+    if not unknown:
+        return
+    found = f"{index.labels}: the model has no class for these, so their pixels are ignored: {names}"
+    used = {class_ for class_, usage in zip(part.reading.classes.tolist(), index.usage, strict=True) if usage.segments}
+    unused = {folded(category.name): category.name for i, category in enumerate(categories) if i not in used}
+    pairs = [
+        (name, unused[alike])
+        for name in (index.categories[i].name for i in unknown)
+        for alike in difflib.get_close_matches(folded(name), unused, n=1, cutoff=0.8)
+    ]
+    if pairs:
+        name, own = pairs[0]
+        notes.ask(f"{found}. Set `data.rename={{{name}: {own}}}` if those are one, and else `data.ignore=[{name}]`.")
+    elif segments >= _SEVERAL and segments > _LARGE_SHARE * index.num_masks:
+        notes.ask(
+            f"{found}. They are {segments} of its {index.num_masks} segments. Set `data.rename` if the model calls "
+            "them otherwise, or list them in `data.ignore` to score the rest."
+        )
+    else:
+        notes.add(found)
 
 
-def note_crowds(part: Part, config: DataConfig, notes: Notes) -> None:
-    """State how a file's crowd marks are read, unless the config has settled it and no class is lost."""
+def check_unlabelled(part: Part, notes: Notes) -> None:
+    """Ask whether a large share of images without annotations show nothing, or would be learnt so by mistake."""
+    names = may_be_unlabelled(part)
+    if len(names) > _LARGE_SHARE * len(part.rows):
+        (notes.ask if len(names) >= _SEVERAL else notes.add)(
+            f"{part.index.labels}: {len(names)} of its {len(part.rows)} images, such as {names[0]}, have no labels, "
+            "and the format does not say why. Set `data.skip_empty_images=true` if they are not labelled yet, or "
+            "`data.skip_empty_images=false` if they show nothing."
+        )
+
+
+def check_crowds(part: Part, config: DataConfig, notes: Notes) -> None:
+    """State how a file's crowd marks are read, unless the config has settled it. Ask if they would cost a class."""
     index, reading, undecided = part.index, part.reading, config.crowds_as_objects is None
     crowds, total = count_crowds(index, reading.classes, reading.num_stuff)
-    only_crowds = [
-        category.name
+    only_crowds = {
+        category.name: usage.crowds
         for category, usage, class_ in zip(index.categories, index.usage, reading.classes, strict=True)
         if class_ >= reading.num_stuff and 0 < usage.crowds == usage.segments
-    ]
+    }
     marked = "have `iscrowd` 1" if index.coco_flags else "are crowds"
     found = f"{index.labels}: {crowds} of {total} things {marked}"
     if crowds and not reading.keep_crowds and undecided:
@@ -67,7 +109,10 @@ def note_crowds(part: Part, config: DataConfig, notes: Notes) -> None:
         lost = f", including every {', '.join(only_crowds)}" if only_crowds else ""
         many = crowds > (_MANY_CROWDS if index.coco_flags else _MANY_ENCODED_CROWDS) * total
         text = f"{found}{lost}. Crowds are not learnt as objects unless `data.crowds_as_objects=true`."
-        notes.add(text, many or bool(only_crowds))
+        if undecided and index.coco_flags and max(only_crowds.values(), default=0) >= _SEVERAL:
+            notes.ask(f"{text} Set that if they are brushed masks from CVAT, and else `data.crowds_as_objects=false`.")
+        else:
+            notes.add(text, many or bool(only_crowds))
     if reading.crowd_stuff and undecided:
         names = ", ".join(index.categories[i].name for i in sorted(reading.crowd_stuff))
         count = sum(index.usage[i].crowds for i in reading.crowd_stuff)
@@ -77,15 +122,26 @@ def note_crowds(part: Part, config: DataConfig, notes: Notes) -> None:
         )
 
 
-def note_unlisted_classes(train: Split, notes: Notes) -> None:
-    """Note the classes that one of several exports lacks, as it would teach their objects as background."""
+def check_unlisted_classes(train: Split, notes: Notes) -> None:
+    """Ask about the classes that one of several exports lacks, as it would teach their objects as background.
+
+    A class that is rare in the other exports may be absent by chance, and is only noted.
+    """
+    table, count = train.segment_table(), len(train.categories)
+    images = np.bincount(np.unique(table.image.astype(np.int64) * count + table.classes) % count, minlength=count)
     for part in train.parts:
         known = {*part.reading.classes.tolist(), background_class(train.categories)}
-        if lacking := ", ".join([c.name for i, c in enumerate(train.categories) if i not in known][:10]):
-            notes.add(
-                f"{part.index.labels} lacks classes that another export has: {lacking}. If its images show any, "
-                "label them. If it calls them otherwise, set `data.rename`."
+        if lacking := sorted(set(range(count)) - known, key=lambda class_: -images[class_]):
+            names = ", ".join(train.categories[class_].name for class_ in lacking[:10])
+            text = (
+                f"{part.index.labels} lacks classes that another export has: {names}. If its images show any, label "
+                "them, or leave the class out with `data.drop`. If it calls them otherwise, set `data.rename`."
             )
+            expected = images[lacking[0]] * len(part.rows) / max(1, len(train) - len(part.rows))
+            if expected >= _SEVERAL:
+                notes.ask(f"{text} If they show none, set `data.ask=false`.")
+            else:
+                notes.add(text)
 
 
 def note_copies(pairs: list[tuple[str, str]], val: Split, notes: Notes) -> None:

@@ -1,5 +1,6 @@
 """A data set's description: what `discover` gives and `read` follows, and the YAML file that holds it."""
 
+import difflib
 import os
 import re
 import textwrap
@@ -205,6 +206,8 @@ def _source(name: str, keys: _SplitKeys, file: Path, where: str) -> Source:
     if keys.classes and row.name in ("coco", "labelme", "label-studio"):
         raise InputError(f"{file}: `classes` cannot be set, as {row.name} files name their own. Use `data.rename`.")
     classes = _classes(keys.classes, f"{file}: `{where}classes`")
+    if row.name != "yolo":  # where no class is the background
+        _check_spelling([keys.other_values, *(entry.name for entry in classes)], f"{file}: `{where}classes`")
     known = {
         folded(name)
         for name in (
@@ -246,6 +249,17 @@ def _source(name: str, keys: _SplitKeys, file: Path, where: str) -> Source:
         source, [Files(pattern(f.images), pattern(f.labels), f.category, pattern(f.objects)) for f in listed]
     )
     return replace(source, image_folders=tuple(map(path, keys.image_folders)) or source.image_folders)
+
+
+def _check_spelling(names: list[str], where: str) -> None:
+    """Refuse a near miss of a special name, which would become a class, unless the right one is there too."""
+    ordinary = {folded(name): name for name in names if NamedValue(0, name).is_class}
+    for special in {BACKGROUND, IGNORE} - {folded(name).strip("_") for name in names}:
+        for name in difflib.get_close_matches(special, ordinary, n=1, cutoff=0.8):
+            raise InputError(
+                f"{where} has `{ordinary[name]}`. Write `{special}` if that is meant, or give the class a name that is "
+                "less like it."
+            )
 
 
 def _classes(listed: Any, where: str) -> tuple[NamedValue, ...]:

@@ -21,7 +21,7 @@ from upsnet.errors import InputError
 from upsnet.storage.atomic import replacing
 from upsnet.storage.integrity import ChecksumError, file_checksum
 
-FORMAT_VERSION = 3  # raise it too when a reader's results change
+FORMAT_VERSION = 4  # raise it too when a reader's results change
 
 _IMAGE = np.dtype([("height", "<i4"), ("width", "<i4"), ("name_hash", "<u4"), ("file_size", "<i8")])
 _SEGMENT = np.dtype([("id", "<i8"), ("category", "<i4"), ("crowd", "?"), ("box", "<f4", 4), ("area", "<f8")])
@@ -45,6 +45,7 @@ _RARE_FIELDS = {
     "parted": False,
     "ground": 0,
     "as_stored": False,
+    "has_label_file": False,
 }  # stored only where they differ
 
 

@@ -74,7 +74,7 @@ class Listing(SplitRecord):
             self.watch(label_file)
         if name is None:
             name = str(label_file or self.source.labels) if isinstance(path, UnreadableImage) else self._name(path)
-        entry = Entry(name if id is None else id, name, "", 0, 0, 0)
+        entry = Entry(name if id is None else id, name, "", 0, 0, 0, has_label_file=label_file is not None)
         image = ImageLabels(self, entry, label_file or self.source.labels)
         try:
             if isinstance(path, UnreadableImage):

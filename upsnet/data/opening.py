@@ -33,8 +33,6 @@ from upsnet.structures.categories import VOID, Categories
 
 log = logging.getLogger(__name__)
 
-_MANY_EMPTY_IMAGES = 0.05  # a smaller fraction is usual, as in COCO, and is stated without a warning
-
 
 def open_training(config: DataConfig) -> tuple[Split, Split | None]:
     """The training split, and the validation split unless there is none and none can be held out."""
@@ -56,7 +54,7 @@ def open_training_as(config: DataConfig, categories: Categories) -> Split:
     It follows a check of the data, so its warnings are left in `Split.notes` and not logged again.
     """
     opener = Opener(config)
-    opener.notes.logged = False
+    opener.notes = checks.Notes(logged=False)
     return opener.with_notes(opener.join(opener.catalogue.training(), categories))
 
 
@@ -82,7 +80,7 @@ class Opener:
         """With `afresh`, no index from an earlier command is trusted. `cache` replaces the usual folder of indexes."""
         self.config, self.catalogue = config, Catalogue(config)
         self._afresh, self._cache = afresh, cache
-        self.notes = checks.Notes()
+        self.notes = checks.Notes(asks=config.ask)
         self.unscored: list[tuple[str, str]] = []  # validation images, each with the training image that it is like
         self._holds_out_groups = config.copies == "together"
         self._indexes: dict[str, Index] = {}
@@ -101,7 +99,7 @@ class Opener:
         self._check_usable(sources, val_sources)
         train = self.join(sources, categories)
         if len(self.catalogue.exports) > 1:
-            checks.note_unlisted_classes(train, self.notes)
+            checks.check_unlisted_classes(train, self.notes)
         for export in self.catalogue.exports:
             for warning in export.description.warnings:
                 self.notes.add(warning)
@@ -146,7 +144,7 @@ class Opener:
         parts = tuple(self._part(source, classes) for source in sources)
         for part in parts:
             checks.check_classes(part, classes, config, self.notes)
-            checks.note_crowds(part, config, self.notes)
+            checks.check_crowds(part, config, self.notes)
             if part.source.predicted:
                 self.notes.add(
                     f"{part.index.labels}: these labels began as a model's predictions, and share its errors."
@@ -299,8 +297,7 @@ class Opener:
         if self.config.copies == "scored" or not val.labelled or self._trains_on_validation():
             return None
         quiet = copy.copy(self)
-        quiet.notes = checks.Notes()
-        quiet.notes.logged = False
+        quiet.notes = checks.Notes(logged=False)
         try:
             train = quiet.join(self.catalogue.training(), val.categories)
             return quiet._without_repeats(train, val.parts)
@@ -341,10 +338,9 @@ class Opener:
             return split
         found = f"{count} of the {len(split)} images in {split.name} have no labels"
         if skip is None:
-            remedy = "`data.skip_empty_images=true` leaves them out if they are not labelled yet; `false` keeps them"
-            self.notes.add(
-                f"{found}, so they count as showing nothing. {remedy}.", count > _MANY_EMPTY_IMAGES * len(split)
-            )
+            for part in split.parts:
+                checks.check_unlabelled(part, self.notes)
+            self.notes.add(f"{found}, and count as showing nothing (`data.skip_empty_images`).", warn=False)
             return split
         log.info("%s, and are left out (`data.skip_empty_images`).", found)
         return replace(split, parts=tuple(replace(p, rows=p.rows[~e]) for p, e in zip(split.parts, empty, strict=True)))

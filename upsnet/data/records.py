@@ -166,6 +166,7 @@ class Entry:
     file_size: int
     label_path: str | None = None  # of its label image
     label_name: str | None = None
+    has_label_file: bool = False  # a text or JSON file of its own
     annotations: list[Annotation] = field(default_factory=list)
     compared: bool = False  # its annotations are known to agree with its label image
     encoding: Encoding = "colors"  # of the label image; see `label_images`

@@ -19,6 +19,8 @@ Parts = tuple[Part, ...]
 
 _NEVER = 2**40  # in place of the hash of an image that cannot be held out
 _LARGE_GROUP = 0.25  # of the images
+# The readers of these formats leave out the images that are not labelled yet. CVAT writes no mask for an empty one.
+_MARK_EMPTY_IMAGES = ("label-studio", "label-images", "voc", "cityscapes")
 
 
 def hold_out(whole: Split, fraction: float, copies: Copies | None) -> tuple[Split, Split] | None:
@@ -77,6 +79,18 @@ def is_empty(index: Index) -> np.ndarray:
     labelled = np.zeros(len(index), bool)
     labelled[index.segment_rows()[drawn[index.segments["category"]] & (index.roles != Role.UNLABELLED)]] = True
     return ~labelled
+
+
+def may_be_unlabelled(part: Part) -> list[str]:
+    """Return the names of a part's empty images for which nothing says whether anyone has looked at them.
+
+    A label file with nothing in it does say so. COCO's instances have no such thing, and YOLO may omit the file.
+    """
+    if part.source.predicted or part.source.format in _MARK_EMPTY_IMAGES:
+        return []
+    rows = part.rows[is_empty(part.index)[part.rows]].tolist()
+    entries = (part.index.entry(row, with_annotations=False) for row in rows)
+    return [entry.file_name for entry in entries if not (entry.label_path or entry.has_label_file)]
 
 
 def without_repeats(parts: Parts, taken: Sequence[Part] = ()) -> Parts:
