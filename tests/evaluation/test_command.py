@@ -122,3 +122,11 @@ def test_a_model_is_scored_as_it_predicts_unless_the_experiment_says(scenes, tmp
     for line, wanted in [("", False), (f"test.{name}: true", True)]:
         (tmp_path / "mine.yaml").write_text(f"data: {{root: {scenes}}}\n{line}")
         assert getattr(Evaluation(weights, experiment=str(tmp_path / "mine.yaml")).config.test, name) is wanted
+
+
+def test_an_unreadable_image_gives_the_other_scores_and_exit_code_2(weights, tmp_path):
+    write_scenes(tmp_path, train=1, val=3, size=64)
+    image = validation(tmp_path).info(0).path
+    image.write_bytes(image.read_bytes()[:200])
+    assert main(["eval", "--weights", str(weights), f"data.root={tmp_path}", f"output={tmp_path / 'out'}"]) == 2
+    assert read_json(tmp_path / "out/eval/metrics.json")["images"] == 2

@@ -163,6 +163,17 @@ def test_a_video_that_is_cut_short_gives_its_frames_and_then_an_error(tmp_path, 
     assert 0 < len(frames) <= COUNT
 
 
+@pytest.mark.parametrize("filler", [b"\0", b"\xa5"])
+@pytest.mark.parametrize(("name", "codec"), [*CODECS[:2], CODECS[-1], ("a.wmv", "WMV2")])
+def test_a_video_of_its_full_size_that_ends_early_is_an_error(tmp_path, name, codec, filler):
+    content = (path := save_video(tmp_path / name, codec)).read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), filler))
+    frames = []
+    with read_video(path) as video, pytest.raises(InputError, match="damaged"):
+        frames.extend(video.frames())
+    assert 0 < len(frames) < COUNT
+
+
 def test_predict_goes_on_past_a_damaged_frame_and_exits_with_2(predict, capfd):
     save_video(Path("a.avi"), "MJPG", [2], count=5)
     assert predict("a.avi", "--format", "yolo") == 2

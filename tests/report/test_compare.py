@@ -54,11 +54,14 @@ def test_a_model_with_a_further_class_is_compared_by_name(runs):
     assert {row.intervals[1] for row in comparison.scores[:3] + comparison.classes} == {(0, 0, 0)}
 
 
-def test_other_data_is_flagged_and_gets_no_interval(runs, tmp_path):
+def test_other_data_is_refused_or_else_flagged_without_an_interval(runs, tmp_path, capsys):
     write_scenes(tmp_path / "data", train=1, val=4, size=64, seed=7)
     evaluate(runs[0] / "model.safetensors", {"data.root": tmp_path / "data", "output": tmp_path})
     assert read_json(tmp_path / "eval/metrics.json")["images"] == open_entrant(runs[0]).metrics["images"]
-    comparison = compare([open_entrant(runs[0]), open_entrant(tmp_path / "eval")])
+    words = ["compare", str(runs[0]), str(tmp_path / "eval"), "--output", str(tmp_path)]
+    assert main(words) == 2 and "PQ" not in capsys.readouterr().out and not (tmp_path / "compare.html").exists()
+    assert main([*words, "--other-data"]) == 0
+    comparison = compare([open_entrant(runs[0]), open_entrant(tmp_path / "eval")], other_data=True)
     assert "other data" in comparison.warnings[0] and "other data" in comparison.write_page(tmp_path).read_text()
     assert not comparison.verdicts() and not any(any(row.intervals) for row in comparison.scores + comparison.classes)
 

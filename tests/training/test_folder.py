@@ -1,6 +1,7 @@
 """Training never costs a user a file, weights or scores, and never trusts a damaged one."""
 
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,10 @@ from tests.storage.full_disk import size_limit
 from tests.training.jobs import TINY
 from tests.training.watching import RUN, At, contents, events, stop_at, zero_a_stretch
 from upsnet.data.scenes import write_scenes
-from upsnet.errors import InputError
+from upsnet.errors import InputError, UpsnetError
 from upsnet.storage.integrity import read_json_lines
 from upsnet.storage.ownership import LEDGER, RUN_FILES
+from upsnet.training import checkpoint
 from upsnet.weights.model_file import read_model
 
 SHORT = "train.steps=3"
@@ -178,3 +180,20 @@ def test_a_run_stores_a_description_that_opens_the_same_data_and_keeps_an_edited
     description.write_text(edited := description.read_text() + "# checked\n")
     train("train.steps=2")
     assert description.read_text() == edited
+
+
+def test_checkpoints_that_keep_failing_end_the_run_and_it_resumes(train, monkeypatch):
+    settings = ["train.steps=8", "train.checkpoint_every=1", "train.validate_every=null"]
+    failing, replacing = {2, 4, 5, 6}, checkpoint.replacing
+
+    def flaky(path):
+        if int(path.stem[5:]) in failing:
+            raise OSError("no space")
+        return replacing(path)
+
+    monkeypatch.setattr(checkpoint, "replacing", flaky)
+    monkeypatch.setattr(checkpoint, "monotonic", count(1, 120).__next__)
+    with pytest.raises(UpsnetError, match=r"step-00000006.* could not be written.*run the same command"):
+        train(*settings)
+    failing.clear()
+    assert train(*settings).finished and "Resuming after step 3" in (RUN / "train.log").read_text()

@@ -25,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--device", help="for a model that must be evaluated first; unless given, a GPU if there is one"
     )
+    parser.add_argument("--other-data", action="store_true", help="also show runs that were scored on other data")
     add_paths_and_settings(parser, "RUN", "two or more run folders, model files or folders of results")
 
 
@@ -36,7 +37,7 @@ def run(args: Namespace) -> None:
     check_settings(args.settings)
     from upsnet.report.comparison import compare, open_entrant
 
-    comparison = compare([open_entrant(path, args.settings, args.device) for path in args.paths])
+    comparison = compare([open_entrant(path, args.settings, args.device) for path in args.paths], args.other_data)
     print_comparison(comparison)
     for warning in comparison.warnings:
         log.warning("%s", warning)

@@ -5,6 +5,7 @@ from typing import Any
 
 from upsnet.allocator import keep_freed_memory
 from upsnet.commands.arguments import add_model, add_settings, check_settings
+from upsnet.errors import InputError
 from upsnet.evaluation import MEMORY_ADVICE
 
 SUMMARY = "score a model on a validation split"
@@ -30,6 +31,8 @@ def run(args: Namespace) -> None:
         if cluster.rank == 0:
             update_reports(folder)
             print_scores(metrics)
+    if cluster.rank == 0 and (count := metrics["unreadable"]):
+        raise InputError(f"The scores leave out {count} image(s) that could not be read. Mend or remove them.")
 
 
 def print_scores(metrics: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Reading videos and animations, and writing MP4, a frame at a time. Frames are uint8 [H, W, 3], RGB."""
 
-import logging
 import os
 import re
 import struct
@@ -18,13 +17,13 @@ from upsnet.errors import InputError, UpsnetError
 from upsnet.io.channels import to_rgb
 from upsnet.io.images import as_pixels, open_image
 
-log = logging.getLogger(__name__)
-
 VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
 ANIMATION_SUFFIXES = frozenset({".gif", ".webp", ".png", ".avif"})  # of images that may have several frames
 DEFAULT_RATE = 25.0  # frames a second, where a file states none that is usable
 _TRIMMABLE = (".m4v", ".mov", ".mp4")  # these may hold packets that are not meant to be shown
 _LONGEST_GAP = 100_000  # frames in a row that are damaged, or that repeat one picture
+# How AVI, Matroska, ASF and MPEG files begin a sound track.
+_SOUND_TRACK = re.compile(rb"(?s)strh.{4}auds|\x86[\x80-\xff]A_|@\x9ei\xf8M\[|\0\0\x01[\xbd\xc0-\xdf]")
 
 Frames = Iterator[tuple[int, float, np.ndarray]]  # the number of each, its time in seconds, and its pixels
 
@@ -72,9 +71,11 @@ class Video:
             )
         if is_cut and not is_trimmable:  # the rest may have taken the count of frames with it
             raise InputError(f"{self._path}: damaged, as it is cut short after {number} frames. Give a whole copy.")
-        # The file is whole, so this is no error: the stated length may be that of a longer sound track.
-        if not is_trimmable and max(number, last * self._stated_rate + 1) < 0.9 * self.count:
-            log.warning("%s: it ends after %d of %d frames, and may be cut short.", self._path, number, self.count)
+        ends_early = not is_trimmable and max(number, last * self._stated_rate + 1) < 0.9 * self.count
+        if ends_early and not _may_end_in_sound(self._path):
+            raise InputError(
+                f"{self._path}: damaged, as it ends after {number} of {self.count} frames. Give a whole copy."
+            )
 
 
 class Animation:
@@ -188,6 +189,15 @@ def _lacks_its_end(path: Path) -> bool:
     return stated > end
 
 
+def _may_end_in_sound(path: Path) -> bool:
+    """Return whether a file's stated length may be that of a sound track. An unfinished download ends in zeros."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(1 << 16)
+        file.seek(size - min(size // 20, 1 << 16))
+        return any(file.read()) and bool(_SOUND_TRACK.search(start))
+
+
 def _fitting_rate(times: Sequence[float], stated: float) -> float:
     """Return the stated rate, or where the frames' times vary, one that is quick enough for nearly all of them."""
     steps = np.diff(np.unique(times))
@@ -214,6 +224,11 @@ def _opened(path: Path, parameters: Sequence[int] = ()) -> Iterator[cv2.VideoCap
 @contextmanager
 def _plain_name(path: Path) -> Iterator[str]:
     """Yield a link to `path`, because FFmpeg gives `:` and `%` in a name a meaning, and OpenCV takes only UTF-8."""
+    if re.fullmatch(
+        r"([A-Z]:)?[^:%\ud800-\udfff]*", name := str(path.absolute())
+    ):  # on Windows, links need a privilege
+        yield name
+        return
     with tempfile.TemporaryDirectory() as folder:
         link = os.path.join(folder, f"video{path.suffix}")
         os.symlink(path.absolute(), link)

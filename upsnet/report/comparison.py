@@ -122,8 +122,11 @@ def _entrant(path: Path, folder: Path, trained: dict[str, Any]) -> Entrant:
     return Entrant(path, metrics, analysis or {}, trained | metrics["settings"])
 
 
-def compare(entrants: list[Entrant]) -> Comparison:
-    """Set each entrant against the first. One that was scored on other images or labels gets no intervals."""
+def compare(entrants: list[Entrant], other_data: bool = False) -> Comparison:
+    """Set each entrant against the first. One that was scored on other images or labels is refused.
+
+    With `other_data`, it is shown without intervals.
+    """
     first, names = entrants[0], _short_names([entrant.path for entrant in entrants])
     leading = headline_key(first.metrics)
     groups = sorted(_GROUPS, key=lambda key: key != leading)
@@ -135,12 +138,14 @@ def compare(entrants: list[Entrant]) -> Comparison:
         for name, entrant in zip(names, entrants, strict=True)
         if not entrant.analysis
     ]
-    warnings += [
-        f"{name} was scored on other data ({_describe_data(entrant)}) than {names[0]} ({_describe_data(first)}), so "
-        "their scores cannot be compared. Add `data.root=FOLDER` to score all on the same."
-        for name, entrant, same in zip(names, entrants, paired, strict=True)
-        if not same and first.analysis and entrant.analysis
-    ]
+    for name, entrant, same in zip(names, entrants, paired, strict=True):
+        if not same if first.analysis and entrant.analysis else first.metrics["images"] != entrant.metrics["images"]:
+            warnings.append(
+                f"{name} was scored on other data ({_describe_data(entrant)}) than {names[0]} ({_describe_data(first)})"
+                ", so their scores cannot be compared. Add `data.root=FOLDER` to score all on the same."
+            )
+            if not other_data:
+                raise InputError(f"{warnings[-1]} `--other-data` shows them all the same.")
     intervals = [
         _intervals(first, entrant) if same and entrant is not first else {}
         for entrant, same in zip(entrants, paired, strict=True)
@@ -173,7 +178,8 @@ def _same_data(first: Entrant, second: Entrant) -> bool:
 
 def _describe_data(entrant: Entrant) -> str:
     data = entrant.metrics["data"]
-    return f"{entrant.metrics['images']} images of {data['split']} in {data['source']}, {data['fingerprint'][:8]}"
+    where = f" of {data['split']} in {data['source']}, {data['fingerprint'][:8]}" if entrant.analysis else ""
+    return f"{entrant.metrics['images']} images{where}"
 
 
 def _intervals(first: Entrant, second: Entrant) -> dict[tuple[str, str], Interval | None]:

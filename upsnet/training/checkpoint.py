@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from time import monotonic
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from upsnet.config import Config
 from upsnet.config.loading import config_from_tree
+from upsnet.errors import UpsnetError
 from upsnet.storage.atomic import remove_partial_files, replacing
 from upsnet.storage.integrity import ChecksumError, tensor_checksum
 from upsnet.storage.migrations import check_version, current_version, migrate
@@ -22,6 +24,7 @@ from upsnet.training.guard import Health
 from upsnet.training.state import DataIdentity, Progress, TrainingState, all_finite
 
 log = logging.getLogger(__name__)
+_GRACE_SECONDS = 300  # for which checkpoints may keep failing
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})\.safetensors")
 
 
@@ -45,9 +48,13 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._failing_since: float | None = None
 
     def save(self, state: TrainingState) -> bool:
-        """Write a checkpoint, and only then delete the oldest. Return whether it was written."""
+        """Write a checkpoint, and only then delete the oldest. Return whether it was written.
+
+        A disk may be full for a moment, but one that stays so ends the run, before more work is done for nothing.
+        """
         path = self._path(state.progress.step)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state.tensors().items()}
         if not all_finite(tensors):
@@ -69,8 +76,13 @@ class Checkpoints:
             with replacing(path) as partial:
                 partial.write_bytes(save(tensors, metadata))
         except OSError as error:
-            log.warning("%s could not be written (%s). Earlier checkpoints stand; free some disk space.", path, error)
+            problem = f"{path} could not be written ({error}). Earlier checkpoints stand; free some disk space."
+            self._failing_since = self._failing_since or monotonic()
+            if state.should_continue and monotonic() - self._failing_since > _GRACE_SECONDS:
+                raise UpsnetError(f"{problem} Then run the same command to resume.") from error
+            log.warning("%s", problem)
             return False
+        self._failing_since = None
         self._prune(state)
         return True
 

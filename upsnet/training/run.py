@@ -229,8 +229,9 @@ def _finish(run: Context, validation: Validation | None) -> TrainingResult:
     if cluster.is_leader:
         run.folder.save_model(state, config)
         if state.is_finished:
-            line = "Trained for %d steps in %.1f minutes, with peak memory %.1f GB. The model is %s"
-            log.info(line, step, state.progress.seconds / 60, peak_memory(cluster.device) / 1e9, folder / MODEL)
+            memory = f", with peak memory {peak / 1e9:.1f} GB" if (peak := peak_memory(cluster.device)) else ""
+            line = "Trained for %d steps in %.1f minutes%s. The model is %s"
+            log.info(line, step, state.progress.seconds / 60, memory, folder / MODEL)
         else:
             log.info("The unfinished model is %s", folder / MODEL)
     metrics = {}
