@@ -105,7 +105,11 @@ class Predictor:
         """Return the heads' outputs for an image to score. They can be fused at any threshold down to `min_score`."""
         inputs = [self._input(pixels, _UNNAMED)]
         test = self._at_best_scale(inputs[0], _UNNAMED, self._for_scoring())
-        return self._with_room(lambda *batch: [self._forward(*batch, min_score, for_ap)], inputs, [_UNNAMED], test)[0]
+
+        def work(inputs: list[np.ndarray], names: list[object], test: TestConfig) -> list[ModelOutput]:
+            return [self._forward(inputs, names, test, min_score, for_ap)]
+
+        return self._with_room(work, inputs, [_UNNAMED], test)[0]
 
     def fuse(self, output: ModelOutput, size: Size, test: TestConfig | None = None) -> Segmentation:
         """Segment one image at (height, width) from its `forward`, under the predictor's settings or under `test`."""
