@@ -43,6 +43,24 @@ def test_touching_instances_are_tinted_and_told_apart(categories):
     assert (GREY == 128).all()
 
 
+@pytest.mark.parametrize("color", [(255, 59, 59), (255, 238, 31), (0, 0, 142), (128, 128, 128)])
+def test_neighbours_of_one_class_differ_in_colour(color):
+    ids = np.kron([[1, 1, 2, 2], [3, 4, 4, 5], [3, 3, 5, 5]], np.ones((100, 75), np.int32))
+    picture = draw(GREY, ids, np.zeros(5, int), Categories((Category(1, "cell", True, color),)), style=BARE)
+    tints = [np.median(picture[ids == n], axis=0) for n in range(6) if n]
+    for one, other in [(1, 2), (1, 3), (1, 4), (2, 4), (2, 5), (3, 4), (3, 5), (4, 5)]:
+        assert np.linalg.norm(tints[one - 1] - tints[other - 1]) > 20, (one, other)
+
+
+@pytest.mark.parametrize("style", [Style(), Style(outlines_only=True)])
+def test_a_thin_line_shows_through_its_outline_and_caption(categories, style):
+    ids = np.zeros((300, 300), np.int32)
+    for row in range(100, 200, 10):
+        ids[row : row + 3, 20:280] = 1
+    dark, light = (draw(GREY + np.uint8(n), ids, np.array([2]), categories, np.ones(1), style) for n in (0, 100))
+    assert (light.astype(int) - dark)[ids == 1].min() > 50 and (dark[99, 20:280] != 128).all()
+
+
 def test_each_class_is_named_and_tiny_objects_are_not_buried(categories, written):
     ids = np.full((300, 300), 401, np.int32)
     ids[100:200, 100:200] = np.kron(np.arange(1, 401).reshape(20, 20), np.ones((5, 5), int))

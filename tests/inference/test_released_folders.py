@@ -49,7 +49,9 @@ def test_the_formats_of_the_same_model_grow(add_to):
     old = RELEASES / "0.2.0/predicted"
     assert add_to("0.2.0", "--format", "coco,csv") == 0
     with open("out/csv/objects.csv") as new, open(old / "csv/objects.csv") as stated:
-        assert [row[:-1] for row in csv.reader(new) if row[0] != "new"] == list(csv.reader(stated))  # but `time`
+        assert [row[:-3] for row in csv.reader(new) if row[0] != "new"] == list(
+            csv.reader(stated)
+        )  # but the new columns
     for copy in (old / "coco/images").iterdir():
         assert Path("out/coco/images", copy.name).read_bytes() == copy.read_bytes()
     counts = [len(read_json(folder / "coco/annotations.json")["images"]) for folder in (old, Path("out"))]

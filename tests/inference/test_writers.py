@@ -28,7 +28,7 @@ from upsnet.inference import files, writers
 from upsnet.inference.outlines import signed_area, trace
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
-from upsnet.inference.writers.tables import _as_text
+from upsnet.inference.writers.tables import as_text
 from upsnet.io.channels import to_rgb
 from upsnet.io.images import read_ids, read_image, read_pixels
 from upsnet.structures.categories import Categories, Category
@@ -129,8 +129,8 @@ def test_the_tables_measure_and_count(predict, photo):
 
 @pytest.mark.parametrize("start", ["=", "+", "-", "@", " =", "\t=", "\n=", '"=', "\uff1d"])
 def test_no_name_can_be_a_formula(start):
-    assert _as_text(f"{start}A1").startswith("'") and _as_text(f"a;{start}A1").startswith("a;'")
-    assert _as_text("a-b=c") == "a-b=c"
+    assert as_text(f"{start}A1").startswith("'") and as_text(f"a;{start}A1").startswith("a;'")
+    assert as_text("a-b=c") == "a-b=c"
 
 
 SCALE, TIE = (33550, "d", 3, (0.5, 2.0, 0)), (33922, "d", 6, (10, 20, 0, 500_005, 3_999_960, 0))
@@ -394,6 +394,13 @@ def test_an_outline_past_the_readers_limit_reads_back(predict, monkeypatch, caps
     assert ((labelled.ids == 1) == comb).mean() >= (0.7 if is_simplified else 1)
 
 
+def test_an_image_whose_object_a_pixel_cannot_save_is_left_out_of_yolo(predict, photo, monkeypatch, capsys):
+    monkeypatch.setattr("upsnet.inference.outlines.MAX_POINTS", 8)
+    save(photo, "a.png")
+    assert predict("a.png", "--format", "yolo,csv") == 2 and "too intricate for YOLO" in capsys.readouterr().err
+    assert not list(Path("out/yolo").rglob("a.*")) and len(table("counts")) == 1
+
+
 def test_predictions_in_a_data_folder_never_become_its_labels(predict, photo):
     save(photo, "data/a.png")
     shape = {"label": "mine", "points": [[2, 2], [30, 2], [30, 30]], "shape_type": "polygon"}
@@ -432,7 +439,7 @@ def test_copies_that_were_encoded_anew_are_known_as_their_originals(predict, nam
         image.with_suffix(".json").write_text(json.dumps({"shapes": [shape], "imagePath": image.name}))
 
     def used(*roots):
-        splits = open_training(DataConfig(root=["p", *roots]))
+        splits = open_training(DataConfig(root=["p", *roots], ask=False))
         return sorted(split.info(i).path.parent.name for split in splits for i in range(len(split)))
 
     assert predict("p", "--format", name) == 0

@@ -40,6 +40,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="PIXELS",
         help="give labelme and yolo polygons fewer points, which may stray this far; unless given, they are exact",
     )
+    parser.add_argument(
+        "--pixel-size",
+        metavar="SIZE",
+        help="such as 0.65um, for csv measurements in real units; unless given, that of OME, ImageJ or GeoTIFF files",
+    )
     overlays = parser.add_argument_group("overlays")
     overlays.add_argument("--no-overlays", action="store_true", help="draw none, which saves time")
     overlays.add_argument("--opacity", type=float, metavar="X", help="of the tint, from 0 to 1; unless given, 0.45")
@@ -58,7 +63,8 @@ def run(args: Namespace) -> None:
     if not 0 <= args.simplify < math.inf:
         args.parser.error("--simplify takes a number of pixels, such as 1")
     check_settings(args.settings)
-    formats = list(dict.fromkeys(",".join(args.format).lower().replace(",", " ").split()))
+    asked = [*args.format, *["csv"] * (args.pixel_size is not None)]
+    formats = list(dict.fromkeys(",".join(asked).lower().replace(",", " ").split()))
     for name in formats:
         check_format(name)
     style = _style(args)
@@ -66,7 +72,9 @@ def run(args: Namespace) -> None:
     from upsnet.inference.inputs import find_inputs
     from upsnet.inference.loading import build_predictor, configure, read_weights
     from upsnet.inference.provenance import Provenance, inference_settings
+    from upsnet.io.pixel_size import parse_pixel_size
 
+    pixel_size = None if args.pixel_size is None else parse_pixel_size(args.pixel_size)
     inputs = find_inputs(args.paths, args.output)
     inputs.warn_of_skipped()
     if not inputs.media:
@@ -82,7 +90,15 @@ def run(args: Namespace) -> None:
         log.warning("%s", problem)
     with _deferring_sigterm() as stop:
         count = predict_files(
-            predictor, provenance, inputs, args.output, formats=formats, tolerance=args.simplify, style=style, stop=stop
+            predictor,
+            provenance,
+            inputs,
+            args.output,
+            formats=formats,
+            tolerance=args.simplify,
+            style=style,
+            pixel_size=pixel_size,
+            stop=stop,
         )
     if count:
         log.info("The results are in %s (images and frames: %d)", args.output, count)

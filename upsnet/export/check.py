@@ -73,9 +73,13 @@ def check_file(file: Path, stored: StoredModel, images: list[NamedImage]) -> Che
 
 
 def agreeing_pixels(wanted: Prediction, found: Prediction) -> int:
-    """Count the pixels that are void in both, or in segments that pair up one to one, alike in class and score."""
+    """Count the pixels that are void in both, or in segments that pair up one to one, alike in class and score.
+
+    A pixel does not count if a thing is covered there in only one of them.
+    """
     columns = len(found.classes) + 1
-    pairs, areas = np.unique(wanted.ids.astype(np.int64) * columns + found.ids, return_counts=True)
+    codes = wanted.ids.astype(np.int64) * columns + found.ids
+    pairs, areas = np.unique(codes[_covered(wanted) == _covered(found)], return_counts=True)
     paired, total = (set[int](), set[int]()), 0
     for index in np.argsort(-areas):
         first, second = divmod(int(pairs[index]), columns)
@@ -89,6 +93,15 @@ def agreeing_pixels(wanted: Prediction, found: Prediction) -> int:
             paired[1].add(second)
             total += int(areas[index])
     return total
+
+
+def _covered(prediction: Prediction) -> np.ndarray:
+    """Return bool [H, W]: where one thing covers another."""
+    is_covered = np.zeros(prediction.ids.shape, bool)
+    for segment in prediction.segments if prediction.things else ():
+        for y, x1, x2 in prediction.covered(segment):
+            is_covered[y, x1:x2] = True
+    return is_covered
 
 
 def reference_prediction(predictor: Predictor, pixels: np.ndarray) -> Prediction:

@@ -35,6 +35,10 @@ from upsnet.weights.onnx_file import (
 log = logging.getLogger(__name__)
 
 _LEFT_OUT = {"test.flip": False, "test.extra_sizes": ()}  # what a graph cannot do
+_THING_OUTPUTS: dict[str, list[int | str | None]] = {
+    "thing_boxes": ["things", 4],
+    "thing_masks": ["things", None, None],
+}
 _MOST_BYTES = 2**31 - 2**24  # of weights: a protocol buffer ends at 2 GB
 
 
@@ -67,7 +71,7 @@ def export_model(weights: Path, output: Path, overrides: Overrides = (), images:
 
 
 def assemble(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
-    """Build the graph from `image` to `ids`, `category_ids`, `scores` and `is_full`."""
+    """Build the graph from `image` to `ids`, `category_ids`, `scores`, `is_full` and perhaps the things' own masks."""
     graph, config = Graph(), model.config
     image = graph.input("image", FLOAT if config.pixel_ranges else UINT8, ["height", "width", config.image_channels])
     original = image.size(0), image.size(1)
@@ -77,7 +81,7 @@ def assemble(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
     semantic, *columns = map(graph.rename, add_network(model, test, resized, min_score), NETWORK_OUTPUTS)
 
     found, size = Detections(*columns) if columns else None, (resized.size(0), resized.size(1))
-    ids, category_ids, scores = fuse(semantic, found, size, original, model.categories, config, test)
+    ids, category_ids, scores, *things = list(fuse(semantic, found, size, original, model.categories, config, test))
     slots = min(test.max_instances, config.rpn.test_proposals // PROPOSALS_AN_OBJECT + 1)
     is_full = (columns[1] > min_score).to(INT64).reduce("Sum") >= slots if columns else graph.constant(False, BOOL)
     return graph.model(
@@ -86,6 +90,7 @@ def assemble(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:
             "category_ids": (category_ids, ["segments"]),
             "scores": (scores, ["segments"]),
             "is_full": (is_full, []),  # a cap was reached, so objects may be missing
+            **dict(zip(_THING_OUTPUTS, zip(things, _THING_OUTPUTS.values(), strict=False), strict=False)),
         }
     )
 

@@ -24,6 +24,7 @@ from upsnet.inference.writers.folder import FormatWriter, warn_of_other_models
 from upsnet.inference.writers.panoptic import PanopticWriter
 from upsnet.inference.writers.results import Results
 from upsnet.io.images import read_header, read_pixels
+from upsnet.io.pixel_size import PixelSize, read_pixel_size
 from upsnet.io.video import read_video
 from upsnet.storage.ownership import open_output
 from upsnet.visualization.drawing import Style
@@ -43,6 +44,7 @@ def predict_files(
     formats: Sequence[str],
     tolerance: float,
     style: Style | None,
+    pixel_size: PixelSize | None,
     stop: Event,
 ) -> int:
     """Write the results of every input that can be read, and return their number. The others join `inputs.problems`.
@@ -55,14 +57,15 @@ def predict_files(
         if stop.is_set():
             raise TerminatedError(f"Ended by SIGTERM. {output / PANOPTIC_JSON} lists the images that are done.")
 
-    results = Results(output, predictor.categories, provenance, tolerance, check_stop)
+    results = Results(output, predictor.categories, provenance, tolerance, check_stop, inputs.report)
     with open_output(output, keep=[item.path for item in inputs.media]) as folder, ExitStack() as stack:
         panoptic = PanopticWriter(folder, provenance, predictor.categories, style, inputs.skipped)
         writers = [stack.enter_context(FormatWriter(name, folder, results, inputs.media)) for name in formats]
 
         def write(frame: Frame, held: list[Prediction]) -> None:
             with _naming(frame.input):
-                result = results.result(panoptic.add(frame, held.pop()))
+                size = pixel_size or read_pixel_size(frame.input.path, warns="csv" in formats)
+                result = results.result(panoptic.add(frame, held.pop(), size))
                 for writer in writers:
                     writer.add(result)
 

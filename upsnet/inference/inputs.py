@@ -59,8 +59,11 @@ class Inputs:
         try:
             yield
         except InputError as error:
-            log.warning("%s", error)
-            self.problems.append(str(error))
+            self.report(error)
+
+    def report(self, error: InputError) -> None:
+        log.warning("%s", error)
+        self.problems.append(str(error))
 
     def warn_of_skipped(self) -> None:
         """Name a few skipped files of each kind. A folder may hold thousands of label files."""

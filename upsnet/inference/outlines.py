@@ -98,6 +98,22 @@ def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return owners, np.arange(len(owners)) + (stops - counts.cumsum())[owners]
 
 
+def object_rings(
+    mask: np.ndarray, corner: tuple[int, int], size: tuple[int, ...], tolerance: float = 0, join: bool = False
+) -> list[np.ndarray]:
+    """Return a ring for each part of a bool crop at an (x, y) corner, in an image of `size` (height, width).
+
+    `tolerance` is that of `as_ring`. With `join`, one ring holds all the parts. Any that would be too long to train on
+    is cut into bands.
+    """
+    rings = [as_ring(part, tolerance).clip(0, size[::-1]) for part in trace(mask, corner)]
+    rings = [joined(rings)] if join and rings else rings
+    if all(map(is_readable, rings)) or not (half := len(mask) // 2):
+        return rings
+    bands = (mask[:half], corner), (mask[half:], (corner[0], corner[1] + half))
+    return [ring for band in bands for ring in object_rings(*band, size, tolerance, join)]
+
+
 def as_ring(polygon: Polygon, tolerance: float = 0) -> np.ndarray:
     """Return a polygon as one ring, for a format that has no holes.
 
@@ -143,11 +159,8 @@ def is_readable(ring: np.ndarray) -> bool:
 
 
 def shortened(ring: np.ndarray) -> np.ndarray:
-    """Simplify a ring just enough for `is_readable`."""
-    exact, tolerance = ring.astype(np.float32), 1
-    while not is_readable(ring):
-        ring, tolerance = cv2.approxPolyDP(exact, tolerance, closed=True)[:, 0].astype(float), 2 * tolerance
-    return ring
+    """Simplify a ring by a pixel, which may make it short enough for `is_readable`."""
+    return cv2.approxPolyDP(ring.astype(np.float32), 1, closed=True)[:, 0].astype(float)
 
 
 class _Chain:

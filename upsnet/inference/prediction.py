@@ -1,7 +1,7 @@
 """What a model finds in one image."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,10 @@ import numpy as np
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import json_pieces
 from upsnet.inference.outlines import Polygon, trace
+from upsnet.inference.overlaps import Runs, covered_runs, whole_mask
 from upsnet.storage.atomic import replacing
 from upsnet.structures.categories import Categories
-from upsnet.structures.measures import PixelBox, mask_in_box, measure, run_lengths
+from upsnet.structures.measures import Crop, PixelBox, mask_in_box, measure, run_lengths
 from upsnet.structures.outputs import Detections
 from upsnet.visualization.drawing import Style, draw, encode, resized, resized_ids
 
@@ -35,10 +36,10 @@ class Segment:
 
 
 class Masks(Sequence[np.ndarray]):
-    """A bool [H, W] mask for each segment, made when it is asked for. `np.array(masks)` stacks them."""
+    """A bool [H, W] mask for each of some segments, made when it is asked for. `np.array(masks)` stacks them."""
 
-    def __init__(self, ids: np.ndarray, segments: list[Segment]) -> None:
-        self._ids, self._segments = ids, segments
+    def __init__(self, shape: tuple[int, ...], segments: list[Segment], crop: Callable[[Segment], Crop]) -> None:
+        self._shape, self._segments, self._crop = shape, segments, crop
 
     def __len__(self) -> int:
         return len(self._segments)
@@ -50,23 +51,19 @@ class Masks(Sequence[np.ndarray]):
 
     def __getitem__(self, index: int | slice) -> "np.ndarray | Masks":
         if isinstance(index, slice):
-            return Masks(self._ids, self._segments[index])
-        segment, mask = self._segments[index], np.zeros(self._ids.shape, bool)
-        x1, y1, x2, y2 = segment.box
-        mask[y1:y2, x1:x2] = mask_in_box(self._ids, segment.id, segment.box)
-        return mask
+            return Masks(self._shape, self._segments[index], self._crop)
+        return self._crop(self._segments[index]).within((0, 0, self._shape[1], self._shape[0]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = np.array([segment.id for segment in self._segments], self._ids.dtype)
-        return np.asarray(self._ids == values[:, None, None], dtype)
+        return np.asarray(np.fromiter(self, (bool, self._shape), len(self)), dtype)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} masks of {self._ids.shape[1]}x{self._ids.shape[0]} pixels>"
+        return f"<{len(self)} masks of {self._shape[1]}x{self._shape[0]} pixels>"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
-    """`ids`, `segments`, `masks`, `polygons`, `draw`, `to_json` and `save` are public."""
+    """`ids`, `segments`, `masks`, `instance_masks`, `polygons`, `draw`, `to_json` and `save` are public."""
 
     image: np.ndarray  # uint8 [H, W, 3], RGB
     ids: np.ndarray  # int32 [H, W]: 0 is void, and 1..S are the segments
@@ -85,13 +82,29 @@ class Prediction:
 
     @property
     def masks(self) -> Masks:
-        """A bool [H, W] mask for each of `segments`."""
-        return Masks(self.ids, self.segments)
+        """A bool [H, W] mask for each of `segments`. They never overlap."""
+        return Masks(self.ids.shape, self.segments, self._visible)
+
+    @property
+    def instance_masks(self) -> Masks:
+        """A bool [H, W] mask for each thing of `segments`, with the pixels on which other things cover it."""
+        return Masks(self.ids.shape, [segment for segment in self.segments if segment.isthing], self.whole)
+
+    def whole(self, segment: Segment) -> Crop:
+        """Return a segment's pixels, and those on which other things cover it, in the smallest box that holds them."""
+        return whole_mask(self.ids, segment.id, segment.box, self.covered(segment))
+
+    def covered(self, segment: Segment) -> Runs:
+        """Return the pixels on which other things cover a segment. Only things have any, under `test.keep_overlaps`."""
+        if self.things is None or not segment.isthing:
+            return []
+        first = 1 + len(self.classes) - len(self.things)
+        return covered_runs(self.ids, segment.id, segment.box, self.things[segment.id - first], first)
 
     @cached_property
     def polygons(self) -> list[list[Polygon]]:
         """For each of `segments` its connected parts, outlined exactly along the pixels' edges."""
-        return [self._trace(segment) for segment in self.segments]
+        return [trace(self._visible(segment).mask, segment.box[:2]) for segment in self.segments]
 
     def draw(
         self,
@@ -107,19 +120,27 @@ class Prediction:
         return draw(self.image, self.ids, self.classes, self.categories, self.scores, style)
 
     def to_json(self, shapes: Literal["polygons", "rle"] | None = "polygons") -> str:
-        """Return the image's size and its segments as JSON, each with its `polygons`, its COCO `rle`, or neither."""
+        """Return the image's size and its segments as JSON, each with its `polygons`, its COCO `rle`, or neither.
+
+        A thing that others partly cover also has `whole`: the `box`, `area` and shape of its whole mask.
+        """
         if shapes not in ("polygons", "rle", None):
             raise InputError(f"`shapes` cannot be {shapes!r:.40}. Give 'polygons', 'rle' or None.")
 
-        def record(segment: Segment) -> dict[str, Any]:
-            fields = vars(segment) | {"score": round(segment.score, 4)}
+        def shape(crop: Crop) -> dict[str, Any]:
             if shapes == "rle":
-                fields["rle"] = run_lengths(self._crop(segment), *segment.box[:2], self.ids.shape)
-            elif shapes:
-                fields["polygons"] = (
-                    {"outer": part.outer.astype(int), "holes": (hole.astype(int) for hole in part.holes)}
-                    for part in self._trace(segment)
-                )
+                return {"rle": run_lengths(*crop, self.ids.shape)}
+            parts = (
+                {"outer": part.outer.astype(int), "holes": (hole.astype(int) for hole in part.holes)}
+                for part in (trace(crop.mask, crop.box[:2]) if shapes else ())
+            )
+            return {"polygons": parts} if shapes else {}
+
+        def record(segment: Segment) -> dict[str, Any]:
+            fields = vars(segment) | {"score": round(segment.score, 4)} | shape(self._visible(segment))
+            if covered := self.covered(segment):
+                whole = whole_mask(self.ids, segment.id, segment.box, covered)
+                fields["whole"] = {"box": whole.box, "area": whole.area} | shape(whole)
             return fields
 
         height, width = self.ids.shape
@@ -140,11 +161,8 @@ class Prediction:
             partial.write_bytes(content)
         return path
 
-    def _crop(self, segment: Segment) -> np.ndarray:
-        return mask_in_box(self.ids, segment.id, segment.box)
-
-    def _trace(self, segment: Segment) -> list[Polygon]:
-        return trace(self._crop(segment), segment.box[:2])
+    def _visible(self, segment: Segment) -> Crop:
+        return Crop(mask_in_box(self.ids, segment.id, segment.box), *segment.box[:2])
 
     def _repr_png_(self) -> bytes:
         """Return the picture that a notebook shows."""

@@ -34,6 +34,10 @@ _DEEP_GREY = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftyphevc")
 
 
+class ImageTooLarge(UnreadableImage):
+    """An image has more pixels than the limit."""
+
+
 class Header(NamedTuple):
     height: int  # when upright
     width: int
@@ -82,6 +86,15 @@ def read_pixels(path: str | Path, size: tuple[int, int] | None = None, as_stored
     raise size_mismatch(path, upright.shape[:2], size or ())
 
 
+def decode_pixels(content: bytes, name: object, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+    """Decode a file's bytes as `read_pixels` would. The size is checked against `max_pixels` before that."""
+    with _explained(name):
+        with _tiff_layout(file := io.BytesIO(content), name) as layout:
+            height, width = layout[:2] if layout else _identified(file, name).size[::-1]
+        _check_size(height, width, name, max_pixels)
+        return np.ascontiguousarray(_upright(*_decoded(file, name)))
+
+
 def read_image(path: str | Path, size: tuple[int, int] | None = None, as_stored: bool = False) -> np.ndarray:
     """Read uint8 [H, W, 3]: the RGB view of `read_pixels`, for pictures."""
     return to_rgb(read_pixels(path, size, as_stored))
@@ -110,8 +123,7 @@ def as_pixels(source: ImageSource, float_arrays: bool = True) -> np.ndarray:
     if isinstance(source, str | os.PathLike):
         return read_pixels(Path(source))
     if isinstance(source, bytes | bytearray | memoryview):
-        with _explained(name := "The bytes given as an image"):
-            return np.ascontiguousarray(_upright(*_decoded(io.BytesIO(source), name)))
+        return decode_pixels(bytes(source), "The bytes given as an image")
     if isinstance(source, Image.Image):
         with _explained(name := getattr(source, "filename", "") or "The Pillow image"):
             return np.ascontiguousarray(_upright(*_of_pillow_image(source, name)))
@@ -195,6 +207,8 @@ def _explained(name: object) -> Iterator[None]:
     except Exception as error:  # on a damaged file, the decoders raise errors of nearly every type
         if is_out_of_memory(error):
             raise
+        if "imagecodecs" in str(error):  # tifffile's words, where a deployment lacks that package
+            raise UnreadableImage(f"{name}: this TIFF's compression needs `pip install imagecodecs`.") from error
         reason = str(error).strip() or type(error).__name__
         raise UnreadableImage(f"{name}: cannot be decoded ({reason}). Replace it.") from error
 
@@ -268,10 +282,10 @@ def _values(image: Image.Image) -> np.ndarray:
     return _in_bands(image, lambda band: np.array((band.convert("RGBA") if band.mode == "P" else band).convert("RGB")))
 
 
-def _check_size(height: int, width: int, name: object) -> None:
-    if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
-        raise UnreadableImage(
-            f"{name}: images may have {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side. Cut this one into tiles."
+def _check_size(height: int, width: int, name: object, max_pixels: int = MAX_PIXELS) -> None:
+    if max(height, width) > MAX_SIDE or height * width > max_pixels:
+        raise ImageTooLarge(
+            f"{name}: images may have {max_pixels:,} pixels, and {MAX_SIDE:,} a side. Cut this one into tiles."
         )
     if not height * width:
         raise ValueError("it has no pixels")

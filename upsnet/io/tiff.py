@@ -1,6 +1,7 @@
 """Scientific TIFF files: any depth, and channels that are interleaved, planar or on pages of their own."""
 
 import math
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import cv2
@@ -27,6 +28,14 @@ class Layout(NamedTuple):
     orientation: int  # as EXIF counts
     series: list[tifffile.TiffPageSeries]  # that hold the channels
     axes: str  # of each series, with Y and X among them
+
+
+def is_tiff(path: Path) -> bool:
+    """Return whether a file has both the suffix and the signature of a TIFF."""
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return False
+    with path.open("rb") as file:
+        return file.read(4) in SIGNATURES
 
 
 def open_tiff(file: BinaryIO) -> tifffile.TiffFile:

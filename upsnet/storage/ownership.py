@@ -176,7 +176,7 @@ class OutputFolder:
         with replacing(self.root / name) as partial:
             yield partial
             # This takes time and may fail. After the new checksum, that would make the old file look edited.
-            with partial.open("rb") as file:
+            with partial.open("r+b") as file:  # Windows syncs only what is open for writing
                 os.fsync(file.fileno())
             self._make_room(name)
             # The checksum comes first, so that no kill leaves a complete file whose later edits would go unnoticed.

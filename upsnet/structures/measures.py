@@ -17,6 +17,28 @@ class Measure(NamedTuple):
     box: PixelBox
 
 
+class Crop(NamedTuple):
+    """A mask of which only a box is held."""
+
+    mask: np.ndarray  # bool [h, w]
+    left: int
+    top: int
+
+    @property
+    def box(self) -> PixelBox:
+        return self.left, self.top, self.left + self.mask.shape[1], self.top + self.mask.shape[0]
+
+    @property
+    def area(self) -> int:
+        return int(np.count_nonzero(self.mask))
+
+    def within(self, frame: PixelBox) -> np.ndarray:
+        """Return the mask of a larger box."""
+        mask = np.zeros((frame[3] - frame[1], frame[2] - frame[0]), bool)
+        mask[self.top - frame[1] :, self.left - frame[0] :][: self.mask.shape[0], : self.mask.shape[1]] = self.mask
+        return mask
+
+
 def measure(ids: np.ndarray) -> list[Measure]:
     """Return the id, area and box of each segment in an [H, W] map, by id and without void."""
     regions = Regions(ids)
@@ -46,13 +68,16 @@ def centroid(mask: np.ndarray) -> tuple[float, float]:
     return x, y
 
 
-def perimeter(mask: np.ndarray) -> float:
-    """Measure a bool [H, W] mask's outline in pixels, holes included, by Crofton's formula in four directions.
+def perimeter(mask: np.ndarray, pixel: tuple[float, float] = (1, 1)) -> float:
+    """Measure a bool [H, W] mask's outline, holes included, by Crofton's formula in four directions.
 
-    Adding up pixel edges would make a circle 27% too long.
+    The result has the unit of `pixel`, a pixel's width and height. Adding up pixel edges would make a circle 27% too
+    long.
     """
-    padded = np.pad(mask, 1)
-    straight = np.count_nonzero(padded[1:] != padded[:-1]) + np.count_nonzero(padded[:, 1:] != padded[:, :-1])
+    padded, (width, height) = np.pad(mask, 1), pixel
+    down, across = np.count_nonzero(padded[1:] != padded[:-1]), np.count_nonzero(padded[:, 1:] != padded[:, :-1])
     diagonal = np.count_nonzero(padded[1:, 1:] != padded[:-1, :-1])
     diagonal += np.count_nonzero(padded[1:, :-1] != padded[:-1, 1:])
-    return math.pi / 8 * float(straight + diagonal / math.sqrt(2))
+    # Each direction's crossings count by the distance between its lines, and by the angles that it is nearest to.
+    slope, spacing = math.atan2(height, width), width * height / math.hypot(width, height)
+    return float(across * height * slope + down * width * (math.pi / 2 - slope) + diagonal * spacing * math.pi / 4) / 2

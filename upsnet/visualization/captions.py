@@ -89,7 +89,8 @@ class _Page:
     def write_labels(self, ids: np.ndarray, captions: list[Caption]) -> None:
         """Name the largest segment of each class, then each other that its label would not hide. None overlap."""
         captions, line = sorted(captions, key=lambda caption: -caption.segment.area), self._line
-        objects = _object_boxes(captions)
+        is_object = np.zeros(max((caption.segment.id for caption in captions), default=0) + 2, bool)
+        is_object[[caption.segment.id for caption in captions if caption.category.isthing]] = True
         largest = {caption.category: caption for caption in reversed(captions)}
         for caption in sorted(captions, key=lambda caption: largest[caption.category] is not caption):
             is_first, (x1, y1, x2, y2) = largest[caption.category] is caption, caption.segment.box
@@ -102,12 +103,21 @@ class _Page:
             has_room = caption.segment.area >= 3 * width * line and x2 - x1 >= width
             if width > self._width or not (has_room or is_first):
                 continue
-            x, y = _innermost(ids, caption.segment)
-            left = min(max((x if has_room else (x1 + x2) // 2) - width // 2, 0), self._width - width)
-            tops = [min(max(y - line // 2, 0), self._height - line), y1 - line - 1, y2 + 1]
-            inside, *beside = ((left, top, left + width, top + line) for top in tops)
+            x, y, depth = _innermost(ids, caption.segment)
+            has_room &= depth >= 0.7 * line
+            if not (has_room or is_first):
+                continue
+            # A label that does not fit inside goes where the segment reaches highest or lowest, and hides least.
+            high, low = (
+                x1 + int(np.median(np.flatnonzero(ids[row, x1:x2] == caption.segment.id))) for row in (y1, y2 - 1)
+            )
+            places = [(x, min(max(y - line // 2, 0), self._height - line)), (high, y1 - line - 2), (low, y2 + 2)]
+            lefts = [min(max(middle - width // 2, 0), self._width - width) for middle, _ in places]
+            inside, *beside = (
+                (left, top, left + width, top + line) for left, (_, top) in zip(lefts, places, strict=True)
+            )
             beside = [box for box in beside if is_first and box[1] >= 0 and box[3] <= self._height]
-            beside.sort(key=lambda box: _overlaps(objects, box).sum())
+            beside.sort(key=lambda box: is_object.take(ids[box[1] : box[3], box[0] : box[2]], mode="clip").sum())
             for box in [inside, *beside] if has_room else [*beside, inside]:
                 if self._take(box):
                     with self._panel(box, (*caption.color, 240), 0.3 * line) as pen:
@@ -170,15 +180,15 @@ class _Page:
         part[:] = canvas
 
 
-def _innermost(ids: np.ndarray, segment: Measure) -> tuple[int, int]:
-    """Return the (x, y) farthest from a segment's edge; among equals, the middle one."""
+def _innermost(ids: np.ndarray, segment: Measure) -> tuple[int, int, float]:
+    """Return the (x, y) farthest from a segment's edge, and how far it is. Among equals, it is the middle one."""
     x1, y1, x2, y2 = segment.box
     step = -(-max(x2 - x1, y2 - y1) // _SEARCH_SIDE)
     mask = np.pad(ids[y1:y2:step, x1:x2:step] == segment.id, 1)
     depth = cv2.distanceTransform(mask.view(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1]
     rows, columns = np.nonzero(depth >= 0.98 * depth.max())
     middle = np.argmin((rows - rows.mean()) ** 2 + (columns - columns.mean()) ** 2)
-    return x1 + step * int(columns[middle]), y1 + step * int(rows[middle])
+    return x1 + step * int(columns[middle]), y1 + step * int(rows[middle]), step * float(depth.max())
 
 
 def _object_boxes(captions: list[Caption]) -> np.ndarray:

@@ -7,7 +7,6 @@ are too like a colour already taken. Low ids draw first, so a class that is adde
 import colorsys
 import hashlib
 import itertools
-import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -27,7 +26,7 @@ _QUIET_COLORS = ("8dff3d", "e0c3a0", "0b7f78", "8f4a1c", "7a1fa8", "8a8f1f", "9c
 _CODES = _THING_COLORS + _STUFF_COLORS + _QUIET_COLORS
 _PLANTS = re.compile(r"vegetation|grass|forest|lawn|crop|(?<![a-z])(tree|plant|bush)", re.IGNORECASE)
 _FAR_ENOUGH = 17  # in the space of `_perceived`, where about 1 can just be seen
-_GOLDEN = (math.sqrt(5) - 1) / 2  # multiples of it, modulo 1, stay far apart
+_SHADES = ((0, 0), (0.07, 0.2), (-0.07, -0.2), (-0.09, 0.2), (0.09, -0.16), (0.15, 0), (-0.16, 0))  # hue and lightness
 
 
 @lru_cache(maxsize=8)
@@ -48,12 +47,13 @@ def class_colors(categories: Categories) -> tuple[Color, ...]:
     return tuple(colors[index] for index in range(len(categories)))
 
 
+@lru_cache(maxsize=1024)
 def shade(color: Color, number: int) -> Color:
-    """Return the colour of a class, varied a little for its `number`th object."""
-    hue, saturation, value = colorsys.rgb_to_hsv(*(part / 255 for part in color))
-    turn, dim = number * _GOLDEN % 1 - 0.5, number * math.sqrt(2) % 1
-    varied = colorsys.hsv_to_rgb((hue + 0.03 * turn) % 1, saturation, value * (1 - 0.16 * dim))
-    red, green, blue = (round(255 * part) for part in varied)
+    """Return the `number`th shade of a class's colour, from 0, which is the colour itself. Any two are easily told."""
+    hue, lightness, saturation = colorsys.rgb_to_hls(*(part / 255 for part in color))
+    turn, lift = _SHADES[number % len(_SHADES)]
+    lifted = lightness + (lift if 0.2 <= lightness + lift <= 0.85 else -1.6 * lift)
+    red, green, blue = (round(255 * part) for part in colorsys.hls_to_rgb((hue + turn) % 1, lifted, saturation))
     return red, green, blue
 
 

@@ -34,7 +34,7 @@ from upsnet.structures.categories import Categories, Category
 if TYPE_CHECKING:
     import onnx
 
-INSTALL = "Install it with `pip install 'upsnet[onnx]'`, or with `pip install '.[onnx]'` in a checkout."
+INSTALL = "Install it with `pip install onnx onnxruntime`."
 SUFFIX = ".onnx"
 RESIZED = "resized_image"  # float32 [h, w, C]
 MIN_SCORE = "min_score"  # float32 []: only instances above it fill a slot

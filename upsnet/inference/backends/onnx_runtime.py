@@ -47,8 +47,13 @@ class OnnxBackend(Backend):
     def segment_whole(self, image: np.ndarray, test: TestConfig) -> Segmentation | None:
         if test.unfitted != self._exported.config.test.unfitted:
             return None
-        ids, category_ids, scores = self._whole(image=np.ascontiguousarray(image))[:3]
-        return Segmentation(ids, np.array([self._classes[id_] for id_ in category_ids.tolist()], np.int64), scores)
+        outputs = self._whole(image=np.ascontiguousarray(image))
+        ids, category_ids, scores = outputs[:3]
+        classes, things = np.array([self._classes[id_] for id_ in category_ids.tolist()], np.int64), None
+        if test.keep_overlaps and self.categories.num_things:
+            (boxes, masks), is_thing = outputs[4:6], classes >= self.categories.num_stuff
+            things = Detections(boxes, scores[is_thing], classes[is_thing], masks)
+        return Segmentation(ids, classes, scores, things=things)
 
     def forward(
         self, images: Sequence[np.ndarray], test: TestConfig, for_ap: bool = False, with_instances: bool = True

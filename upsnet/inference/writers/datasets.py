@@ -11,8 +11,9 @@ import yaml
 
 from upsnet.console import printable
 from upsnet.data.formats.brush import encode_brush
+from upsnet.errors import InputError
 from upsnet.inference.coco_format import Record, coco_json, info_record, json_list, segment_record
-from upsnet.inference.outlines import joined, shortened
+from upsnet.inference.outlines import is_readable, joined, shortened
 from upsnet.inference.prediction import Segment
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import AddResult, Result, Results
@@ -86,8 +87,12 @@ def yolo(results: Results, folder: FormatFolder) -> Iterator[AddResult]:
     numbers = {category.id: number for number, category in enumerate(results.categories)}
 
     def add(result: Result) -> None:
-        folder.add_image(result, "images")
-        folder.write_text(f"labels/{result.name}.txt", _yolo_lines(result, numbers))
+        try:
+            folder.write_text(f"labels/{result.name}.txt", _yolo_lines(result, numbers))
+        except _TooIntricate as error:
+            results.report(error)
+        else:
+            folder.add_image(result, "images")
 
     yield add
     description = {
@@ -99,13 +104,21 @@ def yolo(results: Results, folder: FormatFolder) -> Iterator[AddResult]:
     folder.write_text("data.yaml", yaml.safe_dump(description, sort_keys=False, allow_unicode=True))
 
 
+class _TooIntricate(InputError):
+    """An object's outline is longer than the readers of labels take."""
+
+
 def _yolo_lines(result: Result, numbers: dict[int, int]) -> Iterator[str]:
     """Yield the lines of a label file. `numbers` has the class's number for each category's id."""
     for segment in result.segments:
         rings = result.rings(segment, join=True)
         if segment.isthing and rings[1:]:  # each line is an object, so only stuff can be cut into bands
-            log.warning("%s: a `%s` is too intricate for YOLO, and is simplified.", result.source, segment.name)
             rings = [shortened(joined(rings))]
+            if not is_readable(rings[0]):
+                raise _TooIntricate(
+                    f"{result.source}: a `{segment.name}` is too intricate for YOLO. Use `--format coco`."
+                )
+            log.info("%s: a `%s` is simplified by a pixel for YOLO.", result.source, segment.name)
         for ring in rings:
             values = (ring / result.ids.shape[::-1]).ravel().tolist()
             yield f"{numbers[segment.category_id]} {' '.join(f'{value:.7f}' for value in values)}\n"

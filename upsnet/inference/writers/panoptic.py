@@ -35,6 +35,7 @@ from upsnet.inference.provenance import Provenance
 from upsnet.inference.writers.results import Entry
 from upsnet.io.georeference import read_georeference
 from upsnet.io.images import encode_ids
+from upsnet.io.pixel_size import PixelSize
 from upsnet.io.video import write_video
 from upsnet.storage.integrity import file_checksum
 from upsnet.storage.migrations import migrate
@@ -81,7 +82,7 @@ class PanopticWriter:
         self._stems: dict[Input, str] = {}  # of the videos
         self._video, self._video_file = ExitStack(), ""  # the overlay that is being written
 
-    def add(self, frame: Frame, prediction: Prediction) -> Entry:
+    def add(self, frame: Frame, prediction: Prediction, pixel_size: PixelSize | None) -> Entry:
         """Write the files of an image or a video's frame, and list them. The overlay is drawn on `prediction.image`."""
         item, reserve = frame.input, self._folder.reserve
         is_taken = partial(self._is_of_another_input, item, prediction.ids)
@@ -98,6 +99,8 @@ class PanopticWriter:
                 self._stems[item] = reserve(item.stem, _VIDEO, is_taken=lambda stem: is_taken(stem + ending))
             name = reserve((stem := self._stems[item]) + ending, _ID_MAP, is_taken=is_taken)
             image |= {"frame": frame.number, "time": round(frame.time, 6)}
+        if pixel_size:
+            image["pixel_size"] = pixel_size._asdict()
         with ExitStack() as files:  # neither file is replaced until both are written
             overlay = (_VIDEO if item.is_video else _PICTURE).format(stem)
             if self._style is None:
@@ -105,7 +108,7 @@ class PanopticWriter:
             else:
                 self._draw(overlay, frame, prediction, self._style, files)
                 image["overlay"] = PurePosixPath(overlay).name
-            ids, segments = prediction.ids, json.dumps([*map(segment_record, prediction.segments)])
+            ids, segments = prediction.ids, _segments_info(prediction)
             del prediction  # the image makes room for encoding the ids
             files.enter_context(self._folder.writing(_ID_MAP.format(name))).write_bytes(png := encode_ids(ids))
         image["height"], image["width"] = ids.shape
@@ -174,6 +177,11 @@ class PanopticWriter:
         content |= {"skipped": [*map(str, self._skipped)], "earlier": (_as_coco(*each) for each in rest if each[1])}
         with self._folder.writing(PANOPTIC_JSON) as path, path.open("w", encoding="utf-8") as file:
             file.writelines(itertools.chain(json_pieces(content), "\n"))
+
+
+def _segments_info(prediction: Prediction) -> str:
+    records = ((segment_record(segment), prediction.covered(segment)) for segment in prediction.segments)
+    return "".join(json_pieces(record | {"covered": runs} if runs else record for record, runs in records))
 
 
 def _as_coco(group: _Group, entries: Iterable[Entry]) -> Record:

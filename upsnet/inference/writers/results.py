@@ -12,14 +12,15 @@ from upsnet.console import progress
 from upsnet.data.classes import BACKGROUND
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import PANOPTIC_FOLDER, Record
-from upsnet.inference.outlines import Polygon, as_ring, is_readable, joined, trace
+from upsnet.inference.outlines import Polygon, object_rings, trace
+from upsnet.inference.overlaps import Runs, whole_box, whole_mask
 from upsnet.inference.prediction import Segment
 from upsnet.inference.provenance import Provenance
 from upsnet.io.georeference import Georeference
 from upsnet.io.images import read_ids
+from upsnet.io.pixel_size import PixelSize
 from upsnet.storage.integrity import file_checksum
 from upsnet.structures.categories import Categories, Category
-from upsnet.structures.measures import mask_in_box
 from upsnet.visualization.colors import class_colors
 
 
@@ -44,18 +45,25 @@ class Entry:
 
 
 class Result:
-    """The prediction for one image or video frame. `segments` has stuff and then things, each from large to small."""
+    """The prediction for one image or video frame. `segments` has stuff and then things, each from large to small.
+
+    A thing's box, area, mask and outlines include the pixels on which other things cover it in `ids`.
+    """
 
     def __init__(self, entry: Entry, root: Path, categories: dict[int, Category], tolerance: float) -> None:
         self.entry, self._tolerance = entry, tolerance
         self.name, self.source, self.frame = entry.name, Path(entry.path), entry.source[1]
         self.time: float | None = entry.image.get("time")  # of a frame, in seconds
         self.georeference = Georeference(**stated) if (stated := entry.image.get("georeference")) else None
+        self.pixel_size = PixelSize(**stated) if (stated := entry.image.get("pixel_size")) else None
         self.segments: list[Segment] = []
+        self._covered: dict[int, Runs] = {}
         for record in json.loads(entry.segments):
             if category := categories.get(record["category_id"]):
                 x, y, width, height = record["bbox"]
-                measures = record["score"], (x, y, x + width, y + height), record["area"]
+                covered = self._covered[record["id"]] = record.get("covered", [])
+                area = record["area"] + sum(x2 - x1 for _, x1, x2 in covered)
+                measures = record["score"], whole_box((x, y, x + width, y + height), covered), area
                 self.segments.append(Segment(record["id"], category.id, category.name, category.isthing, *measures))
         self.segments.sort(key=lambda segment: (segment.isthing, -segment.area))
         self._png = root / PANOPTIC_FOLDER / f"{entry.name}.png"
@@ -69,7 +77,7 @@ class Result:
 
     def mask(self, segment: Segment) -> np.ndarray:
         """Return the segment's pixels within its box: bool [y2 - y1, x2 - x1]."""
-        return mask_in_box(self.ids, segment.id, segment.box)
+        return whole_mask(self.ids, segment.id, segment.box, self._covered[segment.id]).mask
 
     def polygons(self, segment: Segment) -> list[Polygon]:
         """Return the segment's parts, each exactly outlined, with its holes."""
@@ -80,14 +88,7 @@ class Result:
 
         With `join`, one outline holds all the parts. Any that would be too long to train on is cut into bands.
         """
-        return self._outline(self.mask(segment), *segment.box[:2], join)
-
-    def _outline(self, mask: np.ndarray, x: int, y: int, join: bool) -> list[np.ndarray]:
-        rings = [as_ring(part, self._tolerance).clip(0, self.ids.shape[::-1]) for part in trace(mask, (x, y))]
-        rings = [joined(rings)] if join and rings else rings
-        if all(map(is_readable, rings)) or not (half := len(mask) // 2):
-            return rings
-        return self._outline(mask[:half], x, y, join) + self._outline(mask[half:], x, y + half, join)
+        return object_rings(self.mask(segment), segment.box[:2], self.ids.shape, self._tolerance, join)
 
 
 AddResult = Callable[[Result], None]
@@ -102,6 +103,7 @@ class Results:
     provenance: Provenance
     tolerance: float  # how many pixels a simplified outline may stray
     check_stop: Callable[[], None]  # raises if the command is to end
+    report: Callable[[InputError], None]  # takes a fault that costs one result, so that the others go on
     entries: list[Entry] = field(default_factory=list)
 
     @cached_property
