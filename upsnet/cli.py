@@ -24,6 +24,7 @@ COMMANDS = {  # and their modules
     "eval": "evaluate",
     "compare": "compare",
     "predict": "predict",
+    "serve": "serve",
     "export": "export",
     "check-data": "check_data",
     "import": "import_checkpoint",
@@ -93,6 +94,7 @@ def parse(argv: Sequence[str]) -> Namespace:
         top.parse_args(argv or ["--help"])  # prints the help, the version or an error, and exits
         top.error("the command must come first")
     args = commands[argv[0]].parse_intermixed_args(argv[1:])
+    args.argv = list(argv)  # for a command that starts itself again as several ranks
     if "words" in args:
         args.paths, args.settings = paths_and_settings(args.words)
     return args
