@@ -1,13 +1,19 @@
 """The harness of the peers' training scripts, which must not cost them any score."""
 
+import argparse
 import copy
+import importlib
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pycocotools import mask as coco_mask
 from torchvision.transforms.functional import pil_to_tensor
 
+from tests.data.exports import CAR, instances, open_train, write
 from tools import peer_harness as harness
 from upsnet.config import TrainConfig
 from upsnet.model import ParameterGroup
@@ -69,3 +75,24 @@ def test_the_peers_get_our_muon(shape):
         optimizer.update({"w": theirs.grad}, 0.1)
         muon.step(0.1, 0.05)
     torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
+
+
+def test_ultralytics_learns_and_is_scored_on_whole_overlapping_masks(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(harness.__file__).parent)
+    peer = importlib.import_module("peer_ultralytics")
+    bars = np.zeros((2, 24, 32), bool)
+    bars[0, 10:14, 2:30] = bars[1, 2:22, 14:18] = True
+    content = instances(["a.png"])
+    content["annotations"] = [
+        {"id": n, "image_id": content["images"][0]["id"], "category_id": CAR, "segmentation": [ring]}
+        for n, ring in enumerate([[2, 10, 30, 10, 30, 14, 2, 14], [14, 2, 18, 2, 18, 22, 14, 22]])
+    ]
+    write(tmp_path / "set", content)
+    split = open_train(tmp_path / "set")
+    written = open_train(peer.write_data(split, tmp_path / "yolo").parent, train_split="val")
+    assert np.array_equal([coco_mask.decode(thing["segmentation"]) for thing in written.instances(0)], bars)
+
+    options, scores = argparse.Namespace(thresholds=[0.5, 0.85], limit=None), np.array([0.9, 0.8])
+    things = split.read(0).classes[:2] - split.categories.num_stuff
+    found = peer.score(split, lambda _: (bars[::-1], things, scores), options)
+    assert found == {"mask_ap": 100, "mask_ap50": 100, "pq_things": {0.5: 100, 0.85: pytest.approx(66.67, abs=0.01)}}

@@ -35,25 +35,32 @@ class Prediction(NamedTuple):
     categories: dict[int, int]  # the category id of each segment id
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def common_parser(description: str | None, data_help: str) -> argparse.ArgumentParser:
     """The options of every peer. Each sets its own defaults for those that have none here."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="holds train/, val/ and annotations/panoptic_{train,val}{.json,/}")
-    add("--output", type=Path, required=True, help="a new folder, for val-THRESHOLD.json and its PNGs")
+    add("--data", type=Path, required=True, help=data_help)
+    add("--output", type=Path, required=True, help="a new folder for the results")
     add("--minutes", type=float, default=10, help="of training; start-up and prediction are extra")
     add("--threads", type=int, default=1)
     add("--seed", type=int, default=0)
+    add("--batch-size", type=int, default=2)
+    add("--thresholds", type=float, nargs="+", help="score thresholds; each gets its own results")
+    add("--limit", type=int, help="predict only so many images")
+    return parser
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """The options of a peer that trains in this file's loop."""
+    parser = common_parser(description, "holds train/, val/ and annotations/panoptic_{train,val}{.json,/}")
+    add = parser.add_argument
     add("--size", type=int, help="shorter side of the images, in pixels; training varies it by a fifth")
     add("--crop", type=int, help="side of the training crops, or 0 for whole images")
-    add("--batch-size", type=int, default=2)
     add("--repeat-threshold", type=float, default=0.8, help="classes in a smaller fraction of images are drawn more")
     add("--frozen-stages", type=int, choices=range(6), default=5, help="1 is the stem, and 5 the whole backbone")
     add("--optimizer", choices=["adamw", "muon"], default="muon")
     add("--lr", type=float, help="peak learning rate")
     add("--backbone-lr-factor", type=float, default=0.1)
-    add("--thresholds", type=float, nargs="+", help="score thresholds; each gets a set of predictions")
-    add("--limit", type=int, help="predict only so many images")
     return parser
 
 
