@@ -20,7 +20,8 @@ BACKBONE = ["model.backbone.depth=50", "model.backbone.norm=frozen", "model.back
 def start(tmp_path):
     """Starts a model from a ResNet whose filters have the given size, as if it had been trained to that."""
     write_random_resnet(file := tmp_path / "resnet.safetensors", width=8)
-    state, generator = load_file(file), torch.Generator().manual_seed(0)
+    state = {name: tensor.clone() for name, tensor in load_file(file).items()}  # they map a file that is written again
+    generator = torch.Generator().manual_seed(0)
     for name, tensor in state.items():
         if name.endswith(("running_mean", "bias")):
             tensor.normal_(0, 0.1, generator=generator)
