@@ -15,7 +15,8 @@ from upsnet.structures.outputs import semantic_grid
 _FAR_SHRUNK = 1.8  # times more than the training images; the model bears less
 _PLACES = ((0.5, 0.5), (0.15, 0.85), (0.85, 0.15))  # of the probes, as fractions of the room around one
 _PROBE_SCORE = 0.1  # doubtful detections are evidence too, against a scale
-_MARGIN = 1.05  # by which a finer scale must be more confident, as it takes longer
+_MARGIN = 1.05  # by which tiles must be more confident than the whole image, as they take longer
+_FURTHER_MARGIN = 0.92  # from there on: a model is about as sure at half its scale, but clearly less so at twice it
 _CAUTIOUS_MARGIN, _STUFF_MARGIN = 1.3, 1.1  # over the whole image; an enlarged photo gained up to 1.15 and 1.05
 _CLEARLY_SEEN = 0.25  # the confidence from which a fall at the next scale shows that the best is behind
 PROPOSALS_AN_OBJECT = 3  # several fall on each, so with fewer some objects get none
@@ -56,7 +57,7 @@ def find_scale(backend: Backend, pixels: np.ndarray, test: TestConfig) -> float 
     for factor in np.geomspace(whole, finest, 1 + round(math.log2(finest / whole)))[1:].tolist():
         confidence = _confidence(backend, _probes(pixels, factor, test.tile or test.size), test)
         if confidence > margin * highest:
-            best, highest, margin = factor, confidence, _MARGIN
+            best, highest, margin = factor, max(highest, confidence), _FURTHER_MARGIN
         elif confidence < highest >= _CLEARLY_SEEN:
             break
     return best
