@@ -135,7 +135,12 @@ def main() -> None:
         overlap_mask=False,
         flipud=0.5 * options.vertical_flip,
         seed=options.seed,
-        device="cpu", workers=0, cache="ram", amp=False, val=False, plots=False,
+        device="cpu",
+        workers=0,
+        cache="ram",
+        amp=False,
+        val=False,
+        plots=False,
     )
     trained = yolo(model.trainer.last)
 
