@@ -99,8 +99,8 @@ def test_a_made_up_background_is_not_in_the_headline():
     assert metrics["per_class"]["background"]["iou"] > 0 and metrics["miou"] == metrics["miou_things"]
 
 
-def test_a_mosaic_is_not_shrunk(new_model):
-    found, in_tiles = (count(upsnet.load(new_model, "cpu", given)(mosaic(6))) for given in ([], ["test.scale=trained"]))
+def test_a_mosaic_is_not_shrunk():
+    found, in_tiles = (count(upsnet.load(MODEL, "cpu", given)(mosaic(6))) for given in ([], ["test.scale=trained"]))
     assert found == in_tiles > 30
 
 
