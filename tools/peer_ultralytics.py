@@ -82,9 +82,9 @@ def score(split: Split, predict: Callable[[np.ndarray], Found], options: argpars
             ids, count = np.zeros(truth.ids.shape, np.int32), int((scores > threshold).sum())
             for number in range(count, 0, -1):
                 ids[masks[number - 1]] = number
-            shown, ids = np.unique(np.append(0, ids), return_inverse=True)
+            shown, numbers = np.unique(np.append(0, ids), return_inverse=True)
             found = Segmentation(
-                ids[1:].reshape(truth.ids.shape).astype(np.int32), *(c[shown[1:] - 1] for c in (classes, scores))
+                numbers[1:].reshape(ids.shape).astype(np.int32), *(c[shown[1:] - 1] for c in (classes, scores))
             )
             stats[threshold] += pq_stat(truth, as_prediction(truth.image, found, categories))
     table = np.stack([precision(matches["mask", class_]) for class_ in range(len(categories))])
