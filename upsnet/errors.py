@@ -72,9 +72,9 @@ def with_remedy(error: BaseException, memory_advice: str) -> BaseException:
         return InputError(f"{error.filename}: {error.strerror}. {_PATH_REMEDIES[error.errno]}")
     if isinstance(error, ModuleNotFoundError) and error.name in NOT_DEPLOYED:
         return InputError(
-            f"This needs `{error.name}`, which is not installed. A deployment runs only the .onnx files of `upsnet "
-            "export`. For the rest, take another environment, and run `pip install .` in upsnet's source or install "
-            "the wheel of `make wheel`."
+            f"This needs `{error.name}`, which is not installed. A deployment only predicts and serves, with the .onnx "
+            "file of `upsnet export`. For the rest, take another environment, and run `pip install .` in upsnet's "
+            "source or install the wheel of `make wheel`."
         )
     if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
         around = error.object[max(error.start - 60, 0) : error.end + 30]
