@@ -56,12 +56,17 @@ class Winners(NamedTuple):
 
 
 def kernel_argmax(
-    kernels: ModuleType, semantic: Array, found: Detections, covered: Footprints, rule: Rule, with_semantic: bool
+    kernels: ModuleType | None, semantic: Array, found: Detections, covered: Footprints, rule: Rule, with_semantic: bool
 ) -> Winners:
     """Drop the instances that overlap better ones, and find the winning channel of each pixel.
 
     `semantic` is [K, h, w] with any strides, or `TopLogits`. The instances lie on the rule's pixels as `covered` says.
+    Without `kernels`, array operations do the work.
     """
+    if kernels is None:
+        from upsnet.nms.array_fusion import array_argmax  # which imports this module
+
+        return array_argmax(semantic, found, covered, rule, with_semantic)
     if isinstance(semantic, TopLogits):
         logits = contiguous(semantic.values), contiguous(semantic.channels), semantic.num_channels
     else:
