@@ -244,7 +244,7 @@ def test_a_kill_never_leaves_new_id_maps_listed_as_another_models(predict, photo
     assert predict("a.jpg", "b.jpg", "test.size=32", "--format", "yolo") == 0
     assert results("killed") == [] and list(Path("killed").glob(".*/")) and not Path("killed/yolo").exists()
     assert predict("c.jpg", "test.size=96", output="killed") == 0
-    assert names(results("killed")) == ["c.jpg"] and earlier("killed") == [["b.jpg"]]
+    assert names(results("killed")) == ["c.jpg"] and earlier("killed") == [["a.jpg"], ["b.jpg"]]
     assert not list(Path("killed").glob(".*/"))
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,10 @@ Record = dict[str, Any]
 
 
 def json_pieces(value: Any) -> Iterator[str]:
-    """Yield the text that `json.dumps` would give. Arrays and iterators stand for lists; real lists hold neither."""
+    """Yield the text that `json.dumps` would give. Arrays, iterators and mappings are taken bit by bit.
+
+    Real lists hold none of them.
+    """
     if isinstance(value, np.ndarray):
         yield "["
         for start in range(0, len(value), ROWS_AT_A_TIME):
@@ -39,7 +43,7 @@ def json_pieces(value: Any) -> Iterator[str]:
             yield ", " * bool(number)
             yield from json_pieces(item)
         yield "]"
-    elif isinstance(value, dict) and any(isinstance(item, np.ndarray | Iterator | dict) for item in value.values()):
+    elif isinstance(value, Mapping) and (not isinstance(value, dict) or any(map(_has_pieces, value.values()))):
         yield "{"
         for number, (key, item) in enumerate(value.items()):
             yield f"{', ' * bool(number)}{json.dumps(key)}: "
@@ -49,8 +53,14 @@ def json_pieces(value: Any) -> Iterator[str]:
         yield json.dumps(value)
 
 
+def _has_pieces(value: Any) -> bool:
+    return not isinstance(value, int | float | str | list) and isinstance(value, np.ndarray | Iterator | Mapping)
+
+
 @contextmanager
-def json_list(path: Path, opening: str = "", closing: Callable[[], str] = str) -> Iterator[Callable[[Record], None]]:
+def json_list(
+    path: Path, opening: str = "", closing: Callable[[], Iterable[str]] = str
+) -> Iterator[Callable[[Record], None]]:
     """Yield a function that appends to a JSON list, which `opening` and `closing()` may wrap in an object.
 
     It writes straight to `path`, which should be a temporary one.
@@ -66,12 +76,16 @@ def json_list(path: Path, opening: str = "", closing: Callable[[], str] = str) -
 
         file.write(f"{opening}[")
         yield append
-        file.write(f"\n]{closing()}\n")
+        file.writelines(chain(["\n]"], closing(), "\n"))
 
 
-def coco_json(path: Path, head: Record, images: list[Record]) -> AbstractContextManager[Callable[[Record], None]]:
+def coco_json(path: Path, head: Record, images: Iterable[Record]) -> AbstractContextManager[Callable[[Record], None]]:
     """Return a `json_list` of a COCO file's annotations. `images` follows them, so it may grow until the end."""
-    return json_list(path, f'{json.dumps(head)[:-1]},\n"annotations": ', lambda: f',\n"images": {json.dumps(images)}}}')
+    return json_list(
+        path,
+        f'{json.dumps(head)[:-1]},\n"annotations": ',
+        lambda: chain([',\n"images": '], json_pieces(iter(images)), "}"),
+    )
 
 
 @contextmanager

@@ -4,20 +4,22 @@ A ledger in the folder lists each file that we wrote, with its checksum once it 
 since may hold a user's corrections, so it is never removed, and is renamed if its place is needed.
 """
 
+import io
 import itertools
 import json
 import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from upsnet.errors import DISK_FULL, InputError
-from upsnet.storage.atomic import partial_path, replacing, shortened, write_text
+from upsnet.storage.atomic import partial_path, remove_partial_files, replacing, shortened
+from upsnet.storage.disk_dict import DiskDict
 from upsnet.storage.integrity import file_checksum
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ RUN_FILES = (
     *("model.safetensors", "best.safetensors", "report.html"),
 )
 _HANDED_OVER = -1  # a checksum that no file has
+_TEMPORARY = re.compile(r"(.*/)?\.([^/]+)\.\d+\.partial", re.DOTALL)  # as `partial_path` names them
 _RUN_EVENT = re.compile(rb'\{"step": \d+, "kind": "(started|resumed|stopped|validation|finished)", "message": "')
 
 
@@ -43,9 +46,9 @@ def is_run_folder(folder: Path) -> bool:
     return events.is_file() and _RUN_EVENT.search(events.read_bytes()) is not None
 
 
-def written_files(folder: Path) -> set[str]:
+def written_files(folder: Path) -> KeysView[str]:
     """Return the names of the files that a folder's ledger lists, whether or not they are still there."""
-    return set(_read_ledger(folder)[0])
+    return _read_ledger(folder)[0].keys()
 
 
 def check_name(name: str, folder: object) -> None:
@@ -58,32 +61,36 @@ def _stays_inside(name: str) -> bool:
     return bool(name) and not name.startswith("/") and ".." not in name.split("/") and "\0" not in name
 
 
-def _read_ledger(folder: Path) -> tuple[dict[str, int | None], bool]:
+def _read_ledger(folder: Path) -> tuple[DiskDict[int | None], bool]:
     """Return the checksum of each listed file, or None for an unfinished one; and whether any line is damaged."""
-    ledger, checksums, is_damaged = folder / LEDGER, dict[str, int | None](), False
-    for line in ledger.read_bytes().splitlines() if os.path.isfile(ledger) else ():
-        try:
-            entry = json.loads(line)
-        except (ValueError, RecursionError):  # a torn or damaged line only makes a file count as the user's
-            is_damaged = True
-            continue
-        match entry:
-            case str(name):
-                checksums[name] = None
-            case [str(name), int(checksum)]:
-                checksums[name] = checksum
-            case [str(name), None]:
-                checksums.pop(name, None)
-            case {"format_version": int(version)} if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{ledger}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
-                )
-    return {name: checksum for name, checksum in checksums.items() if _stays_inside(name)}, is_damaged
+    ledger, checksums, is_damaged = folder / LEDGER, DiskDict[int | None](), False
+    with ledger.open("rb") if os.path.isfile(ledger) else io.BytesIO() as lines:
+        for line in lines:
+            try:
+                entry = json.loads(line)
+            except (ValueError, RecursionError):  # a torn or damaged line only makes a file count as the user's
+                is_damaged = True
+                continue
+            match entry:
+                case str(name) if _stays_inside(name):
+                    checksums[name] = None
+                case [str(name), int(checksum)] if _stays_inside(name):
+                    checksums[name] = checksum
+                case [str(name), None]:
+                    checksums.pop(name, None)
+                case {"format_version": int(version)} if version > FORMAT_VERSION:
+                    raise InputError(
+                        f"{ledger}: `format_version` is {version}, and this upsnet reads {FORMAT_VERSION}. Upgrade it."
+                    )
+    return checksums, is_damaged
 
 
-def _compact_ledger(folder: Path) -> None:
+def _write_ledger(folder: Path, checksums: DiskDict[int | None]) -> None:
     """Write the ledger anew, with one line for each file. It keeps those that the user removed, which is an edit."""
-    write_text(folder / LEDGER, HEADER + _lines(_read_ledger(folder)[0]))
+    remove_partial_files(folder, lambda name: name == LEDGER)
+    with replacing(folder / LEDGER) as partial, partial.open("w", encoding="utf-8") as ledger:
+        ledger.write(HEADER)
+        ledger.writelines(_lines({name: checksums[name]}) for name in checksums.sorted())
 
 
 class OutputFolder:
@@ -94,12 +101,14 @@ class OutputFolder:
         self.scratch = root / ".upsnet-scratch"  # for unfinished work under `open_output`, which removes it
         self._checksums, is_damaged = _read_ledger(root)
         self._unlisted: list[str] = []  # files of a run whose ledger is missing or damaged
-        if (is_damaged or self._checksums.keys().isdisjoint(RUN_FILES)) and is_run_folder(root):
+        if (is_damaged or not any(name in self._checksums for name in RUN_FILES)) and is_run_folder(root):
             self._unlisted = [name for name in RUN_FILES if name not in self._checksums and (root / name).exists()]
-            self._checksums |= dict.fromkeys(self._unlisted)
-        self._keep = {os.path.realpath(path) for path in keep}
+            self._checksums.update(dict.fromkeys(self._unlisted))
+        self.listed = self._checksums.keys()  # the files that we wrote, with those that the user has removed
+        self._keep = DiskDict[None]()
+        self._keep.update((os.path.realpath(path), None) for path in keep)
         self._claimed: set[str] = set()
-        self._reserved: set[str] = set()  # casefolded, as some file systems ignore case
+        self._reserved = DiskDict[None]()  # casefolded, as some file systems ignore case
 
     @property
     def names(self) -> list[str]:
@@ -148,7 +157,7 @@ class OutputFolder:
                 break
             for file in filter(self.has_changed, files):
                 log.warning("%s has changed since upsnet wrote it, so it stays.", self.root / file)
-        self._reserved.update(file.casefold() for file in files)
+        self._reserved.update((file.casefold(), None) for file in files)
         return name
 
     def claim(self, name: str) -> Path:
@@ -180,7 +189,10 @@ class OutputFolder:
                 os.fsync(file.fileno())
             self._make_room(name)
             # The checksum comes first, so that no kill leaves a complete file whose later edits would go unnoticed.
-            self._record({name: file_checksum(partial)}, gone=temporary)
+            # The temporary file takes the old one, which `recover` puts back if a kill comes before the renaming.
+            self._record(dict.fromkeys(temporary, self._checksums.get(name)) | {name: file_checksum(partial)})
+        with suppress(OSError):  # the file is written, and a line too many does no harm
+            self._record({}, gone=temporary)
         self._claimed.discard(name)
 
     def write_bytes(self, name: str, content: bytes) -> None:
@@ -207,7 +219,21 @@ class OutputFolder:
         for name in self._checksums.keys() - set(RUN_FILES):
             if not name.endswith(".safetensors"):
                 self.remove(name)
-        _compact_ledger(self.root)
+        _write_ledger(self.root, _read_ledger(self.root)[0])
+
+    def compact(self) -> None:
+        """Shorten the ledger, under the lock. That of a run stays, as the run may be adding to it at this moment."""
+        if not is_run_folder(self.root):
+            _write_ledger(self.root, self._checksums)
+
+    def recover(self) -> None:
+        """Remove the temporary files that a killed holder of the lock has left."""
+        for name in self._checksums:
+            if match := _TEMPORARY.fullmatch(name):
+                target, checksum = (match[1] or "") + match[2], self._checksums[name]
+                is_unrenamed = checksum is not None and target in self._checksums and os.path.isfile(self.root / name)
+                self._record({target: checksum, name: None} if is_unrenamed else {name: None})
+                self.remove(name)
 
     def _make_room(self, name: str) -> Path:
         self.check([name])
@@ -258,14 +284,10 @@ def open_output(root: Path, keep: Iterable[Path] = ()) -> Iterator[OutputFolder]
             raise
         raise InputError(f"{root}: cannot write there ({error.strerror}). Choose another output folder.") from error
     try:
-        ledger = root / LEDGER
-        # A run may be adding to its ledger at this moment.
-        if ledger.is_file() and ledger.stat().st_size > LONG_LEDGER_BYTES and not is_run_folder(root):
-            _compact_ledger(root)
-        folder = OutputFolder(root, keep, locked=True)
-        for name in written_files(root):
-            if name.endswith(".partial"):
-                folder.remove(name)
+        folder, ledger = OutputFolder(root, keep, locked=True), root / LEDGER
+        folder.recover()
+        if ledger.is_file() and ledger.stat().st_size > LONG_LEDGER_BYTES:
+            folder.compact()
         _remove_tree(folder.scratch)  # left by a command that was killed
         try:
             yield folder

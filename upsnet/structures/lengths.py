@@ -114,6 +114,8 @@ def _mean_chord(mask: np.ndarray, rings: list[np.ndarray], scale: np.ndarray, wi
     starts, ends = np.concatenate(rings), np.concatenate([np.roll(ring, -1, axis=0) for ring in rings])
     lengths = np.concatenate(list(map(_edge_lengths, rings)))
     stops = lengths.cumsum()
+    if not stops[-1]:
+        return width
     places = (np.arange(400) + 0.5) / 400 * stops[-1]
     edges = stops.searchsorted(places)
     along = (ends - starts)[edges] / lengths[edges, None]

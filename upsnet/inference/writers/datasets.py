@@ -17,6 +17,7 @@ from upsnet.inference.outlines import is_readable, joined, shortened
 from upsnet.inference.prediction import Segment
 from upsnet.inference.writers.folder import FormatFolder
 from upsnet.inference.writers.results import AddResult, Result, Results
+from upsnet.storage.disk_dict import DiskDict
 from upsnet.structures.categories import Category
 from upsnet.structures.measures import run_lengths
 
@@ -36,17 +37,18 @@ def coco(results: Results, folder: FormatFolder) -> Iterator[AddResult]:
         for c in results.categories
     ]
     head = {"info": info_record(results.provenance.as_record()), "licenses": [], "categories": categories}
-    images, numbers = list[Record](), itertools.count(1)
+    images, image_ids, numbers = DiskDict[Record](), itertools.count(1), itertools.count(1)
 
     def add(result: Result) -> None:
         file_name, (height, width) = folder.add_image(result, "images"), result.ids.shape
-        images.append({"id": len(images) + 1, "file_name": file_name, "height": height, "width": width})
+        image_id = next(image_ids)
+        images[result.name] = {"id": image_id, "file_name": file_name, "height": height, "width": width}
         for segment in result.segments:
             mask = run_lengths(result.mask(segment), *segment.box[:2], result.ids.shape)
-            own = {"id": next(numbers), "image_id": len(images), "category_id": ids[segment.category_id]}
+            own = {"id": next(numbers), "image_id": image_id, "category_id": ids[segment.category_id]}
             append(segment_record(segment) | own | {"segmentation": mask})
 
-    with folder.writing("annotations.json") as path, coco_json(path, head, images) as append:
+    with folder.writing("annotations.json") as path, coco_json(path, head, images.values()) as append:
         yield add
 
 

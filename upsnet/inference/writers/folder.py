@@ -21,16 +21,17 @@ from PIL import Image
 from upsnet.data.originals import ORIGINALS_KEY, Content, Originals
 from upsnet.errors import InputError
 from upsnet.inference.coco_format import Record, info_record, json_pieces
-from upsnet.inference.inputs import Input
+from upsnet.inference.inputs import Inputs
 from upsnet.inference.provenance import Provenance
 from upsnet.inference.writers import find_writer
-from upsnet.inference.writers.results import Entry, Result, Results
+from upsnet.inference.writers.results import Entry, Result, Results, no_entries
 from upsnet.io.channels import is_ordinary, to_rgb
 from upsnet.io.images import read_header, read_pixels
 from upsnet.io.video import Frames, read_video
 from upsnet.storage.atomic import replacing
+from upsnet.storage.disk_dict import DiskDict
 from upsnet.storage.migrations import migrate
-from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, check_name, written_files
+from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder, check_name
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +46,10 @@ class FormatFolder:
 
     def __init__(self, staging: Path) -> None:
         self.staging = staging
-        self.written: set[str] = set()  # the files in `staging`
+        self.written = DiskDict[None]()  # the files in `staging`
         self.reusable: dict[Path, str] = {}  # copies of earlier commands, by their names without the suffix
         self.reused: set[str] = set()
-        self.originals: dict[str, Record] = {}  # of the copies with other bytes, so that training can pair them
+        self.originals = DiskDict[Record]()  # of the copies with other bytes, so that training can pair them
         self.video = ExitStack()  # holds the latest video open for its next frame
         self._frames: Frames = iter(())
         self._position: tuple[Path, int] | None = None
@@ -60,7 +61,7 @@ class FormatFolder:
         check_name(name, "the format's folder")
         with replacing(self.staging / name) as partial:
             yield partial
-        self.written.add(Path(name).as_posix())
+        self.written[Path(name).as_posix()] = None
 
     def write_text(self, name: str, text: str | Iterable[str]) -> None:
         """Write a text in UTF-8. One that comes in pieces is never held whole."""
@@ -118,45 +119,43 @@ class FormatWriter(ExitStack):
     It refuses at once if predicting `inputs` would cost corrections, or another model's results.
     """
 
-    def __init__(self, name: str, output: OutputFolder, results: Results, inputs: list[Input]) -> None:
+    def __init__(self, name: str, output: OutputFolder, results: Results, inputs: Inputs) -> None:
         super().__init__()
         self._output, self._path, self._prefix = output, output.root / name, f"{name}/"
-        self._results, self._provenance = replace(results, entries=[]), results.provenance
+        self._results, self._provenance = replace(results, entries=[*results.entries]), results.provenance
         if (mark := self._check_corrections()) and not self._provenance.made(mark):
-            self._check_losses(mark["images"].values(), {item.location for item in inputs})
+            self._check_losses(mark["images"].values(), inputs.by_location)
         self._folder = FormatFolder(output.scratch / name)
         self.enter_context(self._folder.video)
-        self._write = self.enter_context(find_writer(name)(self._results, self._folder))
+        self.add = self.enter_context(find_writer(name)(self._results, self._folder))
 
-    def add(self, result: Result) -> None:
-        self._results.entries.append(result.entry)
-        self._write(result)
-
-    def publish(self, earlier: list[Entry]) -> None:
+    def publish(self, earlier: DiskDict[Entry]) -> None:
         """Add those of the same model's `earlier` results that the folder holds, and replace the folder's files."""
         folder, mark = self._folder, self._check_corrections()  # the user may have begun to correct meanwhile
         held = mark["images"] if mark else {}
         is_same_model = mark is not None and self._provenance.made(mark)
-        earlier = [entry for entry in earlier if entry.name in held]
-        images: Record = {e.name: {"path": e.path, "crc32": e.checksum} for e in self._results.entries + earlier}
+        self._results.entries.append(kept := no_entries())
+        kept.update((name, earlier[name]) for name in earlier if name in held)
+        images, entries = DiskDict[Record](), (entry for each in self._results.entries for entry in each.values())
+        images.update((entry.name, {"path": entry.path, "crc32": entry.checksum}) for entry in entries)
         dropped = [image for name, image in held.items() if not (is_same_model and name in images)]
-        self._check_losses(dropped, {image["path"] for image in images.values()})
+        self._check_losses(dropped, (image["path"] for image in images.values()))
         if mark and is_same_model and mark["complete"]:
-            unchanged = {entry.name for entry in earlier if held[entry.name] == images[entry.name]}
-            copies = [path for path in map(Path, self._files()) if path.suffix in _COPY_SUFFIXES]
-            folder.reusable = {path.with_suffix(""): path.as_posix() for path in copies if path.stem in unchanged}
-        for result in self._results.reading(earlier):
+            copies = (path for path in map(Path, self._files()) if path.suffix in _COPY_SUFFIXES and path.stem in kept)
+            folder.reusable = {p.with_suffix(""): p.as_posix() for p in copies if held[p.stem] == images[p.stem]}
+        for result in self._results.reading(kept):
             self.add(result)
         self.close()  # which lets the writer finish
         if mark:
-            folder.originals |= {name: each for name, each in mark[ORIGINALS_KEY].items() if name in folder.reused}
-        self._output.check(self._prefix + name for name in folder.written)
+            folder.originals.update((name, each) for name, each in mark[ORIGINALS_KEY].items() if name in folder.reused)
+        for name in folder.written:
+            self._output.check([self._prefix + name])
         self._write_mark(images, complete=False)
         # Another model's files go first, so that no kill leaves the two mixed.
-        staying = folder.written | folder.reused if is_same_model else set()
-        for name in self._files() - staying - {PREDICTIONS_MARK}:
-            self._output.remove(self._prefix + name)
-        for name in sorted(folder.written):
+        for name in self._files():
+            if name != PREDICTIONS_MARK and not (is_same_model and (name in folder.written or name in folder.reused)):
+                self._output.remove(self._prefix + name)
+        for name in folder.written.sorted():
             with self._output.writing(self._prefix + name) as partial:
                 shutil.move(folder.staging / name, partial)
         self._write_mark(images, complete=True)
@@ -164,11 +163,10 @@ class FormatWriter(ExitStack):
     def _check_corrections(self) -> Record | None:
         """Refuse a folder that is the user's or holds their corrections. Return its mark, if it has one."""
         self._output.check([self._prefix + PREDICTIONS_MARK])
-        files = self._files()
-        changed = sorted(name for name in files if not self._output.is_free(self._prefix + name))
+        changed = sorted(name for name in self._files() if not self._output.is_free(self._prefix + name))
         mark = None if changed else _read_mark(self._path)
         if mark and mark["complete"]:  # removing a label file is a correction too
-            changed = sorted(name for name in files if not (self._path / name).exists())
+            changed = sorted(name for name in self._files() if not (self._path / name).exists())
         if changed:
             raise InputError(
                 f"{self._path}/{and_more(changed)} was edited or removed since upsnet wrote it. "
@@ -178,29 +176,30 @@ class FormatWriter(ExitStack):
             raise InputError(f"{self._path} holds files that are not upsnet's predictions. {_ELSEWHERE}")
         return mark
 
-    def _check_losses(self, dropped: Iterable[Record], paths: set[str]) -> None:
+    def _check_losses(self, dropped: Iterable[Record], paths: Iterable[str]) -> None:
         """Refuse to drop images of the mark unless their inputs are among these paths."""
-        if lost := sorted({image["path"] for image in dropped} - paths):
+        lost = {image["path"] for image in dropped}
+        lost.difference_update(paths if lost else ())
+        if lost:
             raise InputError(
-                f"{self._path} holds predictions for {and_more(lost)} that this command does not make "
+                f"{self._path} holds predictions for {and_more(sorted(lost))} that this command does not make "
                 f"again, and that cannot be matched with its weights and settings. {_ELSEWHERE}"
             )
 
-    def _files(self) -> set[str]:
-        """Return the names of the files that we wrote here, with those that the user has removed."""
-        names = written_files(self._output.root)
-        return {name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)}
+    def _files(self) -> Iterator[str]:
+        """Yield the names of the files that we wrote here, with those that the user has removed."""
+        return (name.removeprefix(self._prefix) for name in self._output.listed if name.startswith(self._prefix))
 
-    def _write_mark(self, images: Record, *, complete: bool) -> None:
+    def _write_mark(self, images: DiskDict[Record], *, complete: bool) -> None:
         mark = {"complete": complete, "images": images, ORIGINALS_KEY: self._folder.originals}
-        text = json.dumps(info_record(self._provenance.as_record()) | mark, indent=1)
-        self._output.write_text(self._prefix + PREDICTIONS_MARK, text + "\n")
+        with self._output.writing(self._prefix + PREDICTIONS_MARK) as path, path.open("w", encoding="utf-8") as file:
+            file.writelines(chain(json_pieces(info_record(self._provenance.as_record()) | mark), "\n"))
 
 
-def warn_of_other_models(output: OutputFolder, provenance: Provenance) -> None:
-    """Name each format's folder that holds the predictions of other weights or settings."""
-    for name in output.names:
-        if name.endswith(f"/{PREDICTIONS_MARK}") and output.is_free(name):
+def warn_of_other_models(output: OutputFolder, provenance: Provenance, written: list[str]) -> None:
+    """Name each format's folder that holds the predictions of other weights or settings. The `written` ones do not."""
+    for name in output.listed:
+        if name.endswith(f"/{PREDICTIONS_MARK}") and name.partition("/")[0] not in written and output.is_free(name):
             mark = _read_mark(path := (output.root / name).parent)
             if mark and not provenance.made(mark):
                 log.warning("%s still holds the predictions of other weights or settings.", path)

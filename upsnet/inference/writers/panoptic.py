@@ -1,15 +1,11 @@
-"""What `predict` always writes: id maps, overlays, and the `panoptic.json` that lists them with their provenance.
+"""What `predict` always writes: id maps, overlays, and the `panoptic.json` that lists them with their provenance."""
 
-Its `images` and `annotations` are those of the latest command. Other results lie apart, in groups under `earlier`.
-"""
-
-import itertools
 import json
 import logging
 import os
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
@@ -32,102 +28,111 @@ from upsnet.inference.coco_format import (
 from upsnet.inference.inputs import Frame, Input
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.provenance import Provenance
-from upsnet.inference.writers.results import Entry
+from upsnet.inference.writers.listing import ID_MAP, Listing
+from upsnet.inference.writers.results import Entry, no_entries
 from upsnet.io.georeference import read_georeference
-from upsnet.io.images import encode_ids
-from upsnet.io.pixel_size import PixelSize
+from upsnet.io.images import encode_ids, read_ids
+from upsnet.io.pixel_size import PixelSize, read_pixel_size
 from upsnet.io.video import write_video
-from upsnet.storage.integrity import file_checksum
-from upsnet.storage.migrations import migrate
+from upsnet.storage.disk_dict import DiskDict
 from upsnet.storage.ownership import PREDICTIONS_MARK, OutputFolder
 from upsnet.structures.categories import Categories
 from upsnet.visualization.drawing import Style, draw, encode
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_SAVES = 30.0  # of the list, so that a kill loses little
-_ID_MAP = f"{PANOPTIC_FOLDER}/{{}}.png"  # patterns of file names
-_PICTURE, _VIDEO = f"{OVERLAY_FOLDER}/{{}}.jpg", f"{OVERLAY_FOLDER}/{{}}.mp4"
+SECONDS_BETWEEN_SAVES = 30.0  # of the list, for those who read it while the command runs
+_PICTURE, _VIDEO = f"{OVERLAY_FOLDER}/{{}}.jpg", f"{OVERLAY_FOLDER}/{{}}.mp4"  # patterns of file names
 
 
-class _Group(NamedTuple):
-    """The results of one command."""
+class Options(NamedTuple):
+    """What the user asks of the results."""
 
-    info: Record
-    categories: list[Record]
-    entries: dict[str, Entry]  # by name
+    formats: list[str]
+    tolerance: float  # how many pixels simplified polygons may stray
+    style: Style | None  # of the overlays, if there are to be any
+    pixel_size: PixelSize | None  # in place of each file's own
+
+
+class Encoded(NamedTuple):
+    """A prediction as the content of its files, in which form it travels between ranks."""
+
+    height: int
+    width: int
+    segments: str  # its `segments_info`
+    id_map: bytes
+    overlay: bytes | None
+
+    @classmethod
+    def of(cls, held: list[Prediction], style: Style | None) -> Self:
+        """Pop a prediction off its list, so that its image can go early. The overlay is drawn on that image."""
+        found, overlay = held.pop(), None
+        if style:
+            overlay = encode(
+                draw(found.image, found.ids, found.classes, found.categories, found.scores, style, in_place=True),
+                ".jpg",
+            )
+        records = ((segment_record(segment), found.covered(segment)) for segment in found.segments)
+        segments = "".join(json_pieces(record | {"covered": runs} if runs else record for record, runs in records))
+        ids = found.ids
+        del found  # the image makes room for encoding the ids
+        return cls(len(ids), ids.shape[1], segments, encode_ids(ids), overlay)
 
 
 class PanopticWriter:
     """Writes each prediction's id map and overlay. As a context manager, it lists them however the block ends."""
 
     def __init__(
-        self,
-        folder: OutputFolder,
-        provenance: Provenance,
-        categories: Categories,
-        style: Style | None,
-        skipped: list[Path],
+        self, folder: OutputFolder, provenance: Provenance, categories: Categories, options: Options, skipped: list[str]
     ) -> None:
-        if "metrics.json" in folder.names:
+        if "metrics.json" in folder.listed and (folder.root / "metrics.json").is_file():
             raise InputError(f"{folder.root} holds the results of an evaluation. Choose another output folder.")
         folder.check([PANOPTIC_JSON], subfolders=[PANOPTIC_FOLDER, OVERLAY_FOLDER])
-        folder.reserve(Path(PREDICTIONS_MARK).stem, _ID_MAP)  # the labels of that name would replace a format's mark
-        self._folder, self._provenance, self._style, self._skipped = folder, provenance, style, skipped
-        self.added: dict[str, Entry] = {}
-        self._latest = _Group(info_record(provenance.as_record()), category_records(categories), self.added)
-        self._groups = _read_groups(folder)
-        self._held = {name.casefold(): entry for group in self._groups for name, entry in group.entries.items()}
-        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
-        self._stems: dict[Input, str] = {}  # of the videos
-        self._video, self._video_file = ExitStack(), ""  # the overlay that is being written
+        folder.reserve(Path(PREDICTIONS_MARK).stem, ID_MAP)  # the labels of that name would replace a format's mark
+        self._folder, self._provenance, self._categories = folder, provenance, categories
+        self._options, self._skipped = options, skipped
+        head = {"info": info_record(provenance.as_record()), "categories": category_records(categories)}
+        self.listing = Listing(
+            folder, head | {"style": options.style and asdict(options.style), "pixel_size": options.pixel_size}
+        )
+        self.added, self._next_save = no_entries(), time.monotonic() + SECONDS_BETWEEN_SAVES
+        self._held = DiskDict[tuple[str, int]]()  # the input and the checksum behind each name that is listed
+        self._held.update((e.name.casefold(), (e.path, e.checksum)) for e in self.listing.entries.values())
+        self._video = ExitStack()  # the overlay that is being written
+        self._video_input: Input | None = None
+        self._append: Callable[[float, np.ndarray], None] | None = None
 
-    def add(self, frame: Frame, prediction: Prediction, pixel_size: PixelSize | None) -> Entry:
-        """Write the files of an image or a video's frame, and list them. The overlay is drawn on `prediction.image`."""
-        item, reserve = frame.input, self._folder.reserve
-        is_taken = partial(self._is_of_another_input, item, prediction.ids)
-        if not self.added and self._of_other_models():
-            self._save(complete=False)  # so that no kill leaves our id maps listed as the other model's results
-        image: Record = {"file_name": str(item.path), "path": item.location}
-        if frame.number is None:
-            name = stem = reserve(item.stem, _ID_MAP, _PICTURE, is_taken=is_taken)
-            if georeference := read_georeference(item.path):
-                image["georeference"] = asdict(georeference)
+    def add(self, frame: Frame, made: Encoded | None) -> Entry:
+        """Write the files of an image or a video's frame, and list them. Nothing is `made` for one that is done."""
+        if not self.added:
+            # So that no kill leaves our id maps listed as another model's, or loses another command's journal.
+            if self._of_other_models() or self.listing.has_other_journal:
+                self.listing.save([], self._skipped)
+            self.listing.begin()
+        if made:
+            entry = self._write(frame, made)
+            self.listing.note(frame.key, entry)
         else:
-            ending = f"_{frame.number:06d}"
-            if item not in self._stems:
-                self._stems[item] = reserve(item.stem, _VIDEO, is_taken=lambda stem: is_taken(stem + ending))
-            name = reserve((stem := self._stems[item]) + ending, _ID_MAP, is_taken=is_taken)
-            image |= {"frame": frame.number, "time": round(frame.time, 6)}
-        if pixel_size:
-            image["pixel_size"] = pixel_size._asdict()
-        with ExitStack() as files:  # neither file is replaced until both are written
-            overlay = (_VIDEO if item.is_video else _PICTURE).format(stem)
-            if self._style is None:
-                self._folder.remove(overlay)  # that of the result which is replaced
-            else:
-                self._draw(overlay, frame, prediction, self._style, files)
-                image["overlay"] = PurePosixPath(overlay).name
-            ids, segments = prediction.ids, _segments_info(prediction)
-            del prediction  # the image makes room for encoding the ids
-            files.enter_context(self._folder.writing(_ID_MAP.format(name))).write_bytes(png := encode_ids(ids))
-        image["height"], image["width"] = ids.shape
-        entry = self.added[name] = Entry(name, image, zlib.crc32(png), segments)
-        for group in self._groups:
-            group.entries.pop(name, None)
+            entry = self.listing.done[frame.key]
+            entry.image["file_name"] = str(frame.input.path)
+        if frame.picture is not None:
+            self._add_to_video(frame, frame.picture, entry)
+        self.added[entry.name] = entry
         if (start := time.monotonic()) >= self._next_save:
-            self._save(complete=False)
-            # A long list is saved less often, which keeps saving under a twentieth of the time.
-            self._next_save = start + max(SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - start))
+            self.listing.save([self.added], self._skipped)
+            # A long list is saved less often, which keeps saving under a hundredth of the time.
+            self._next_save = start + max(SECONDS_BETWEEN_SAVES, 100 * (time.monotonic() - start))
         return entry
 
-    def earlier(self) -> list[Entry]:
+    def earlier(self) -> DiskDict[Entry]:
         """Return the newest result that these weights and settings gave for each input that this command lacks."""
-        by_source = {entry.source: entry for entry in self.added.values()}
-        for group in self._groups:
-            for entry in group.entries.values() if self._provenance.made(group.info) else ():
-                by_source.setdefault(entry.source, entry)
-        return list(by_source.values())[len(self.added) :]
+        found, sources = no_entries(), DiskDict[None]()
+        if groups := [group for group in self.listing.groups if self._provenance.made(group.info)]:
+            sources.update((repr(entry.source), None) for entry in self.added.values())
+            for name in (name for group in groups for name in group.names if name not in self.added):
+                if (source := repr((entry := self.listing.entries[name]).source)) not in sources:
+                    found[name], sources[source] = entry, None
+        return found
 
     def __enter__(self) -> Self:
         return self
@@ -135,8 +140,8 @@ class PanopticWriter:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         # On a full disk this fails too, and the first error is the one to report.
         with suppress(*[OSError] if failure else []), self._video:
-            if self.added:
-                self._save(complete=failure is None)
+            if self.added:  # until the command is complete, this model's earlier results keep their place in the list
+                self.listing.save([self.added, self.earlier()] if failure else [self.added], self._skipped)
         if self.added and (others := self._of_other_models()):
             log.warning(
                 "%s also holds %d earlier results of other or unknown weights or settings. "
@@ -144,86 +149,65 @@ class PanopticWriter:
                 *(self._folder.root, others, PANOPTIC_JSON),
             )
 
-    def _draw(self, file: str, frame: Frame, found: Prediction, style: Style, files: ExitStack) -> None:
-        """Draw on `found.image`, and add that to a video, or write a picture that appears when `files` closes."""
-        segments = found.ids, found.classes, found.categories, found.scores
-        picture = draw(found.image, *segments, style, steady=frame.input.is_video, in_place=True)
-        if not frame.input.is_video:
-            files.enter_context(self._folder.writing(file)).write_bytes(encode(picture, ".jpg"))
-            return
-        if file != self._video_file:
+    def _write(self, frame: Frame, made: Encoded) -> Entry:
+        item, folder, checksum = frame.input, self._folder, zlib.crc32(made.id_map)
+        is_taken = partial(self._is_of_another_input, item, checksum)
+        image: Record = {"file_name": str(item.path), "path": item.location}
+        if frame.number is None:
+            name = folder.reserve(item.stem, ID_MAP, _PICTURE, is_taken=is_taken)
+            overlay = _PICTURE.format(name)
+            if georeference := read_georeference(item.path):
+                image["georeference"] = asdict(georeference)
+        else:
+            stem = self._video_stem(frame, checksum)
+            name, overlay = folder.reserve(stem + frame.ending, ID_MAP, is_taken=is_taken), _VIDEO.format(stem)
+            image |= {"frame": frame.number, "time": round(frame.time, 6)}
+        if size := self._options.pixel_size or read_pixel_size(item.path, warns="csv" in self._options.formats):
+            image["pixel_size"] = size._asdict()
+        if self._options.style:
+            image["overlay"] = PurePosixPath(overlay).name
+        else:
+            folder.remove(overlay)  # that of the result which is replaced
+        with ExitStack() as files:  # neither file is replaced until both are written
+            if made.overlay:
+                files.enter_context(folder.writing(overlay)).write_bytes(made.overlay)
+            files.enter_context(folder.writing(ID_MAP.format(name))).write_bytes(made.id_map)
+        return Entry(name, image | {"height": made.height, "width": made.width}, checksum, made.segments)
+
+    def _video_stem(self, frame: Frame, checksum: int) -> str:
+        """Return what a video's files are called. Its first frame, whose id map has `checksum`, decides."""
+        if frame.input != self._video_input:
+            is_taken = partial(self._is_of_another_input, frame.input, checksum)
+            self._stem = self._folder.reserve(frame.input.stem, _VIDEO, is_taken=lambda s: is_taken(s + frame.ending))
+            self._video_input, self._append = frame.input, None
             self._video.close()
+        return self._stem
+
+    def _add_to_video(self, frame: Frame, picture: np.ndarray, entry: Entry) -> None:
+        """Draw a frame from its stored result, which is the same whoever predicted it, and whenever."""
+        file = _VIDEO.format(self._video_stem(frame, entry.checksum))
+        if not (style := self._options.style):
+            return
+        segments, indices = json.loads(entry.segments), {c.id: index for index, c in enumerate(self._categories)}
+        count = max((segment["id"] for segment in segments), default=0)
+        classes, scores = np.zeros(count, int), np.zeros(count)
+        for segment in segments:
+            classes[segment["id"] - 1], scores[segment["id"] - 1] = indices[segment["category_id"]], segment["score"]
+        ids = read_ids(self._folder.root / ID_MAP.format(entry.name))
+        if self._append is None:
             self._folder.remove(file)  # it may be a hard link of a copy
             self._video.callback(self._folder.seal, [file])
-            self._append = self._video.enter_context(write_video(self._folder.claim(file), frame.rate, found.ids.shape))
-            self._video_file = file
-        self._append(frame.time, picture)
+            self._append = self._video.enter_context(write_video(self._folder.claim(file), frame.rate, ids.shape))
+        entry.image["overlay"] = PurePosixPath(file).name
+        self._append(
+            frame.time, draw(picture, ids, classes, self._categories, scores, style, steady=True, in_place=True)
+        )
 
-    def _is_of_another_input(self, item: Input, ids: np.ndarray, name: str) -> bool:
-        """Return whether a name holds another input's result. One that is gone and gave these `ids` was only moved."""
-        old = self._held.get(name.casefold())
-        if old is None or old.path in ("", item.location):
-            return False
-        return os.path.exists(old.path) or old.checksum != zlib.crc32(encode_ids(ids))
+    def _is_of_another_input(self, item: Input, checksum: int, name: str) -> bool:
+        """Return whether a name holds another input's result. One that is gone and gave this id map was only moved."""
+        path, its_checksum = self._held.get(name.casefold(), ("", 0))
+        return path not in ("", item.location) and (os.path.exists(path) or its_checksum != checksum)
 
     def _of_other_models(self) -> int:
-        return sum(len(group.entries) for group in self._groups if not self._provenance.made(group.info))
-
-    def _save(self, *, complete: bool) -> None:
-        """Write the list. Until the command is `complete`, this model's earlier results keep their place in it."""
-        first = self.added if complete else self.added | {entry.name: entry for entry in self.earlier()}
-        rest = [(group, [e for name, e in group.entries.items() if name not in first]) for group in self._groups]
-        content = _as_coco(self._latest, first.values())
-        content |= {"skipped": [*map(str, self._skipped)], "earlier": (_as_coco(*each) for each in rest if each[1])}
-        with self._folder.writing(PANOPTIC_JSON) as path, path.open("w", encoding="utf-8") as file:
-            file.writelines(itertools.chain(json_pieces(content), "\n"))
-
-
-def _segments_info(prediction: Prediction) -> str:
-    records = ((segment_record(segment), prediction.covered(segment)) for segment in prediction.segments)
-    return "".join(json_pieces(record | {"covered": runs} if runs else record for record, runs in records))
-
-
-def _as_coco(group: _Group, entries: Iterable[Entry]) -> Record:
-    """Return a COCO panoptic object whose lists are made as `json_pieces` writes them."""
-    numbered = list(enumerate(entries, start=1))
-    annotations = (
-        {"image_id": n, "file_name": f"{e.name}.png", "crc32": e.checksum, "segments_info": json.loads(e.segments)}
-        for n, e in numbered
-    )
-    images = ({"id": number, **entry.image} for number, entry in numbered)
-    return {"info": group.info, "categories": group.categories, "annotations": annotations, "images": images}
-
-
-def _read_groups(folder: OutputFolder) -> list[_Group]:
-    """Return the results that a folder lists and still holds, the newest first."""
-    path = folder.root / PANOPTIC_JSON
-    if not path.exists():
-        return []
-    try:
-        if folder.has_changed(PANOPTIC_JSON):
-            raise ValueError("it was edited or damaged")
-        content = json.loads(path.read_bytes())
-        content = migrate("predictions", content | {"format_version": content["info"]["format_version"]}, path)
-        return [_group(folder, record) for record in [content, *content["earlier"]]]
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError) as error:
-        # It may hold corrections, which are of no use without the id maps that they refer to.
-        folder.hand_over([PANOPTIC_JSON, *(name for name in folder.names if name.startswith(f"{PANOPTIC_FOLDER}/"))])
-        log.warning("%s cannot be added to (%s). It and its id maps are kept, and a new list begins.", path, error)
-        return []
-
-
-def _group(folder: OutputFolder, record: Record) -> _Group:
-    entries = {}
-    for image, annotation in zip(record["images"], record["annotations"], strict=True):
-        name = PurePosixPath(annotation["file_name"]).stem
-        if (path := folder.root / _ID_MAP.format(name)).is_file():
-            actual = file_checksum(path)
-            stated = actual if annotation["crc32"] is None else annotation["crc32"]
-            # A PNG that differs, and not by the user's hand, was replaced by a command that was then killed.
-            if actual == stated or folder.has_changed(_ID_MAP.format(name)):
-                del image["id"]
-                entries[name] = Entry(name, image, stated, json.dumps(annotation["segments_info"]))
-    return _Group(record["info"], record["categories"], entries)
+        others = (group for group in self.listing.groups if not self._provenance.made(group.info))
+        return sum(name not in self.added for group in others for name in group.names)

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +20,13 @@ from upsnet.inference.provenance import Provenance
 from upsnet.io.georeference import Georeference
 from upsnet.io.images import read_ids
 from upsnet.io.pixel_size import PixelSize
+from upsnet.storage.disk_dict import DiskDict
 from upsnet.storage.integrity import file_checksum
 from upsnet.structures.categories import Categories, Category
 from upsnet.visualization.colors import class_colors
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """What `panoptic.json` says of one image or frame. With its id map, that is all that any format needs."""
 
     name: str  # of its files; unique in the folder
@@ -42,6 +43,10 @@ class Entry:
     def source(self) -> tuple[str, int | None]:
         """The input's path, and the number of the frame if it is a video."""
         return self.path, self.image.get("frame")
+
+
+def no_entries() -> DiskDict[Entry]:
+    return DiskDict(lambda fields: Entry(*fields))
 
 
 class Result:
@@ -104,7 +109,7 @@ class Results:
     tolerance: float  # how many pixels a simplified outline may stray
     check_stop: Callable[[], None]  # raises if the command is to end
     report: Callable[[InputError], None]  # takes a fault that costs one result, so that the others go on
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[DiskDict[Entry]]  # this command's, and then the earlier ones that the format keeps
 
     @cached_property
     def categories(self) -> list[Category]:
@@ -116,16 +121,16 @@ class Results:
     def result(self, entry: Entry) -> Result:
         return Result(entry, self.root, {category.id: category for category in self.categories}, self.tolerance)
 
-    def reading(self, entries: list[Entry]) -> Iterator[Result]:
+    def reading(self, *entries: DiskDict[Entry]) -> Iterator[Result]:
         """Yield the results of these entries, under a progress bar."""
-        with progress(len(entries), "Writing formats", visible=bool(entries)) as bar:
-            for entry in entries:
+        with progress(sum(map(len, entries)), "Writing formats", visible=any(entries)) as bar:
+            for entry in (entry for each in entries for entry in each.values()):
                 self.check_stop()
                 yield self.result(entry)
                 bar.advance()
 
     def __iter__(self) -> Iterator[Result]:
-        return self.reading(self.entries)
+        return self.reading(*self.entries)
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return sum(map(len, self.entries))

@@ -115,7 +115,7 @@ def geojson(results: Results, folder: FormatFolder) -> Iterator[AddResult]:
         collection: Record = {"type": "FeatureCollection"}
         if result.georeference and (epsg := result.georeference.epsg) != WGS_84:
             if epsg is None:
-                unnamed.append(result.source)
+                unnamed.append(str(result.source))
                 collection["crs"] = None  # which says that none can be assumed
             else:
                 collection["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{epsg}"}}
