@@ -116,8 +116,10 @@ def test_a_bad_image_gets_400_with_the_cause(server):
 def test_too_many_pixels_get_413_before_they_are_decoded(server, monkeypatch, format):
     assert server.post(SEGMENT, content=image_file(250, 400, format)).status_code == 200
     monkeypatch.setattr("upsnet.io.images._decoded", None)
-    refusal = server.post(SEGMENT, content=image_file(251, 400, format))
-    assert refusal.status_code == 413 and "100,000 pixels" in refusal.json()["detail"]
+    for readers_limit in (10**6, 1000):  # the server's is the one to name
+        monkeypatch.setattr("upsnet.io.images._check_size.__defaults__", (readers_limit,))
+        refusal = server.post(SEGMENT, content=image_file(251, 400, format))
+        assert refusal.status_code == 413 and "100,000 pixels" in refusal.json()["detail"]
 
 
 def test_too_many_bytes_get_413_however_they_are_sent(server):

@@ -153,6 +153,8 @@ def test_a_mismatch_of_classes_is_named(backend, caplog):
         ([click(5, 13, MARKUP)], MARKUP, 3),  # the person knows better
         ([click(35, 2, "A")], None, None),  # but the whole sky is no car
         ([click(5, 13), click(35, 15), click(6, 14, is_positive=False)], MARKUP, 4),
+        ([click(5, 13), click(6, 14), click(35, 15)], MARKUP, 4),  # the latest counts
+        ([click(5, 13), click(12, 20)], None, None),
         ([box(2, 10, 28, 25)], "A", 3),
         ([box(30, 12, 30, 28)], MARKUP, 4),
         ([box(0, 35, 5, 5)], None, None),

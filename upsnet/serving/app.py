@@ -146,10 +146,9 @@ async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):  # FastAPI's own answer would repeat the input, with any token in it
         problems = (f"`{'.'.join(map(str, each['loc']))}`: {each['msg']}." for each in error.errors()[:5])
         status, detail = 422, " ".join(problems)
-    elif isinstance(error, ImageTooLarge):
-        status, detail = 413, f"{error} The server's `--max-megapixels` sets the limit."
     else:
-        status, detail = 400 if isinstance(error, InputError) else 500, str(error)
+        status = 413 if isinstance(error, ImageTooLarge) else 400 if isinstance(error, InputError) else 500
+        detail = str(error)
     if status == 500 or request.scope["path"].startswith("/label-studio"):  # which shows its users only the status
         log.error("%s", detail)
     return JSONResponse({"detail": detail.encode(errors="backslashreplace").decode()}, status)

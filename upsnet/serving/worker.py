@@ -21,7 +21,7 @@ from upsnet.inference.loading import build_predictor, configure, read_weights
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
 from upsnet.inference.provenance import inference_settings
-from upsnet.io.images import decode_pixels
+from upsnet.io.images import MAX_SIDE, ImageTooLarge, decode_pixels
 from upsnet.serving import Limits
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,11 @@ class Worker:
 
     def predict(self, model: Model, content: bytes, name: str, score_threshold: float | None = None) -> Prediction:
         """Return the prediction for an image file's bytes. Call it within a job. `name` is for messages."""
-        predictor, pixels = model.predictor, decode_pixels(content, name, self.limits.pixels)
+        try:
+            predictor, pixels = model.predictor, decode_pixels(content, name, self.limits.pixels)
+        except ImageTooLarge as error:
+            limits = f"{self.limits.pixels:,} pixels (`--max-megapixels`), and {MAX_SIDE:,} a side"
+            raise ImageTooLarge(f"{name} may have {limits}. Shrink it, or cut it into tiles.") from error
         if score_threshold is not None:
             test = override(Config(test=predictor.test), {"test.score_threshold": score_threshold}).test
             predictor = Predictor(predictor.backend, test, warns=False)

@@ -39,7 +39,8 @@ class Prompt(BaseModel):
 def pick(prediction: Prediction, segments: Iterable[Segment], prompts: list[Prompt]) -> Segment | None:
     """Return the one of `segments` that fits the prompts best, or None if none lies there.
 
-    Where whole masks overlap, the segment that is visible at a click wins.
+    The editor sends earlier clicks again until their answer is accepted, so only the latest must hit. Where whole masks
+    overlap, the segment that is visible at a click wins.
     """
     height, width = prediction.ids.shape
     boxes, clicks = [], []
@@ -52,13 +53,13 @@ def pick(prediction: Prediction, segments: Iterable[Segment], prompts: list[Prom
         else:
             boxes.append((x, y, x + place.width * width / 100, y + place.height * height / 100))
 
-    ranked = []
+    ranked, latest = [], next((click for click in reversed(clicks) if click[2]), None)
     for segment in segments:
         crop = prediction.whole(segment)
         mask, (x1, y1, x2, y2) = crop.mask, crop.box
         hits = [(x, y, wanted) for x, y, wanted in clicks if x1 <= x < x2 and y1 <= y < y2 and mask[y - y1, x - x1]]
         visible = sum(prediction.ids[y, x] == segment.id for x, y, _ in hits)
         overlap = box_iou(boxes[-1], crop.box) if boxes else 0
-        if (overlap >= _LEAST_IOU if boxes else hits) and all(wanted for *_, wanted in hits):
+        if (overlap >= _LEAST_IOU if boxes else latest in hits) and all(wanted for *_, wanted in hits):
             ranked.append(((len(hits), overlap, segment.isthing, visible, segment.score), segment))
     return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
