@@ -83,6 +83,11 @@ def test_discs_ovals_and_turned_rectangles_give_their_sides():
         assert extent(np.hypot(x / 40, y / 20) < 1) == pytest.approx((80, 40), rel=0.04)
 
 
+def test_a_wall_with_windows_is_no_ribbon():
+    wall = np.tile(np.pad(np.zeros((20, 20), bool), 8, constant_values=True), (4, 6))
+    assert extent(wall) == pytest.approx((216, 144))
+
+
 def test_specks_pinholes_and_a_rough_edge_change_little():
     mask = np.pad(ribbon(CURVES["wave"], 10), 40)
     clean, random = extent(mask), np.random.default_rng(0)

@@ -36,7 +36,8 @@ def extent(mask: np.ndarray, pixel: tuple[float, float] = (1, 1), *, is_one_obje
     hull = cv2.convexHull(np.concatenate(parts))
     straight = _callipers(hull, area + hollow, scale)
     is_solid = area > 0.4 * cv2.contourArea(hull)
-    if is_solid and area < _SLENDER * thickness**2:
+    is_perforated = len(holes) > 2 and area > 0.5 * cv2.contourArea(hull)  # like a wall with windows
+    if is_perforated or (is_solid and area < _SLENDER * thickness**2):
         return straight
 
     # Fewer points do away with the pixels' steps, and with roughness that is small beside the object.
