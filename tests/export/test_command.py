@@ -99,8 +99,8 @@ def test_bad_requests_change_nothing(export, stub, tmp_path, capsys, words, argu
 
 def test_a_missing_extra_is_named(export, released, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert export() == 2 and "upsnet[onnx]" in said(capsys)
-    with pytest.raises(InputError, match=r"needs `onnxruntime`.*upsnet\[onnx\]"):
+    assert export() == 2 and "pip install onnx onnxruntime" in said(capsys)
+    with pytest.raises(InputError, match=r"needs `onnxruntime`.*pip install onnx onnxruntime"):
         upsnet.load(released)
 
 
