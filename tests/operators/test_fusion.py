@@ -1,5 +1,6 @@
 """The panoptic head at inference against the slow reference, on every path that it can take."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -7,11 +8,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from tests import emulation
 from tests.model import reference
+from tests.nms.fixtures import IMPLEMENTATIONS, running_on
 from upsnet.config import TestConfig
 from upsnet.model.upsnet import panoptic_head
-from upsnet.nms import backends
-from upsnet.operators import panoptic_argmax
+from upsnet.nms import array_fusion, backends
 from upsnet.structures.arrays import to_numpy
 from upsnet.structures.categories import VOID
 from upsnet.structures.outputs import Detections, TopLogits
@@ -30,20 +32,27 @@ def no_gradients():
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """Let small images have several blocks, strips and bands."""
-    monkeypatch.setattr(panoptic_argmax, "_BLOCK_PIXELS", 47)
-    monkeypatch.setattr(panoptic_argmax, "_STRIP_PIXELS", 900)
+    monkeypatch.setattr(array_fusion, "_BLOCK_PIXELS", 47)
+    monkeypatch.setattr(array_fusion, "_STRIP_PIXELS", 900)
     monkeypatch.setattr(panoptic_head, "_BAND_PIXELS", 900)
 
 
-@pytest.fixture
-def fuse(device):
+@pytest.fixture(params=[*IMPLEMENTATIONS, *["numpy"] * (not emulation.SANITIZED)])
+def fuse(request, monkeypatch, seeded, dirty_memory):
     """Ours, with the reference's arguments."""
+    monkeypatch.setattr(panoptic_head, "cpu_kernels", lambda: None)
 
     def on_device(semantic, found, size, original, num_stuff, test, inclusive, learns_unlabelled=False):
         head = panoptic_head.PanopticHead(numbered(num_stuff, len(semantic) - num_stuff - learns_unlabelled), inclusive)
-        return as_tensors(head.fuse(semantic.to(device), found.map(lambda x: x.to(device)), size, original, test))
+        return as_tensors(head.fuse(move(semantic), found.map(move), size, original, test))
 
-    return on_device
+    def move(tensor):
+        if device is None:
+            return to_numpy(tensor.float() if tensor.dtype == torch.bfloat16 else tensor)
+        return tensor.to(device)
+
+    with nullcontext() if request.param == "numpy" else running_on(request.param, seeded) as device:
+        yield on_device
 
 
 def as_tensors(result):
@@ -203,7 +212,6 @@ def test_every_form_of_the_logits_gives_what_its_dense_floats_do(fuse, form):
 @outlines
 @pytest.mark.parametrize("form", ["float32", "float16", "strongest", "channels last"])
 def test_numpy_arrays_give_what_tensors_do(instruction_set, monkeypatch, form, smooth, inclusive):
-    monkeypatch.setattr(panoptic_head, "cpu_kernels", lambda: backends.cpu)
     semantic = F.interpolate(3 * torch.randn(1, 20, 4, 4), (16, 16), mode="bicubic")[0].half().float()
     if form == "strongest":
         values, channels = semantic.topk(6, dim=0)
@@ -213,9 +221,11 @@ def test_numpy_arrays_give_what_tensors_do(instruction_set, monkeypatch, form, s
         given = np.asfortranarray(semantic) if " " in form else semantic.numpy().astype(form)
     found, test = random_detections(9, (61, 63), 12, 8), TestConfig(stuff_area_limit=0, smooth_outlines=smooth)
     head, sizes = panoptic_head.PanopticHead(numbered(12, 8), inclusive), ((61, 63), (90, 70))
-    ours, wanted = head.fuse(given, found.map(to_numpy), *sizes, test), head.fuse(semantic, found, *sizes, test).numpy()
+    wanted = head.fuse(semantic, found, *sizes, test).numpy()
     assert (wanted.classes >= 12).any()
-    np.testing.assert_equal(vars(ours), vars(wanted))
+    for kernels in (backends.cpu, None):
+        monkeypatch.setattr(panoptic_head, "cpu_kernels", lambda kernels=kernels: kernels)
+        np.testing.assert_equal(vars(head.fuse(given, found.map(to_numpy), *sizes, test)), vars(wanted))
 
 
 @outlines
