@@ -9,7 +9,7 @@ model:
   backbone: {options: {size: base}, token_stride: 16, frozen_stages: 0}
   fpn: {channels: 256, hidden_channels: null}
   box_head: {width: 1024, sampled_rois: 256}
-  mask_head: {channels: 256, layers: 4, max_rois: 64}
+  mask_head: {channels: 96, layers: 4, max_rois: 32}
   semantic_head: {channels: [128, 128]}
 train:
   steps: 10000

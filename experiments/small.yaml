@@ -29,7 +29,7 @@ model:
   fpn: {channels: 64, hidden_channels: 192, upsampling: bilinear}
   rpn: {anchor_sizes: auto, train_proposals: auto, test_proposals: auto, ignore_border_anchors: false}
   box_head: {width: 128, layer_norm: true, passes: 2, sampled_rois: 128, foreground_share: 0.5}
-  mask_head: {channels: 32, layers: 2, max_rois: 10}
+  mask_head: {kind: dynamic, grid: auto, channels: 32, layers: 2, max_rois: 14}
   semantic_head: {channels: [32], loss_weight: 1, dice_weight: 1}
   panoptic_head: {loss_weight: 0.5}
 train:
@@ -52,7 +52,8 @@ test:
   max_size: auto
   scale: auto
   tile: auto
-  score_threshold: 0.5
+  score_threshold: 0.4
+  nms_threshold: auto
   max_instances: auto
   stuff_area_limit: 2048
 tune: {score_threshold: true, stuff_area_limit: true}

@@ -34,6 +34,7 @@ from torch.nn import functional as F
 import upsnet
 from upsnet import cli
 from upsnet.config import TestConfig, load_config
+from upsnet.config.model import MASK_SIZE
 from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_validation
 from upsnet.data.scenes import write_scenes
@@ -45,7 +46,6 @@ from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.io.resizing import resize, resize_ids
 from upsnet.model.upsnet.network import UPSNet
 from upsnet.structures.categories import Categories, Category
-from upsnet.structures.masks import MASK_SIZE
 from upsnet.structures.outputs import Detections, ModelOutput, Segmentation
 from upsnet.weights.model_file import read_model, save_model
 

@@ -325,11 +325,13 @@ def test_prediction_converts_an_image_only_where_nothing_is_lost(tmp_path, train
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_ordinary_images_are_not_scaled(tmp_path, caplog, mixed):
-    images = [bands(3, np.uint8), bands(1, np.uint8), bands(3, np.uint16 if mixed else np.uint8)]
-    config, split = fitted(tmp_path, images)
+def test_ordinary_images_are_not_scaled_and_one_deeper_among_them_is_asked_about(tmp_path, mixed):
+    images = [bands(3, np.uint8), *[bands(1, np.uint8)] * 40, bands(3, np.uint16 if mixed else np.uint8)]
+    if mixed:
+        with pytest.raises(InputError, match=r"such as .*41.tif.*store all images alike"):
+            fitted(tmp_path / "refused", images)
+    config, split = fitted(tmp_path / "allowed", images, *["model.pixel_ranges=null"] * mixed)
     assert config.model.pixel_ranges is None
-    assert ("store all images alike" in caplog.text) == mixed
     samples = TrainingSamples(split, config.data, 0, config.model)
     assert {samples.draw(number)[0].image.dtype for number in range(3)} == {torch.uint8}
 

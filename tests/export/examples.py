@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from tests.model.examples import BALANCED, PUBLISHED, TINY, lively_model
+from tests.model.examples import BALANCED, DYNAMIC, PUBLISHED, TINY, lively_model
 from upsnet.config import load_config
 from upsnet.weights.model_file import save_model
 
@@ -23,14 +23,15 @@ CROWDED = [
 MODELS = {
     "published": [*PUBLISHED, NOT_SMOOTH, *(f"model.backbone.{setting}" for setting in DEFORMABLE)],
     "balanced": [
-        *(*BALANCED, "model.head_norm=group"),
+        *(*BALANCED, "model.head_norm=group", "test.keep_overlaps=true"),
         *("test.smooth_outlines=true", "test.class_thresholds={class 3: 0.9}"),
     ],
     "stuff only": [
         *("model.pixel_ranges=[[-5, 5]]", "model.learn_unlabelled=true", "test.scale=0.7", NOT_SMOOTH),
         *("model.backbone.name=dinov2", DINO),
     ],
-    "crowded things": [*CROWDED, f"model.pixel_ranges={BANDS}", FEW_NODES],
+    "dynamic": [*DYNAMIC, FEW_NODES, "model.head_norm=group", "test.keep_overlaps=true", "test.nms_threshold=0.75"],
+    "crowded things": [*CROWDED, f"model.pixel_ranges={BANDS}", FEW_NODES, "test.keep_overlaps=true"],
 }
 # The heads read only the pyramid, so a backbone is tried with the semantic head alone, which is quicker.
 BACKBONES = {

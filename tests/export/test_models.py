@@ -30,10 +30,10 @@ def test_a_model_is_exported(name, exported):
     if name.startswith("timm"):
         pytest.importorskip("timm")
     file, checked = exported(name)
-    assert_portable(onnx.load(file))
+    assert_portable(onnx.load(file), may_sample=name == "dynamic")
 
     graph, most = upsnet.load(file), 0
-    model = upsnet.load(file.with_suffix(".safetensors"), "cpu", {"test.tile": NO_TILES})
+    model = upsnet.load(file.with_suffix(".safetensors"), "cpu", {"test.tile": NO_TILES, "test.find_scale": False})
     assert checked.instances >= 10 or not model.categories.num_things
     for shape in SHAPES:
         pixels = noise(model, shape)
@@ -46,7 +46,7 @@ def test_a_model_is_exported(name, exported):
     assert most >= (200 if name == "crowded things" else 2)
 
 
-@pytest.mark.parametrize("name", ["balanced", "stuff only", "crowded things"])
+@pytest.mark.parametrize("name", ["balanced", "dynamic", "stuff only", "crowded things"])
 def test_a_file_runs_in_tiles(name, exported):
     file, settings = exported(name)[0], ["test.scale=0.9", "test.tile=64"]
     graph, model = (upsnet.load(path, "cpu", settings) for path in (file, file.with_suffix(".safetensors")))
@@ -57,17 +57,26 @@ def test_a_file_runs_in_tiles(name, exported):
     assert agreeing_pixels(wanted, found) >= 0.99 * found.ids.size and len(found.segments) >= 2
 
 
+def test_a_file_gives_whole_masks_without_being_cut(exported, monkeypatch):
+    monkeypatch.setattr("upsnet.inference.backends.onnx_runtime._cut_network", None)
+    file = exported("crowded things")[0]
+    graph, model = upsnet.load(file), upsnet.load(file.with_suffix(".safetensors"), "cpu")
+    found, wanted = (each(noise(model, (90, 150))) for each in (graph, model))
+    layers = [np.array(each.instance_masks).sum(0) for each in (found, wanted)]
+    assert (layers[0] > 1).mean() > 0.02 and (layers[0] == layers[1]).mean() > 0.99
+
+
 def test_the_released_model_is_portable(released):
     assert_portable(onnx.load(released))
 
 
-def assert_portable(model):
+def assert_portable(model, may_sample=False):
     """Allow only standard operators that TensorRT 10 has, and keep TopK and NMS within its limits."""
     onnx.checker.check_model(model)
     assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 19)] and not model.functions
     nodes = list(all_nodes(model.graph))
     assert {node.domain for node in nodes} == {""}
-    assert not {node.op_type for node in nodes} & {"Unique", "GridSample"}
+    assert not {node.op_type for node in nodes} & {"Unique", *["GridSample"] * (not may_sample)}
 
     makers = {name: node for node in nodes for name in node.output}
     constants = {tensor.name: tensor for tensor in model.graph.initializer}

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -46,7 +47,8 @@ def run_without_torch(code, file, images, folder, also_blocked=()):
         wanted, (ids, category_ids, scores) = model(image), np.load(folder / f"{number}.npz").values()
         classes = np.array([[each.id for each in wanted.categories].index(id_) for id_ in category_ids])
         assert (ids.dtype, category_ids.dtype, scores.dtype) == (np.int32, np.int64, np.float32)
-        assert agreeing_pixels(wanted, Prediction(image, ids, classes, scores, wanted.categories)) >= 0.99 * ids.size
+        found = Prediction(image, ids, classes, scores, wanted.categories)
+        assert agreeing_pixels(replace(wanted, things=None), found) >= 0.99 * ids.size
         instances.append(sum(segment.isthing for segment in wanted.segments))
     return instances
 
@@ -82,5 +84,6 @@ def test_openvino_runs_a_trained_model(released, images, tmp_path):
 
 
 @needs_openvino
-def test_openvino_runs_todays_options(exported, images, tmp_path):
-    assert sum(run_without_torch(OPENVINO, exported("balanced")[0], images[:3], tmp_path, ["onnxruntime"])) > 5
+@pytest.mark.parametrize("name", ["balanced", "dynamic"])
+def test_openvino_runs_todays_options(name, exported, images, tmp_path):
+    assert sum(run_without_torch(OPENVINO, exported(name)[0], images[:3], tmp_path, ["onnxruntime"])) > 5

@@ -18,6 +18,7 @@ BALANCED = (
     *("model.box_head.layer_norm=true", "model.box_head.passes=2"),
     *("model.fpn.hidden_channels=24", "model.fpn.upsampling=bilinear"),
 )
+DYNAMIC = ("model.mask_head.kind=dynamic", "model.mask_head.grid=32")
 
 
 def lively_model(*overrides, stuff=2, things=3):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from tests.model.examples import BALANCED
+from tests.model.examples import BALANCED, DYNAMIC
 from tests.model.scenes import batch_of, tiny_model
 from tools.host_waits import host_waits
 from upsnet.config import TestConfig, load_config
@@ -20,7 +20,7 @@ def answering_tolist(kind, objects):
     return mock.patch.object(kind, "tolist", lambda tensor: [list(objects)] * len(tensor))
 
 
-@pytest.mark.parametrize("settings", [(), BALANCED], ids=["paper", "balanced"])
+@pytest.mark.parametrize("settings", [(), BALANCED, DYNAMIC], ids=["paper", "balanced", "dynamic"])
 @pytest.mark.parametrize("objects", [(0,), (1,), (30,), (5, 0, 12)])
 def test_a_training_pass_waits_for_the_device_once(objects, settings):
     model = tiny_model("model.backbone.deformable_from=5", *settings).to("meta")
@@ -31,12 +31,13 @@ def test_a_training_pass_waits_for_the_device_once(objects, settings):
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
-def test_inference_never_waits_for_the_device():
-    model, batch = tiny_model().to("meta"), batch_of(5, 0).to(torch.device("meta"))
+@pytest.mark.parametrize(("settings", "grid"), [((), 28), (DYNAMIC, 32)], ids=["paper", "dynamic"])
+def test_inference_never_waits_for_the_device(settings, grid):
+    model, batch = tiny_model(*settings).to("meta"), batch_of(5, 0).to(torch.device("meta"))
     with host_waits() as waits:
         raw = model(*batch.images, TestConfig(max_instances=7), for_ap=True)
     assert not waits
-    assert raw.instances.mask_logits.shape == raw.for_ap.mask_logits.shape == (2, 7, 28, 28)
+    assert raw.instances.mask_logits.shape == raw.for_ap.mask_logits.shape == (2, 7, grid, grid)
 
 
 def to_cuda(tensor):
@@ -49,7 +50,7 @@ def move_to_cuda(model):
             table.update({name: to_cuda(tensor) for name, tensor in table.items() if tensor is not None})
 
 
-@pytest.mark.parametrize("settings", [(), BALANCED], ids=["paper", "balanced"])
+@pytest.mark.parametrize("settings", [(), BALANCED, DYNAMIC], ids=["paper", "balanced", "dynamic"])
 def test_no_host_tensor_meets_a_cuda_tensor(settings):
     model, batch = tiny_model(*settings), batch_of(4, 0)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), answering_tolist(FakeTensor, (4, 0)):

@@ -8,8 +8,7 @@ from torchvision.ops import box_area, box_iou
 
 from tests.model import reference
 from tests.model.examples import PUBLISHED, lively_model, noise, scene
-from upsnet.model.upsnet.geometry import Geometry
-from upsnet.model.upsnet.panoptic_loss import choose_instances
+from upsnet.model.upsnet.panoptic_loss import kept_count, shuffled_objects
 from upsnet.operators import Proposals
 from upsnet.operators.boxes import grid_anchors
 from upsnet.structures.batch import Batch, Images
@@ -44,6 +43,10 @@ SETTINGS = ["model.semantic_head.channels=[8,8]", "model.semantic_head.loss_weig
 LOSSES = "rpn_cls_loss rpn_bbox_loss cls_loss bbox_loss mask_loss fcn_loss fcn_roi_loss panoptic_loss".split()  # noqa: SIM905
 
 
+def chosen_objects(target):
+    return shuffled_objects(target)[: kept_count(len(target.boxes), 0.7)]
+
+
 def sampled_anchors(model, pyramid, target):
     grids = [level.shape[2:] for level in pyramid.with_p6()]
     return model.rpn.sample(grid_anchors(model.rpn.shapes, grids, reference.STRIDES), target)[0]
@@ -56,7 +59,7 @@ def reference_losses(model, batch):
     images = []
     for i, target in enumerate(batch.targets):
         anchors = sampled_anchors(model, pyramid, target)
-        instances = choose_instances(target, 0.7, model.geometry).objects
+        instances = chosen_objects(target)
         own = [level[i : i + 1].contiguous() for level in pyramid.levels]
         drawn = anchors.chosen[anchors.used], rois.boxes[i][rois.used[i]], instances
         images.append(reference.losses(model, own, target, *drawn))
@@ -194,11 +197,11 @@ def test_rois_are_sampled_by_the_rules(slots):
 @pytest.mark.parametrize(("objects", "kept"), [(0, 0), (1, 1), (2, 1), (3, 2), (10, 7), (90, 63)])
 def test_seven_tenths_of_the_instances_get_a_channel(objects, kept):
     target = scene(4, 200, objects=[(2, 2 * i, 0, 2 * i + 2, 4) for i in range(objects)]).target
-    chosen = choose_instances(target, 0.7, Geometry()).objects
+    chosen = chosen_objects(target)
     assert len(chosen) == len(chosen.unique()) == kept
 
 
 def test_every_instance_is_chosen_equally_often():
-    chosen = [choose_instances(replace(STREET.target, seed=seed), 0.7, Geometry()).objects for seed in range(500)]
+    chosen = [chosen_objects(replace(STREET.target, seed=seed)) for seed in range(500)]
     fractions = torch.cat(chosen).bincount() / 500
     torch.testing.assert_close(fractions, torch.full((5,), 3 / 5), atol=0.08, rtol=0)

@@ -52,7 +52,8 @@ class TestConfig(Section):
     fixed_evaluation: bool = False
     """Leave `test.find_scale` and `test.raise_caps` to prediction, and score every image alike, as the paper does."""
     nms_threshold: Fraction = 0.5
-    """IoU above which the weaker of two detections is dropped."""
+    """IoU above which the weaker of two detected boxes is dropped. Accepts `auto`, which leaves more of the choice to a
+    `dynamic` mask head where labelled objects have like boxes."""
     overlap_limit: Fraction = 0.3
     """An instance is dropped when better masks of its class cover more than this fraction of its own."""
     keep_overlaps: bool = False

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from upsnet.config.section import Count, Fraction, Natural, Positive, Section, Weight
 
 MAX_CHANNELS = 16
+MASK_SIZE = 28  # of the paper's masks
 
 
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -109,12 +110,21 @@ class BoxHeadConfig(Section):
 
 
 class MaskHeadConfig(Section):
+    kind: Literal["paper", "dynamic"] = "paper"
+    """The `paper` draws 28x28 masks in boxes. `dynamic` reads the image's own detail, and draws any shape."""
+    grid: Annotated[Count, Field(ge=16, le=512, multiple_of=16)] = 64
+    """Points along each side of a `dynamic` mask. Accepts `auto`, which gives long and thin objects more."""
     channels: Count = 256
     """Channels of the mask head's layers."""
     layers: Natural = 4
-    """The number of 3x3 convolutions in the mask head."""
+    """The number of 3x3 convolutions in the mask head, or at the coarsest level of the `dynamic` one."""
     max_rois: Count | None = None
-    """Cap on the foreground RoIs of one image in the mask loss. Unless set, all take part."""
+    """Cap on the foreground RoIs of one image in the mask loss, or on its objects under `dynamic`. Unless set, all take
+    part."""
+
+    @property
+    def mask_size(self) -> int:
+        return MASK_SIZE if self.kind == "paper" else self.grid
 
 
 class SemanticHeadConfig(Section):
@@ -154,7 +164,8 @@ class ModelConfig(Section):
     head_norm: Literal["none", "group"] = "none"
     """Group norm after the convolutions of the FPN, the mask head and the semantic head."""
     class_agnostic: bool = False
-    """Let all thing classes share one box refinement and one mask, so that rare classes learn from the common ones."""
+    """Let all thing classes share one box refinement and one mask, so that rare classes learn from the common ones. The
+    `dynamic` mask head is always shared."""
     detection_losses: Literal["paper", "balanced"] = "paper"
     """How the proposal network and the box head are trained: as in the `paper`, or `balanced`, which learns far sooner.
 

@@ -23,6 +23,7 @@ FITTED_KEYS = (
     "data.workers",
     "model.backbone.token_stride",
     "model.learn_unlabelled",
+    "model.mask_head.grid",
     "model.pixel_ranges",
     "model.rpn.anchor_sizes",
     "model.rpn.train_proposals",
@@ -35,6 +36,8 @@ FITTED_KEYS = (
     "test.trained_scale",
     "test.tile",
     "test.max_instances",
+    "test.nms_threshold",
+    "test.keep_overlaps",
 )
 # These steer training or inference. Every other key under `model` decides what the weights mean.
 ADJUSTABLE_MODEL_KEYS = (
@@ -54,7 +57,7 @@ class Config(Section):
     output: Path = Path("runs/upsnet")
     """The run's folder. Unless set, `runs/` and the experiment file's name."""
     # A key that is added here is `auto` by default. Stored configs have their own list, and do not change.
-    auto: tuple[str, ...] = ("model.learn_unlabelled", "model.pixel_ranges", "test.trained_scale")
+    auto: tuple[str, ...] = ("model.learn_unlabelled", "model.pixel_ranges", "test.keep_overlaps", "test.trained_scale")
     """The keys whose value is `auto`, which training derives from the data. To add one, set that key to `auto`."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()

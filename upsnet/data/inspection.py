@@ -106,7 +106,7 @@ class Inspection:
     def run(self, advance: Callable[[int], None], ranges: Ranges | Literal["auto"] | None = "auto") -> None:
         """Decode everything, telling `advance` how many more images are done. `ranges` is `model.pixel_ranges`."""
         if isinstance(ranges, str):
-            ranges = measure_pixel_ranges(self.train)[0] if self.train else None
+            ranges = measure_pixel_ranges(self.train) if self.train else None
         # With no training split, nothing tells which images a model would take.
         check_pixels = (lambda pixels, name: for_model(pixels, ranges, name)) if self.train else None
         for name, index in self.indexes.items():

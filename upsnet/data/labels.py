@@ -1,7 +1,8 @@
 """Painting an image's annotations into the form that training and scoring take: an id map and its segments."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from upsnet.structures.categories import VOID
 from upsnet.structures.regions import Regions
 
 DROPPED = -2  # in place of a class, for a category that counts as never drawn
+_MOST_COVERED = 4  # objects beneath one pixel
 _PAINTED = 1 << 32  # above every value of a label image
 
 
@@ -20,6 +22,11 @@ class Labelled(NamedTuple):
     ids: np.ndarray  # int32 [H, W]: 0 is void, and 1..S are the segments
     classes: np.ndarray  # int64 [S]
     crowd: np.ndarray  # bool [S]
+    covered: tuple[np.ndarray, ...] = ()  # further id maps, with the parts of objects that lie beneath those in `ids`
+
+    def with_ids(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
+        """Apply one change to all id maps."""
+        return self._replace(ids=change(self.ids), covered=tuple(map(change, self.covered)))
 
 
 class Segments(NamedTuple):
@@ -29,6 +36,7 @@ class Segments(NamedTuple):
     classes: np.ndarray  # int64 [S]
     crowd: np.ndarray  # bool [S]
     thing_regions: np.ndarray  # the region that each object and crowd was
+    covered: tuple[np.ndarray, ...] = ()  # as in `Labelled`
 
 
 def arrange(
@@ -74,8 +82,8 @@ class Interpretation(NamedTuple):
     def class_of(self, annotation: Annotation) -> int:
         return VOID if annotation.category == NO_CATEGORY else int(self.classes[annotation.category])
 
-    def segments(self, entry: Entry, mark_ignored: bool = False) -> Segments:
-        """Return the segments of one image; see `Split.read` for `mark_ignored`."""
+    def segments(self, entry: Entry, mark_ignored: bool = False, with_covered: bool = False) -> Segments:
+        """Return the segments of one image; see `Split.read` for the flags."""
         regions, owners = self.regions(entry)
         unlisted = (VOID, False, mark_ignored)
         rows = []
@@ -85,7 +93,12 @@ class Interpretation(NamedTuple):
             else:
                 rows.append((*(unlisted if value else (self.unlabelled, False, False)), 0))
         classes, crowd, apart, rank = np.array(rows, np.int64).T  # the benchmarks rank crowds by their file's order
-        return arrange(regions, classes, crowd.astype(bool), rank, self.num_stuff, apart.astype(bool))
+        segments = arrange(regions, classes, crowd.astype(bool), rank, self.num_stuff, apart.astype(bool))
+        if not with_covered:
+            return segments
+        objects = [region for region in segments.thing_regions if not crowd[region]]
+        whole = [entry.annotations[rank[region]].shape for region in objects]
+        return segments._replace(covered=_covered(segments.ids, whole, regions.areas[objects]))
 
     def regions(self, entry: Entry) -> tuple[Regions, list[int | None]]:
         """Return the image's regions after painting, and the position of each one's annotation, if it has one."""
@@ -136,6 +149,25 @@ class Interpretation(NamedTuple):
             return class_, annotation.crowd and self.keep_crowds, False
         crowd = annotation.crowd and annotation.category in self.crowd_stuff
         return class_, crowd, crowd
+
+
+def _covered(ids: np.ndarray, whole: list[bytes], visible: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Paint what an id map hides of the objects 1 to N, given their shapes and visible areas, on as few maps as do."""
+    layers: list[np.ndarray] = []
+    for id_, (shape, area) in enumerate(zip(whole, visible, strict=True), 1):
+        if not shape or shapes.area(shape, *ids.shape) == area:
+            continue
+        left = np.ravel_multi_index(shapes.pixels(shape, *ids.shape), ids.shape)
+        left = left[ids.take(left) != id_]
+        for depth in range(_MOST_COVERED):
+            if not len(left):
+                break
+            if depth == len(layers):
+                layers.append(np.zeros(ids.shape, np.min_scalar_type(len(whole))))
+            is_free = layers[depth].take(left) == 0
+            layers[depth].put(left[is_free], id_)
+            left = left[~is_free]
+    return tuple(layers)
 
 
 def may_be_an_object(entry: Entry, annotation: Annotation) -> bool:

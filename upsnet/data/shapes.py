@@ -116,6 +116,14 @@ def paint(shapes: Sequence[bytes], is_thing: Sequence[bool] | None, height: int,
     return cv2.transpose(canvas.reshape(width, height))
 
 
+def pixels(shape: bytes, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows and the columns of a shape's pixels."""
+    runs = _run_lengths(to_rle(shape, height, width)["counts"])
+    lengths = runs[1::2]
+    columns, rows = np.divmod(np.repeat(runs[::2].cumsum()[: len(lengths)], lengths) + np.arange(lengths.sum()), height)
+    return rows, columns
+
+
 def mask_runs(mask: np.ndarray, origin: tuple[int, int], height: int, width: int) -> np.ndarray:
     """Return COCO's `counts` for a crop [h, w] with its top left pixel at `origin`, (x, y), cut to the image."""
     x, y = origin

@@ -124,17 +124,17 @@ class Split:
         name = f"{prefix}{entry.label_name}"
         return ImageInfo(id_, entry.file_name, Path(entry.path), name, entry.height, entry.width)
 
-    def read(self, i: int, mark_ignored: bool = False) -> Labelled:
+    def read(self, i: int, mark_ignored: bool = False, with_covered: bool = False) -> Labelled:
         """Read an image and its labels, at the original size. Raises `UnreadableImage`.
 
         With `mark_ignored`, the id 0 is left to unlabelled pixels. Ignored regions are then the last segments, with
-        the class VOID, and `crowd` marks those of them that are objects.
+        the class VOID, and `crowd` marks those of them that are objects. `with_covered` adds the objects' hidden parts.
         """
         part, row = self.locate(i)
         entry = part.index.entry(row)
         image = read_entry(entry)
-        segments = part.reading.segments(entry, mark_ignored)
-        return Labelled(image, segments.ids, segments.classes, segments.crowd)
+        segments = part.reading.segments(entry, mark_ignored, with_covered)
+        return Labelled(image, segments.ids, segments.classes, segments.crowd, segments.covered)
 
     def instances(self, i: int) -> list[dict[str, Any]] | None:
         """Return the whole, overlapping masks of an image's things, or None where the id map is the only truth.

@@ -16,7 +16,6 @@ from upsnet.config import ModelConfig, TestConfig
 from upsnet.export.graph import BOOL, FLOAT, INT32, INT64, Value
 from upsnet.export.operators import Size
 from upsnet.structures.categories import Categories
-from upsnet.structures.masks import MASK_SIZE
 from upsnet.structures.outputs import SEMANTIC_STRIDE, Detections
 
 _BLOCK = (64, 128)  # rows and columns
@@ -25,16 +24,17 @@ _EXACT_COUNT = 1 << 24  # float32 holds every whole number up to this
 
 
 class _Spans(NamedTuple):
-    """Where instances lie along one axis of the grid, as `Footprints.of` has it. Each field is float32 [N]."""
+    """Where instances lie along one axis of the grid, as `Footprints.of` has it. Each value is float32 [N]."""
 
     start: Value
     stop: Value
     mask_stop: Value
     mask_origin: Value
     mask_extent: Value
+    mask_size: int
 
     def take(self, rows: Value) -> "_Spans":
-        return _Spans(*(column[rows] for column in self))
+        return self._replace(**{name: getattr(self, name)[rows] for name in self._fields[:5]})
 
     def at(self, length: Value) -> tuple[Value, Value]:
         """Return whether each instance covers each pixel, and where that lies in its mask, as float32 [N, length].
@@ -42,8 +42,8 @@ class _Spans(NamedTuple):
         A pixel that the mask does not cover lies so far outside it that `_weights` gives it none.
         """
         pixel = self.start.graph.arange(length).to(FLOAT)
-        start, stop, mask_stop, origin, extent = (column[:, None] for column in self)
-        position = ((pixel + 0.5 - origin) * (MASK_SIZE / extent) - 0.5).maximum(0).minimum(MASK_SIZE - 1)
+        start, stop, mask_stop, origin, extent = (column[:, None] for column in self[:5])
+        position = ((pixel + 0.5 - origin) * (self.mask_size / extent) - 0.5).maximum(0).minimum(self.mask_size - 1)
         covered = (pixel >= start) & (pixel < stop)
         return covered.to(FLOAT), position.where(covered & (pixel < mask_stop), -1)
 
@@ -64,18 +64,18 @@ def fuse(
     categories: Categories,
     model: ModelConfig,
     test: TestConfig,
-) -> tuple[Value, Value, Value]:
+) -> list[Value]:
     """Fuse stride-4 logits [K, ., .] with the detections on an input of `size`. A model without things has none.
 
-    Returns int32 ids at the `original` size, and the category id and the score of each segment.
+    Returns int32 ids at the `original` size, and the category id and the score of each segment. Under
+    `test.keep_overlaps`, the boxes and the mask logits of `Segmentation.things` follow.
     """
     graph, num_stuff, smooth = semantic.graph, categories.num_stuff, test.smooth_outlines
     grid, instances = original if smooth else size, None
     classes, scores = graph.constant(np.arange(num_stuff), INT64), graph.constant(np.ones(num_stuff))
     if found is not None:
-        spans = [
-            _spans(found.boxes, axis, size[axis], grid[axis], model.inclusive_boxes and not smooth) for axis in (0, 1)
-        ]
+        inclusive, mask_size = model.inclusive_boxes and not smooth, model.mask_head.mask_size
+        spans = [_spans(found.boxes, axis, size[axis], grid[axis], inclusive, mask_size) for axis in (0, 1)]
         thresholds = test.thresholds(categories)
         is_kept = _apply_overlap_rule(
             found, spans, found.scores > found.scores.like(thresholds)[found.classes], grid, test
@@ -99,10 +99,15 @@ def fuse(
     id_of_cell = numbers[owner][:, None].op("Expand", [1, num_stuff + 1]).reshape(-1).to(INT32)
     category_ids, segments = graph.constant([category.id for category in categories]), present.nonzero()
     ids = id_of_cell.op("GatherElements", cells.reshape(-1)).reshape(*original)  # far quicker than Gather
-    return ids, category_ids[classes][segments], scores[segments]
+    outputs = [ids, category_ids[classes][segments], scores[segments]]
+    if instances and test.keep_overlaps:
+        things = instances.found[present[num_stuff:].nonzero()]
+        new, old = (graph.vector(width, height, width, height).to(FLOAT) for height, width in (original, size))
+        outputs += [things.boxes * (new / old), things.mask_logits]
+    return outputs
 
 
-def _spans(boxes: Value, axis: int, side: Value, length: Value, inclusive: bool) -> _Spans:
+def _spans(boxes: Value, axis: int, side: Value, length: Value, inclusive: bool, mask_size: int) -> _Spans:
     """Lay boxes on one axis of a grid of `length`, which spans an input of `side`. Axis 0 runs down."""
     limit = length.to(FLOAT)
     low, high = (boxes[:, column - axis] * (limit / side.to(FLOAT)) for column in (1, 3))
@@ -115,7 +120,7 @@ def _spans(boxes: Value, axis: int, side: Value, length: Value, inclusive: bool)
     stop, mask_stop = (end.maximum(start + 1).minimum(limit) for end in (stop, mask_stop))
     if inclusive:
         low, high = start, mask_stop
-    return _Spans(start, stop, mask_stop, low, (high - low).maximum(1e-3))
+    return _Spans(start, stop, mask_stop, low, (high - low).maximum(1e-3), mask_size)
 
 
 def _weights(positions: Value, cells: Value) -> Value:
@@ -140,7 +145,7 @@ def _apply_overlap_rule(found: Detections, spans: list[_Spans], passes: Value, g
     starts = graph.concat([down.start[:, None], across.start[:, None]], 1).to(INT64)
     stops = graph.concat([down.stop[:, None], across.stop[:, None]], 1).to(INT64)
     margins = graph.concat([starts, graph.vector(*grid) - stops], 1)
-    mask_cells = graph.constant(np.arange(MASK_SIZE), FLOAT)
+    mask_cells = graph.constant(np.arange(down.mask_size), FLOAT)
 
     def place(number: Value, taken: Value) -> list[Value]:
         start, stop = starts[number], stops[number]
@@ -233,7 +238,7 @@ def _best_instance(
     takes_part = ~is_away | is_away.to(INT64).op("CumSum", 0).equals(1)
     if not smooth:  # the blank's S of 0 counts only where there are no instances
         takes_part = takes_part & (instances.is_real | ~instances.is_real[0])
-    chosen, cells = takes_part.nonzero(), graph.constant(np.arange(MASK_SIZE), FLOAT)
+    chosen, cells = takes_part.nonzero(), graph.constant(np.arange(instances.spans[0].mask_size), FLOAT)
     (in_rows, y), (in_columns, x) = ([table[chosen] for table in tables] for tables in (down, across))
     in_rows, in_columns = in_rows[:, :, None], in_columns[:, None, :]
     semantic_term = logits[instances.found.classes[chosen]] * in_rows * in_columns

@@ -6,6 +6,7 @@ pixels: a box over pixels 3..5 has `x1=3, x2=6`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple, Self
 
 import torch
@@ -24,11 +25,18 @@ class Target:
 
     ids: Tensor  # int32 [H, W], not padded
     classes: Tensor  # int64 [1 + S]: the class of each id, starting with VOID
-    boxes: Tensor  # float32 [N, 4], tight around each object's pixels
+    boxes: Tensor  # float32 [N, 4], tight around each object's whole mask
     crowd_boxes: Tensor  # float32 [K, 4]
     seed: int  # below 2**63; decides which anchors, RoIs and instances are sampled
     # float32 [I, 4], around objects that are neither foreground nor background
     ignored_boxes: Tensor = field(default_factory=lambda: torch.zeros(0, 4))
+    # int32 [L, H, W]: the ids of the objects that lie beneath those in `ids`, where labels overlap
+    covered: Tensor = field(default_factory=lambda: torch.zeros(0, 0, 0, dtype=torch.int32))
+
+    def holds(self, objects: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        """Check whether the whole masks of `objects`, counted from 0, hold these pixels. All three broadcast."""
+        own, pixels = (objects + 1).int(), rows * self.ids.shape[1] + columns
+        return reduce(torch.logical_or, (layer.take(pixels) == own for layer in (self.ids, *self.covered)))
 
     @property
     def object_classes(self) -> Tensor:

@@ -1,9 +1,11 @@
-"""How an instance's mask is represented: 28x28 logits that span its box.
+"""How an instance's mask is represented: a square grid of logits that spans its box.
+
+The paper's head gives 28x28 logits. The dynamic head gives a finer grid, and a box with a margin around the object.
 
 The mask head makes such masks, and everything else reads them through this module. The panoptic head's kernels and its
 ONNX form are compiled versions of `paste` on `Footprints`.
 
-Shapes: N instances. Boxes are continuous `x1 y1 x2 y2` in pixels.
+Shapes: N instances, G x G logits. Boxes are continuous `x1 y1 x2 y2` in pixels.
 """
 
 from collections.abc import Callable
@@ -13,8 +15,6 @@ import numpy as np
 
 from upsnet.structures.arrays import Array, Size, beside, cast, namespace
 
-MASK_SIZE = 28
-MASK_SHAPE = (MASK_SIZE, MASK_SIZE)
 OUTSIDE = -5.0  # the logit beyond a mask's box
 
 
@@ -22,11 +22,11 @@ def paste(masks: np.ndarray, boxes: np.ndarray, x: np.ndarray, y: np.ndarray) ->
     """Read N masks bilinearly on grids with the columns `x` [N, w] and the rows `y` [N, h], giving [N, h, w] logits."""
 
     def weights(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        position = ((points - low) * MASK_SIZE / np.maximum(high - low, 1e-6) - 0.5).clip(0, MASK_SIZE - 1)
-        nearness = 1 - np.abs(position[..., None] - np.arange(MASK_SIZE))
+        position = ((points - low) * grid / np.maximum(high - low, 1e-6) - 0.5).clip(0, grid - 1)
+        nearness = 1 - np.abs(position[..., None] - np.arange(grid))
         return nearness.clip(min=0).astype(np.float32), (points >= low) & (points <= high)
 
-    x1, y1, x2, y2 = boxes.T[..., None]
+    grid, (x1, y1, x2, y2) = masks.shape[-1], boxes.T[..., None]
     (across, has_column), (down, has_row) = weights(x, x1, x2), weights(y, y1, y2)
     return np.where(has_row[:, :, None] & has_column[:, None], down @ masks @ across.mT, OUTSIDE)
 
@@ -42,9 +42,9 @@ def binary_mask(mask: np.ndarray, box: np.ndarray, size: Size) -> tuple[np.ndarr
     return paste(np.tanh(mask / 2)[None], box[None], x[None], y[None])[0] > 0, left, top
 
 
-def mask_from(logits_at: Callable[[np.ndarray, np.ndarray], np.ndarray], box: np.ndarray) -> np.ndarray:
+def mask_from(logits_at: Callable[[np.ndarray, np.ndarray], np.ndarray], box: np.ndarray, grid: int) -> np.ndarray:
     """Build the mask of a box from a function that gives [h, w] logits at the columns `x` [w] and the rows `y` [h]."""
-    x, y = grid_in(box[None], MASK_SIZE)
+    x, y = grid_in(box[None], grid)
     return logits_at(x[0], y[0])
 
 
@@ -93,8 +93,3 @@ class Footprints(NamedTuple):
     def areas(self) -> Array:
         sides = self.stop - self.start
         return sides[:, 0] * sides[:, 1]
-
-    def in_mask(self, instance: Array, pixel: Array, axis: int) -> Array:
-        """Return where the centres of pixels along x (0) or y (1) lie in the masks of their instances, from 0 to 28."""
-        origin, scale = self.mask_origin[:, axis], MASK_SIZE / self.mask_extent[:, axis]
-        return (pixel + 0.5 - origin.take(instance)) * scale.take(instance)

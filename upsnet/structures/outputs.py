@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from upsnet.structures.arrays import Array, Size, beside, to_numpy
-from upsnet.structures.masks import MASK_SHAPE
 
 SEMANTIC_STRIDE = 4  # input pixels along each side of a cell of the semantic logits
 
@@ -36,7 +35,7 @@ class Detections:
     def none(cls, *shape: int) -> Self:
         """Return NumPy detections of a `shape` that ends in 0."""
         scores = np.zeros(shape, np.float32)
-        return cls(scores.reshape(*shape, 4), scores, scores.astype(np.int64), scores.reshape(*shape, *MASK_SHAPE))
+        return cls(scores.reshape(*shape, 4), scores, scores.astype(np.int64), scores.reshape(*shape, 1, 1))
 
     @property
     def columns(self) -> tuple[Array, ...]:

@@ -34,6 +34,7 @@ _LAYER_KEYS = (
     "model.fpn.upsampling",
     "model.box_head.width",
     "model.box_head.layer_norm",
+    "model.mask_head.kind",
     "model.mask_head.channels",
     "model.mask_head.layers",
 )

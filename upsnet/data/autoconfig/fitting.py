@@ -16,12 +16,13 @@ from upsnet.config.loading import updated
 from upsnet.config.root import settings
 from upsnet.data.autoconfig import framing
 from upsnet.data.autoconfig.object_layout import ObjectLayout, best_anchor_sizes, resize_factors
+from upsnet.data.autoconfig.object_shapes import ObjectShapes
 from upsnet.data.autoconfig.orientation import has_no_up
 from upsnet.data.autoconfig.symmetry import Symmetry
 from upsnet.data.dataset.decoded import training_shape
+from upsnet.data.depths import check_one_depth
 from upsnet.data.records import spread
 from upsnet.data.split import Split
-from upsnet.errors import InputError
 from upsnet.io.channels import UnreadableImage, is_ordinary, range_in_use
 from upsnet.io.images import read_pixels
 
@@ -34,6 +35,8 @@ _MAX_PROPOSALS = 10_000
 _MAX_WORKERS = 4
 _MICRO_BATCH_PIXELS = 800 * 1333  # as in one image of the paper's COCO recipe
 _TOKEN_STRIDES = (16, 32)
+_USUAL_NMS, _LENIENT_NMS, _OFTEN_ALIKE = 0.5, 0.75, 0.04
+_MASK_GRIDS, _POINTS_ACROSS = (32, 128), 12
 
 # For each key, its value under a config in which the earlier keys have theirs.
 Rules = dict[str, Callable[[Config], Any]]
@@ -41,12 +44,14 @@ Rules = dict[str, Callable[[Config], Any]]
 
 def fit_to_data(config: Config, train: Split, on_gpu: bool = False) -> Config:
     """Return the config with a value for each key that was given as `auto`."""
+    shapes = cache(lambda: ObjectShapes.measure(train))
     config = _fitted(
         config,
         {
             "data.workers": lambda _: min(_MAX_WORKERS, max(2, torch.get_num_threads())) if on_gpu else 0,
             "model.pixel_ranges": lambda _: _pixel_ranges(train),
             "model.learn_unlabelled": lambda _: _learns_unlabelled(train),
+            "test.keep_overlaps": lambda _: _keeps_overlaps(train, shapes),
             "train.sample_reuse": lambda c: 2 if _has_frozen_backbone(c) else 1,
         },
     )
@@ -57,7 +62,7 @@ def fit_to_data(config: Config, train: Split, on_gpu: bool = False) -> Config:
         "test.trained_scale": lambda c: _typical_scale(c, train),
     }
     if config.auto - last.keys():
-        config = _fit_to_objects(config, train)
+        config = _fit_to_objects(config, train, shapes)
     return _fitted(config, last)
 
 
@@ -88,6 +93,13 @@ def _learns_unlabelled(split: Split) -> bool:
     return learns
 
 
+def _keeps_overlaps(split: Split, shapes: Callable[[], ObjectShapes]) -> bool:
+    keeps = not all(part.index.has_label_images for part in split.parts) and shapes().overlap_often
+    if keeps:
+        log.info("Objects overlap in the labels, so predicted ones may too: test.keep_overlaps=true")
+    return keeps
+
+
 def _has_frozen_backbone(config: Config) -> bool:
     """Plain DINOv2 always learns its finer maps, and any backbone its first layer for more than three channels."""
     backbone = config.model.backbone
@@ -95,48 +107,35 @@ def _has_frozen_backbone(config: Config) -> bool:
 
 
 def _pixel_ranges(split: Split) -> list[tuple[float, float]] | None:
-    ranges, deeper = measure_pixel_ranges(split)
-    if deeper and not ranges:
-        mixed = (
-            f"{split.name}: some images are 8-bit grey or RGB and some are not, so each deeper one is stretched to "
-            "8-bit RGB on its own. To keep their depth and channels, store all images alike."
-        )
-        if deeper > 0.5:  # a stray preview must not cost the data set its depth
-            raise InputError(f"{mixed} Most are deeper; to stretch them anyway, set `model.pixel_ranges=null`.")
-        log.warning("%s", mixed)
-    if ranges:
+    if (ranges := measure_pixel_ranges(split)) is None:
+        check_one_depth(split)
+    else:
         setting = ",".join(f"[{low},{high}]" for low, high in ranges)
         log.info("Fitted to images of %d channel(s): model.pixel_ranges=[%s]", len(ranges), setting)
     return ranges
 
 
-def measure_pixel_ranges(split: Split) -> tuple[list[tuple[float, float]] | None, float]:
-    """Return each channel's range in a spread of the images, and the fraction of them that are deeper than ordinary.
-
-    There are no ranges if any of them is ordinary.
-    """
-    samples, ordinary = [], 0
+def measure_pixel_ranges(split: Split) -> list[tuple[float, float]] | None:
+    """Return each channel's range in a spread of the images, or None if any of them is ordinary."""
+    samples = []
     for index in spread(range(len(split)), _MEASURED_IMAGES):
         try:
             pixels = read_pixels(split.info(index).path)
         except UnreadableImage:  # training names and counts it
             continue
         if is_ordinary(pixels):
-            ordinary += 1
-        else:
-            rows = pixels.reshape(-1, pixels.shape[2])
-            samples.append(rows[np.random.default_rng(index).integers(len(rows), size=_MEASURED_PIXELS)])
-        if ordinary == 4:  # enough to tell, so that common data sets start at once
-            break
-    if ordinary or not samples:
-        return None, len(samples) / max(1, len(samples) + ordinary)
+            return None
+        rows = pixels.reshape(-1, pixels.shape[2])
+        samples.append(rows[np.random.default_rng(index).integers(len(rows), size=_MEASURED_PIXELS)])
+    if not samples:
+        return None
     ((channels, _),) = Counter(sample.shape[1] for sample in samples).most_common(1)
     values = np.concatenate([sample for sample in samples if sample.shape[1] == channels], dtype=np.float32)
     ranges = []
     for channel in values.T:
         low, high = (float(str(np.float32(end))) for end in range_in_use(channel))  # in as few digits as float32 needs
         ranges.append((low, high if low < high else low + max(1, abs(low))))
-    return ranges, 1
+    return ranges
 
 
 def _gpu_micro_batch(config: Config, train: Split) -> int:
@@ -156,8 +155,8 @@ def _typical_scale(config: Config, train: Split) -> float:
     return float(f"{np.median(resize_factors(train.image_sizes(), config.data)):.4g}")
 
 
-def _fit_to_objects(config: Config, train: Split) -> Config:
-    """Fit the keys that follow from the objects' sizes and numbers, and from the way that the images face."""
+def _fit_to_objects(config: Config, train: Split, shapes: Callable[[], ObjectShapes]) -> Config:
+    """Fit the keys that follow from the objects' sizes, shapes and numbers, and from the way that the images face."""
     objects = ObjectLayout(train)
     no_up = cache(lambda: has_no_up(train, objects))
     symmetry = Symmetry(train)
@@ -165,8 +164,8 @@ def _fit_to_objects(config: Config, train: Split) -> Config:
     # Recipes that leave the scale to `data.sizes` have bounded images, and count their objects in whole images.
     any_size = "data.scale" in config.auto or config.data.scale is not None
     rules: Rules = {
-        "data.scale": lambda c: framing.fitted_scale(objects, c.data, no_up),
-        "data.sizes": lambda c: framing.fitted_sizes(objects, c.data, may_be_large=any_size),
+        "data.scale": lambda c: framing.fitted_scale(objects, shapes(), c.data, no_up),
+        "data.sizes": lambda c: framing.fitted_sizes(objects, shapes(), c.data, may_be_large=any_size),
         "data.max_size": lambda c: framing.fitted_max_size(objects, max(c.data.sizes)),
         "data.crop": lambda c: framing.fitted_crop(objects, c.data),
         "data.object_crops": lambda c: framing.fitted_object_crops(objects, c.data),
@@ -179,10 +178,12 @@ def _fit_to_objects(config: Config, train: Split) -> Config:
         "test.max_size": lambda c: framing.fitted_max_size(objects, c.test.size),
         "test.scale": lambda c: "trained" if c.data.scale else None,
         "test.tile": lambda c: framing.fitted_tile(objects, c.data),
-        "model.backbone.token_stride": lambda c: _token_stride(c, train),
+        "model.backbone.token_stride": lambda c: _token_stride(c, train, objects, shapes()),
+        "model.mask_head.grid": lambda c: _mask_grid(objects, shapes(), c),
         "model.rpn.anchor_sizes": lambda c: _anchor_sizes(objects, c),
         "model.rpn.train_proposals": lambda c: _proposals(objects.busy(c.data, c.data.crop if any_size else None)),
         "model.rpn.test_proposals": lambda c: _proposals(_busy_tile(objects, c)),
+        "test.nms_threshold": lambda c: _nms_threshold(objects, c),
         "test.max_instances": lambda c: min(_rounded_up(1 + 1.25 * _busy_tile(objects, c)), _MAX_PROPOSALS),
     }
     fitted = _fitted(config, rules)
@@ -200,12 +201,31 @@ def _is_harmless(exchanged: tuple[str, str] | None, how: str) -> bool:
     return exchanged is None
 
 
-def _token_stride(config: Config, train: Split) -> int:
-    """Tokens lie 16 of the images' own pixels apart. Around tiny, sparse objects they need only tell the ground."""
+def _token_stride(config: Config, train: Split, objects: ObjectLayout, shapes: ObjectShapes) -> int:
+    """Tokens lie 16 of the images' own pixels apart. Around tiny, sparse objects they need only tell the ground.
+
+    Nor does an image get more of them for being kept large because its objects are thin.
+    """
     finest, coarsest = _TOKEN_STRIDES
     if config.data.crop and max(config.data.crop) < config.data.max_crop:
         return coarsest
-    return int(np.clip(4 * round(finest * _typical_scale(config, train) / 4), finest, coarsest))
+    factor = max(_typical_scale(config, train), framing.enlargement_for_thinness(objects, shapes, config.data))
+    return int(np.clip(4 * round(finest * factor / 4), finest, coarsest))
+
+
+def _mask_grid(objects: ObjectLayout, shapes: ObjectShapes, config: Config) -> int:
+    """Return enough points for nearly all objects: several across their thickness, but about one to a pixel at most."""
+    if not len(shapes.image):
+        return config.model.mask_head.grid
+    factors = resize_factors(objects.shapes, config.data)[shapes.image]
+    wanted = np.minimum(_POINTS_ACROSS * shapes.extent / shapes.thickness, factors * shapes.extent)
+    return int(np.clip(16 * round(np.percentile(wanted, 90) / 16), *_MASK_GRIDS))
+
+
+def _nms_threshold(objects: ObjectLayout, config: Config) -> float:
+    """Where objects have like boxes, let more boxes through, if the mask head can tell its duplicates."""
+    is_needed = objects.fraction_in_like_boxes(_USUAL_NMS - 0.1) > _OFTEN_ALIKE  # detected boxes are not exact
+    return _LENIENT_NMS if is_needed and config.model.mask_head.kind == "dynamic" else _USUAL_NMS
 
 
 def _anchor_sizes(objects: ObjectLayout, config: Config) -> list[int] | tuple[float, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from upsnet.config import DataConfig
 from upsnet.data.autoconfig.object_layout import ObjectLayout, resize_factors
+from upsnet.data.autoconfig.object_shapes import ObjectShapes
 
 MOSTLY_EMPTY = 0.5  # of the random crops; from here on objects count as sparse
 
@@ -14,22 +15,28 @@ _MAX_ENLARGEMENT = 2
 _LARGEST_SIZE = 3.2  # times `data.max_crop`
 _LEAST_OBJECT = 2 / 3  # of `data.object_size`: what objects are enlarged to even in images beyond the largest size
 _SMALL_OBJECT = 1 / 8  # of the image's shorter side
+_SLENDER = 8  # an object's extent over its thickness; a disc has 2
+_GOOD_THICKNESS, _LEAST_THICKNESS = 4.5, 2.5  # more costs steps, and gained nothing
+_LONGEST = 0.75  # of a crop; longer objects are too seldom seen whole
 _EMPTY_CROPS, _LEAST_OBJECT_CROPS = 0.25, 0.25  # the fraction of crops left empty, and that kept for rare classes
 _DECODING_COST = 0.2  # of an image's pixel, in pixels of a crop, if decoding is to take a twentieth of a CPU's step
 _MAX_CROPS_PER_IMAGE = 32
 
 
-def fitted_sizes(objects: ObjectLayout, config: DataConfig, may_be_large: bool) -> list[int]:
+def fitted_sizes(objects: ObjectLayout, shapes: ObjectShapes, config: DataConfig, may_be_large: bool) -> list[int]:
     """Return three shorter sides at which the objects are large enough to learn."""
     own = objects.shapes.min(axis=1)
     if config.scale:
         size = max(round(config.scale * np.median(own)), 1)
     else:
-        size = 32 * round(_size(objects.sides / own[objects.image], np.median(own), config, may_be_large) / 32)
+        for_boxes = _size(objects.sides / own[objects.image], np.median(own), config, may_be_large)
+        size = 32 * round(max(for_boxes, _size_for_thickness(objects, shapes, config)) / 32)
     return [size - size // 12, size, size + size // 12]
 
 
-def fitted_scale(objects: ObjectLayout, config: DataConfig, has_no_up: Callable[[], bool]) -> float | None:
+def fitted_scale(
+    objects: ObjectLayout, shapes: ObjectShapes, config: DataConfig, has_no_up: Callable[[], bool]
+) -> float | None:
     """Return the factor to resize all images by, or None where each is better resized to one size.
 
     A factor suits objects that have their size in pixels whatever the image's. Mixed image sizes show whether they do.
@@ -43,6 +50,7 @@ def fitted_scale(objects: ObjectLayout, config: DataConfig, has_no_up: Callable[
     is_tiny = config.object_size / np.median(fractions) > _LARGEST_SIZE * config.max_crop
     if grow is None and not is_tiny and not (np.median(fractions) < _SMALL_OBJECT and has_no_up()):
         return None
+    size = max(size, _size_for_thickness(objects, shapes, config))
     return 1 if 0.87 < size / own < 1.15 else float(f"{size / own:.2g}")
 
 
@@ -53,6 +61,27 @@ def _size(fractions: np.ndarray, own: float, config: DataConfig, may_be_large: b
     if may_be_large:
         largest = max(largest, min(wanted, own), _LEAST_OBJECT * wanted)
     return float(np.clip(min(wanted, _MAX_ENLARGEMENT * own), config.max_crop, largest))
+
+
+def _size_for_thickness(objects: ObjectLayout, shapes: ObjectShapes, config: DataConfig) -> float:
+    """Return the shorter side at which slender objects are thick enough to draw, or 0 if most objects are not slender.
+
+    It is never above the images' own, which would add no detail. Long objects still fit into a crop if they can do so
+    while they are visible at all.
+    """
+    if not len(shapes.image) or np.median(shapes.extent / shapes.thickness) < _SLENDER:
+        return 0
+    own = objects.shapes.min(axis=1)[shapes.image]
+    thin, long = np.percentile(shapes.thickness / own, 25), np.percentile(shapes.extent / own, 90)
+    size = max(min(_GOOD_THICKNESS / thin, _LONGEST * config.max_crop / long), _LEAST_THICKNESS / thin)
+    return float(min(size, np.median(own), _LARGEST_SIZE * config.max_crop))
+
+
+def enlargement_for_thinness(objects: ObjectLayout, shapes: ObjectShapes, config: DataConfig) -> float:
+    """Return how many times larger images are kept for their objects' thickness than their boxes would need."""
+    own = objects.shapes.min(axis=1)
+    for_boxes = _size(objects.sides / own[objects.image], np.median(own), config, may_be_large=True)
+    return min(_size_for_thickness(objects, shapes, config), float(np.median(config.sizes))) / for_boxes
 
 
 def fitted_max_size(objects: ObjectLayout, size: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from pycocotools import mask as coco_mask
 
 from upsnet.config import DataConfig
 from upsnet.data.records import spread
@@ -48,6 +49,15 @@ class ObjectLayout:
         """Return the fraction of random crops of this height and width, or of whole images, that hold no object."""
         tried = self._objects_in_windows(config, crop, on_objects=False) if crop else ()
         return float(np.mean(np.equal(tried if len(tried) else self.counts, 0)))
+
+    def fraction_in_like_boxes(self, min_iou: float) -> float:
+        """Return the fraction of the objects whose box overlaps another's by more than `min_iou`."""
+        starts, alike = np.searchsorted(self.image, np.arange(len(self.shapes) + 1)), [np.zeros(1, bool)]
+        for image in spread(np.unique(self.image).tolist(), _TRIED_IMAGES):
+            boxes = self.boxes[starts[image] : starts[image + 1]][:_MAX_BOXES].astype(float)
+            boxes[:, 2:] -= boxes[:, :2]
+            alike.append((coco_mask.iou(boxes, boxes, np.zeros(len(boxes))) > min_iou).sum(axis=1) > 1)
+        return float(np.concatenate(alike).mean())
 
     def grow_with_images(self) -> bool | None:
         """Return whether objects are larger in larger images, or None where the images' sizes are too alike to tell.

@@ -6,6 +6,7 @@ are (height, width).
 """
 
 import math
+from functools import partial
 
 import cv2
 import numpy as np
@@ -32,12 +33,12 @@ def vary_geometry(decoded: Decoded, focus: np.ndarray | None, config: DataConfig
     view = _cropped_and_resized(decoded.labelled, shape, crop, degrees, focus, rng)
     if config.min_visible:
         view = _with_slivers_ignored(view, decoded, shape, config.min_visible)
-    image, ids = view.image, view.ids
-    for axis, is_on in ((1, config.flip), (0, config.vertical_flip)):
-        if is_on and rng.random() < 0.5:
-            image, ids = cv2.flip(image, axis).reshape(image.shape), np.flip(ids, axis)
-    image, ids = (np.ascontiguousarray(np.rot90(array, turns)) for array in (image, ids))
-    return view._replace(image=image, ids=ids)
+    flips = [axis for axis, is_on in ((1, config.flip), (0, config.vertical_flip)) if is_on and rng.random() < 0.5]
+    image = view.image
+    for axis in flips:
+        image = cv2.flip(image, axis).reshape(image.shape)
+    view = view.with_ids(lambda ids: np.ascontiguousarray(np.rot90(np.flip(ids, tuple(flips)), turns)))
+    return view._replace(image=np.ascontiguousarray(np.rot90(image, turns)))
 
 
 def _cropped_and_resized(
@@ -78,8 +79,8 @@ def _centre(
 def _window(source: Labelled, start: np.ndarray, stop: np.ndarray, sides: np.ndarray) -> Labelled:
     """Cut out the pixels from `start` to `stop`, and resize them to `sides`. All three hold whole numbers."""
     (left, top), (right, bottom), (width, height) = (pair.astype(int).tolist() for pair in (start, stop, sides))
-    image, ids = source.image[top:bottom, left:right], source.ids[top:bottom, left:right]
-    return source._replace(image=resize(image, height, width), ids=resize_ids(ids, height, width))
+    view = source.with_ids(lambda ids: resize_ids(ids[top:bottom, left:right], height, width))
+    return view._replace(image=resize(source.image[top:bottom, left:right], height, width))
 
 
 def _rotated(source: Labelled, centre: np.ndarray, turn: np.ndarray, crop: Shape) -> Labelled:
@@ -89,9 +90,10 @@ def _rotated(source: Labelled, centre: np.ndarray, turn: np.ndarray, crop: Shape
     image = in_channel_groups(
         lambda group: cv2.warpAffine(group, matrix, sides, borderMode=cv2.BORDER_REPLICATE), source.image
     )
-    ids = cv2.warpAffine(source.ids.astype(np.float32), matrix, sides, flags=cv2.INTER_NEAREST, borderValue=[beyond])
-    image[ids == beyond] = np.quantile(source.image[::8, ::8], 0.5, axis=(0, 1), method="lower")
-    return Labelled(image, ids.astype(np.int32), np.append(source.classes, VOID), np.append(source.crowd, False))
+    turned = partial(cv2.warpAffine, M=matrix, dsize=sides, flags=cv2.INTER_NEAREST, borderValue=[beyond])
+    view = source.with_ids(lambda ids: turned(ids.astype(np.float32)).astype(np.int32))
+    image[view.ids == beyond] = np.quantile(source.image[::8, ::8], 0.5, axis=(0, 1), method="lower")
+    return view._replace(image=image, classes=np.append(source.classes, VOID), crowd=np.append(source.crowd, False))
 
 
 def _with_slivers_ignored(view: Labelled, decoded: Decoded, shape: Shape, min_visible: float) -> Labelled:

@@ -37,7 +37,7 @@ class Decoded:
 
     @property
     def num_bytes(self) -> int:
-        return self.labelled.image.nbytes + self.labelled.ids.nbytes
+        return self.labelled.image.nbytes + self.labelled.ids.nbytes * (1 + len(self.labelled.covered))
 
     def choose_object(self, class_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
         """Return the box of a random object, if any. The classes that are present are drawn by their weights."""
@@ -70,14 +70,14 @@ class DecodedImages:
         return decoded
 
     def _decode(self, i: int) -> Decoded:
-        labelled, path, config = self._split.read(i, mark_ignored=True), self._split.info(i).path, self._config
-        image, ids = for_model(labelled.image, self._ranges, path), labelled.ids
-        shape = ids.shape[0], ids.shape[1]
+        labelled, config = self._split.read(i, mark_ignored=True, with_covered=True), self._config
+        image = for_model(labelled.image, self._ranges, self._split.info(i).path)
+        shape, id_type = (image.shape[0], image.shape[1]), np.min_scalar_type(len(labelled.classes))
         largest = training_shape(shape, config, max(config.sizes), config.scale_jitter)
         if AVERAGED_FROM * largest[0] < shape[0]:  # no sample needs more detail
-            image, ids = resize(image, *largest), resize_ids(ids, *largest)
-        ids = ids.astype(np.min_scalar_type(len(labelled.classes)))
-        return Decoded(labelled._replace(image=image, ids=ids), shape, self._split.categories.num_stuff)
+            image, labelled = resize(image, *largest), labelled.with_ids(lambda ids: resize_ids(ids, *largest))
+        labelled = labelled.with_ids(lambda ids: ids.astype(id_type))
+        return Decoded(labelled._replace(image=image), shape, self._split.categories.num_stuff)
 
 
 def training_shape(shape: tuple[int, int], config: DataConfig, size: int, jitter: float) -> tuple[int, int]:

@@ -87,6 +87,13 @@ def _target(labelled: Labelled, num_stuff: int, unlabelled: int, seed: int) -> T
         ids, all_classes = np.where(labelled.ids, ids, np.int32(len(all_classes))), np.append(all_classes, unlabelled)
     boxes, ignored = regions.boxes[segments.thing_regions], regions.boxes[(classes == VOID) & crowd]
     is_crowd = segments.crowd[: len(boxes)]
+    new_ids = np.zeros(1 + len(labelled.classes), np.int32)
+    new_ids[regions.values[segments.thing_regions[~is_crowd]]] = 1 + np.arange((~is_crowd).sum())
+    covered = np.empty((len(labelled.covered), *ids.shape), np.int32)
+    for layer, old in zip(covered, labelled.covered, strict=True):
+        parts = Regions(new_ids.take(old, out=layer))
+        rows, own = parts.values[parts.values > 0] - 1, parts.boxes[parts.values > 0]
+        boxes[rows] = np.hstack([np.minimum(boxes[rows], own)[:, :2], np.maximum(boxes[rows], own)[:, 2:]])
     return Target(
         ids=torch.from_numpy(ids),
         classes=torch.from_numpy(all_classes),
@@ -94,4 +101,5 @@ def _target(labelled: Labelled, num_stuff: int, unlabelled: int, seed: int) -> T
         crowd_boxes=torch.from_numpy(boxes[is_crowd]),
         seed=seed,
         ignored_boxes=torch.from_numpy(ignored),
+        covered=torch.from_numpy(covered),
     )

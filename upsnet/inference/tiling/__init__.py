@@ -59,9 +59,10 @@ class _Sightings:
         self._total += int(is_filled.sum())
         if self._total > len(self._held):
             old, room = self._held[:start], 2 * self._total
-            self._held = old.map(lambda column: np.empty((room, *column.shape[1:]), column.dtype))
+            self._held = slots.map(lambda column: np.empty((room, *column.shape[2:]), column.dtype))
             self._store(0, old)
-        self._store(start, slots[is_filled])
+        if self._total:
+            self._store(start, slots[is_filled])
 
     def joined(self, tiling: Tiling, per_class: bool) -> Detections:
         """Return the objects of the whole image, as a batch of one."""

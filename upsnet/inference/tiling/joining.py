@@ -19,7 +19,6 @@ from upsnet.structures.outputs import Detections
 
 _SAME_IOU = 0.5  # of two masks where both tiles see
 _NEAR_IOU = 0.1  # of two boxes there, below which their masks are not compared
-_SAMPLES = 16  # along each side of two masks, to compare them
 
 
 def join(found: Detections, counts: Sequence[int], tiling: Tiling, per_class: bool) -> Detections:
@@ -49,7 +48,8 @@ def join(found: Detections, counts: Sequence[int], tiling: Tiling, per_class: bo
         rows = order[first[index] : first[index] + sightings[index]]
         pieces, objects.boxes[index] = found[rows], outer[index]
         objects.scores[index], objects.classes[index] = _joined_score(pieces)
-        objects.mask_logits[index] = mask_from(partial(_joined_logits, pieces, tiles[tile[rows]], tiling), outer[index])
+        logits_at = partial(_joined_logits, pieces, tiles[tile[rows]], tiling)
+        objects.mask_logits[index] = mask_from(logits_at, outer[index], objects.mask_logits.shape[1])
 
     kept = np.flatnonzero((sightings > 1) | (tiling.owners(objects.boxes) == tile[best]))
     return objects[kept[np.argsort(-objects.scores[kept], stable=True)]]
@@ -66,7 +66,7 @@ def _matches(
         near &= found.classes[first, None] == found.classes[second]
     one, other = near.nonzero()
     both = np.hstack([np.minimum(ones[one, :2], others[other, :2]), np.maximum(ones[one, 2:], others[other, 2:])])
-    first, second, grid = first[one], second[other], grid_in(both, _SAMPLES)
+    first, second, grid = first[one], second[other], grid_in(both, found.mask_logits.shape[1] // 2)
     mask, other_mask = (paste(found.mask_logits[each], found.boxes[each], *grid) > 0 for each in (first, second))
     overlap = (mask & other_mask).sum((1, 2)) / (mask | other_mask).sum((1, 2)).clip(min=1)
     same = overlap > _SAME_IOU

@@ -18,7 +18,18 @@ from torch.nn import functional as F
 from upsnet.model.upsnet.box_head import DELTA_WEIGHTS, BoxHead, Rois, accuracy, of_class
 from upsnet.model.upsnet.geometry import Pyramid
 from upsnet.model.upsnet.rpn import NEGATIVE_IOU, RPN, Dense
-from upsnet.model.upsnet.sampling import Picks, lies_inside, lies_on, match, pick, random_keys, rows, sum_of_means
+from upsnet.model.upsnet.sampling import (
+    Picks,
+    lies_inside,
+    lies_on,
+    match,
+    normal_noise,
+    pick,
+    random_keys,
+    rows,
+    sum_of_means,
+    uniform_noise,
+)
 from upsnet.operators.boxes import area, centres, decode, iou, sides
 from upsnet.structures.batch import Losses, Target
 
@@ -98,13 +109,13 @@ class BalancedBoxHead(BoxHead):
 
     def _from_labels(self, target: Target) -> Tensor:
         boxes = target.boxes.repeat(JITTERED_COPIES, 1)
-        noise = torch.special.ndtri(_uniform(boxes.numel(), target, "jitter")).view_as(boxes)
+        noise = normal_noise(boxes.numel(), target, "jitter").view_as(boxes)
         return torch.cat([target.boxes, decode(noise, boxes, (1 / SHIFT_STD, 1 / GROWTH_STD))])
 
     def _priorities(self, target: Target, objects: Tensor, positive: Tensor) -> Tensor:
         """Draw positive regions by an exponential wait, whose rate is the region's share of its object's weight."""
         rates = _shares(target, objects, positive).where(positive, 1)
-        return (_uniform(len(objects), target, "rois").log() / rates).argsort(stable=True).argsort()
+        return (uniform_noise(len(objects), target, "rois").log() / rates).argsort(stable=True).argsort()
 
 
 def paired_iou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,8 +159,3 @@ def _with_mean_one(weights: Tensor, positive: Tensor) -> Tensor:
     """Scale [B, S] weights to a mean of 1 over each image's positives. The rest get 1."""
     total = weights.where(positive, 0).sum(1, keepdim=True).clamp(min=_TINY)
     return torch.where(positive, weights * positive.sum(1, keepdim=True) / total, 1)
-
-
-def _uniform(count: int, target: Target, purpose: str) -> Tensor:
-    """Draw float32 [count] numbers strictly between 0 and 1."""
-    return (random_keys(count, target.seed, purpose, target.boxes.device) / _KEYS).clamp(_TINY, 1 - _TINY)

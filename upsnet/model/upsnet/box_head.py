@@ -51,6 +51,15 @@ class Candidates(NamedTuple):
     scores: Tensor  # [B, R, T]
 
 
+class BoxSlots(NamedTuple):
+    """The boxes that have passed NMS, in D slots for each image: best first, and then zeros."""
+
+    boxes: Tensor  # [B, D, 4]
+    scores: Tensor  # [B, D]
+    things: Tensor  # [B, D]
+    counts: Tensor  # [B]: of the filled slots
+
+
 class SharedDeltas(nn.Module):
     """One refinement for all classes: [..., width] -> [..., 4T]."""
 
@@ -159,11 +168,8 @@ def accuracy(logits: Tensor, rois: Rois) -> Losses:
 
 def best_candidates(
     candidates: Candidates, min_score: float, iou_threshold: float, limit: int, per_class: bool
-) -> tuple[Tensor, ...]:
-    """Apply a threshold and NMS, and put what remains into at most `limit` slots D, best first, then zeros.
-
-    Returns boxes [B, D, 4], scores [B, D], things [B, D], and the number of filled slots [B].
-    """
+) -> BoxSlots:
+    """Apply a threshold and NMS, and put what remains into at most `limit` slots."""
     # A region's scores sum to 1, so only a few of its classes can pass the threshold.
     classes = candidates.scores.shape[2]
     passing = classes if min_score * classes <= 1 else int(1 / min_score + 1e-3)
@@ -180,4 +186,4 @@ def best_candidates(
     kept, counts = map(torch.stack, zip(*(padded_nms(*image, iou_threshold, slots) for image in images), strict=True))
     filled = torch.arange(slots, device=kept.device) < counts[:, None]
     boxes = boxes.gather(1, kept[..., None].expand(-1, -1, 4)).where(filled[..., None], 0)
-    return boxes, scores.gather(1, kept).where(filled, 0), things.gather(1, kept) * filled, counts
+    return BoxSlots(boxes, scores.gather(1, kept).where(filled, 0), things.gather(1, kept) * filled, counts)

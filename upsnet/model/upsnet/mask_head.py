@@ -1,6 +1,9 @@
-"""The mask head. Shapes: B images, R regions, D slots, C channels. `things` count from 0 among the thing classes."""
+"""The paper's mask head, which draws 28x28 logits in each box. `dynamic_mask_head.py` has the same interface.
 
-from collections.abc import Sequence
+Shapes: B images, R regions, D slots, C channels. `things` count from 0 among the thing classes.
+"""
+
+from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
@@ -8,16 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from upsnet.config.model import MaskHeadConfig
-from upsnet.model.layers import Conv, Norm, initialised, kaiming_normal
-from upsnet.model.upsnet.box_head import Rois
+from upsnet.config.model import MASK_SIZE, ModelConfig
+from upsnet.model.layers import Conv, initialised, kaiming_normal
+from upsnet.model.upsnet.box_head import BoxSlots, Rois
 from upsnet.model.upsnet.geometry import Pyramid, bilinear
+from upsnet.model.upsnet.panoptic_loss import Drawn, Instances, kept_count, shuffled_objects
 from upsnet.model.upsnet.sampling import slots_to_compute
 from upsnet.operators import cpu_layers
 from upsnet.operators.boxes import bin_centres
 from upsnet.operators.cpu_layers import quick_linear
 from upsnet.structures.batch import Losses, Target
-from upsnet.structures.masks import MASK_SIZE, Footprints
+from upsnet.structures.categories import Categories
+from upsnet.structures.outputs import Detections
 
 ROI_SIZE = MASK_SIZE // 2
 
@@ -75,12 +80,14 @@ class SharedLogits(nn.Module):
 
 
 class MaskHead(nn.Module):
-    def __init__(self, config: MaskHeadConfig, channels: int, num_things: int, norm: Norm, agnostic: bool) -> None:
+    def __init__(self, config: ModelConfig, categories: Categories) -> None:
         super().__init__()
-        widths = [channels] + [config.channels] * config.layers
-        self.convs = nn.ModuleList(Conv(inputs, config.channels, 3, norm=norm) for inputs in widths[:-1])
-        self.upsample = Upsample(widths[-1], config.channels)
-        self.logits = SharedLogits(config.channels) if agnostic else OwnClassLogits(config.channels, num_things)
+        self.config, self.num_stuff, channels = config, categories.num_stuff, config.mask_head.channels
+        widths = [config.fpn.channels] + [channels] * config.mask_head.layers
+        self.convs = nn.ModuleList(Conv(inputs, channels, 3, norm=config.head_norm) for inputs in widths[:-1])
+        self.upsample = Upsample(widths[-1], channels)
+        num_things = max(1, categories.num_things)
+        self.logits = SharedLogits(channels) if config.class_agnostic else OwnClassLogits(channels, num_things)
 
     def forward(self, pyramid: Pyramid, groups: list[MaskRois]) -> tuple[Tensor, ...]:
         """Return each group's [R, 28, 28] logits of each region's own class. All groups run as one batch."""
@@ -95,6 +102,37 @@ class MaskHead(nn.Module):
     def outputs(self) -> list[nn.Module]:
         return [self.logits]
 
+    def detector(
+        self, pyramid: Pyramid, images: Callable[[], Tensor], sizes: Tensor
+    ) -> Callable[[BoxSlots, bool], Detections]:
+        """Return a function that gives masks to a batch's boxes, which NMS chose for each class or not.
+
+        `images` returns the backbone's input, whose images have the [B, 2] `sizes`.
+        """
+        return lambda found, _: Detections(
+            found.boxes,
+            found.scores,
+            found.things + self.num_stuff,
+            self.fill_slots(pyramid, found.boxes, found.things, found.counts),
+        )
+
+    def losses(
+        self, pyramid: Pyramid, images: Callable[[], Tensor], rois: Rois, targets: list[Target]
+    ) -> tuple[Losses, list[Drawn]]:
+        """Return the mean binary cross-entropy in the sampled regions, and each image's masks for the panoptic loss."""
+        chosen = []
+        for target in targets:
+            objects = shuffled_objects(target)[: kept_count(len(target.boxes), self.config.panoptic_head.keep_fraction)]
+            chosen.append(Instances.of(target, objects, target.boxes[objects], self.config.inclusive_boxes))
+        areas = torch.stack([instances.footprints.areas.sum() for instances in chosen])
+        # The micro-batch's only wait for the device.
+        counts, pairs = torch.stack([rois.foreground[:, : self.config.mask_head.max_rois].sum(1), areas]).tolist()
+        sampled = [MaskRois(i, rois.boxes[i, :count], rois.things[i, :count]) for i, count in enumerate(counts)]
+        labelled = [MaskRois(i, each.boxes, each.classes - self.num_stuff) for i, each in enumerate(chosen)]
+        masks = self(pyramid, sampled + labelled)
+        loss = reduce(torch.add, map(_image_loss, masks, rois.boxes, rois.objects, targets))
+        return Losses({"mask_loss": loss}), list(map(Drawn, chosen, masks[len(targets) :], pairs))
+
     def fill_slots(self, pyramid: Pyramid, boxes: Tensor, things: Tensor, counts: Tensor) -> Tensor:
         """Return [B, D, 28, 28] logits for slots of [B, D, 4] boxes. Only the first `counts` [B] mean anything."""
         slots = boxes.shape[1]
@@ -102,26 +140,8 @@ class MaskHead(nn.Module):
         return torch.stack([F.pad(masks, (0, 0, 0, 0, 0, slots - masks.shape[0])) for masks in self(pyramid, groups)])
 
 
-def logits_at(masks: Tensor, covered: Footprints, instance: Tensor, pixels: Tensor) -> Tensor:
-    """Read [N, 28, 28] masks differentiably: the logit [Q] of each `instance` [Q] at its one of `pixels` [Q, 2]."""
-
-    def read(rows: Tensor, columns: Tensor) -> Tensor:
-        index = columns.add(rows.add(instance, alpha=MASK_SIZE), alpha=MASK_SIZE)
-        return masks.flatten().index_select(0, index.flatten()).view_as(index)
-
-    x, y = ((pixels + 0.5 - covered.mask_origin[instance]) * (MASK_SIZE / covered.mask_extent)[instance]).unbind(1)
-    return bilinear(read, x, y, MASK_SIZE, MASK_SIZE) * (pixels < covered.mask_stop[instance]).all(1)
-
-
-def mask_losses(masks: Sequence[Tensor], rois: Rois, targets: Sequence[Target]) -> Losses:
-    """Compute the mean binary cross-entropy of each image's [R, 28, 28] logits, which are for its first R regions."""
-    images = zip(masks, rois.boxes, rois.objects, targets, strict=True)
-    return Losses({"mask_loss": reduce(torch.add, (_image_loss(*image) for image in images))})
-
-
 def _image_loss(logits: Tensor, boxes: Tensor, objects: Tensor, target: Target) -> Tensor:
-    ids, own_id = target.ids, objects[: len(logits), None, None] + 1
-    positions = bin_centres(boxes[: len(logits)], MASK_SIZE)
-    covered = bilinear(lambda y, x: (ids[y, x] == own_id).float(), *positions, *ids.shape)
+    own, positions = objects[: len(logits), None, None], bin_centres(boxes[: len(logits)], MASK_SIZE)
+    covered = bilinear(lambda y, x: target.holds(own, y, x).float(), *positions, *target.ids.shape)
     total = F.binary_cross_entropy_with_logits(logits, (covered >= 0.5).float(), reduction="sum")
     return total / max(1, logits.numel())

@@ -16,12 +16,13 @@ from upsnet.errors import InputError
 from upsnet.model.backbones.base import ParameterGroup, backbone_class, default_group, seeded_maps
 from upsnet.model.interface import PanopticModel
 from upsnet.model.upsnet.balanced import BalancedBoxHead, BalancedRPN
-from upsnet.model.upsnet.box_head import BoxHead, Candidates, best_candidates
+from upsnet.model.upsnet.box_head import BoxHead, best_candidates
+from upsnet.model.upsnet.dynamic_mask_head import DynamicMaskHead
 from upsnet.model.upsnet.fpn import FPN
 from upsnet.model.upsnet.geometry import Geometry, Pyramid
-from upsnet.model.upsnet.mask_head import MaskHead, MaskRois, mask_losses
+from upsnet.model.upsnet.mask_head import MaskHead
 from upsnet.model.upsnet.panoptic_head import PanopticHead
-from upsnet.model.upsnet.panoptic_loss import choose_instances, panoptic_losses
+from upsnet.model.upsnet.panoptic_loss import panoptic_losses
 from upsnet.model.upsnet.pixels import Normalise
 from upsnet.model.upsnet.rpn import RPN, proposal_stats
 from upsnet.model.upsnet.semantic_head import SemanticHead
@@ -52,7 +53,7 @@ class UPSNet(PanopticModel):
         rpn, box_head = (RPN, BoxHead) if config.detection_losses == "paper" else (BalancedRPN, BalancedBoxHead)
         self.rpn = rpn(config.rpn, channels)
         self.box_head = box_head(config.box_head, channels, things, config.class_agnostic)
-        self.mask_head = MaskHead(config.mask_head, channels, things, norm, config.class_agnostic)
+        self.mask_head = (MaskHead if config.mask_head.kind == "paper" else DynamicMaskHead)(config, categories)
         self.semantic_head = SemanticHead(
             config.semantic_head, channels, len(categories) + config.learn_unlabelled, norm
         )
@@ -71,9 +72,14 @@ class UPSNet(PanopticModel):
             return ModelOutput(semantic, sizes, none, none if for_ap else None)
         proposals = self.rpn.propose(pyramid, sizes, test.room * self.config.rpn.test_proposals)
         candidates = self.box_head.candidates(pyramid, proposals, sizes)
-        instances = self._detect(pyramid, candidates, test, test.lowest_threshold, per_class=False)
-        longer = self._detect(pyramid, candidates, test, test.ap_score_threshold, per_class=True) if for_ap else None
-        return ModelOutput(semantic, sizes, instances, longer)
+        detect = self.mask_head.detector(pyramid, partial(self._normalised, pixels, sizes), sizes)
+
+        def instances(min_score: float, per_class: bool) -> Detections:
+            found = best_candidates(candidates, min_score, test.nms_threshold, test.max_instances, per_class)
+            return detect(found, per_class)
+
+        longer = instances(test.ap_score_threshold, per_class=True) if for_ap else None
+        return ModelOutput(semantic, sizes, instances(test.lowest_threshold, per_class=False), longer)
 
     def fuse(
         self, output: ModelOutput, test: TestConfig, sizes: Sequence[Size], with_semantic: bool = True
@@ -91,7 +97,7 @@ class UPSNet(PanopticModel):
 
     def backbone_maps(self, pixels: Tensor, sizes: Tensor, seeds: Sequence[int] | None = None) -> list[Tensor]:
         """Pad, normalise and run the backbone. In training, each image's seed decides what dropout draws for it."""
-        images = self.normalise(self.geometry.pad(pixels), sizes)
+        images = self._normalised(pixels, sizes)
         maps = self.backbone(images) if seeds is None else seeded_maps(self.backbone, images, seeds)
         self._check_maps(images, maps)
         return maps
@@ -111,24 +117,12 @@ class UPSNet(PanopticModel):
         dense = self.rpn.dense(pyramid)
         proposals = self.rpn.propose(pyramid, batch.images.sizes, config.rpn.train_proposals, dense)
         rois = self.box_head.sample(proposals, targets, num_stuff)
-        chosen = [choose_instances(target, config.panoptic_head.keep_fraction, self.geometry) for target in targets]
         rpn = self.rpn.losses(pyramid, targets, dense)
         box = self.box_head.losses(pyramid, rois, targets)
-
-        areas = torch.stack([instances.footprints.areas.sum() for instances in chosen])
-        # The micro-batch's only wait for the device.
-        counts, pairs = torch.stack([rois.foreground[:, : config.mask_head.max_rois].sum(1), areas]).tolist()
+        mask, drawn = self.mask_head.losses(pyramid, partial(self._normalised, *batch.images), rois, targets)
         logits = self.semantic_head(pyramid).unbind()
-        sampled = [MaskRois(i, rois.boxes[i, :count], rois.things[i, :count]) for i, count in enumerate(counts)]
-        labelled = [MaskRois(i, instances.boxes, instances.classes - num_stuff) for i, instances in enumerate(chosen)]
-        masks = self.mask_head(pyramid, sampled + labelled)
-        sampled_masks, labelled_masks = masks[: len(batch)], masks[len(batch) :]
-
-        mask = mask_losses(sampled_masks, rois, targets)
         semantic = self.semantic_head.losses(logits, targets, self.geometry)
-        panoptic = panoptic_losses(
-            logits, labelled_masks, chosen, pairs, targets, self.categories, config.panoptic_head
-        )
+        panoptic = panoptic_losses(logits, drawn, targets, self.categories, config.panoptic_head)
         return rpn | box | mask | semantic | panoptic | proposal_stats(proposals)
 
     @property
@@ -156,14 +150,8 @@ class UPSNet(PanopticModel):
                 groups[name] = default_group(name, parameter)._replace(hidden_matrix=is_hidden)
         return {name: group for name, group in groups.items() if self.get_parameter(name).requires_grad}
 
-    def _detect(
-        self, pyramid: Pyramid, candidates: Candidates, test: TestConfig, min_score: float, per_class: bool
-    ) -> Detections:
-        boxes, scores, things, counts = best_candidates(
-            candidates, min_score, test.nms_threshold, test.max_instances, per_class
-        )
-        masks = self.mask_head.fill_slots(pyramid, boxes, things, counts)
-        return Detections(boxes, scores, things + self.categories.num_stuff, masks)
+    def _normalised(self, pixels: Tensor, sizes: Tensor) -> Tensor:
+        return self.normalise(self.geometry.pad(pixels), sizes)
 
     def _widened_stem(self) -> nn.Parameter | None:
         """Return the first convolution's weight, where images have over three channels.

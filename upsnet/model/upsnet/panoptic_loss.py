@@ -12,14 +12,13 @@ Shapes: K classes, N instances, P pixels at stride 4, Q such pairs.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from upsnet.config.model import PanopticHeadConfig
-from upsnet.model.upsnet.geometry import Geometry
-from upsnet.model.upsnet.mask_head import logits_at
+from upsnet.model.upsnet.geometry import bilinear
 from upsnet.model.upsnet.sampling import random_keys
 from upsnet.structures.batch import Losses, Target
 from upsnet.structures.categories import VOID, Categories
@@ -35,38 +34,45 @@ class Instances(NamedTuple):
     classes: Tensor  # int64 [N]
     footprints: Footprints
 
+    @classmethod
+    def of(cls, target: Target, objects: Tensor, boxes: Tensor, inclusive_boxes: bool) -> Self:
+        covered = Footprints.of(boxes, semantic_grid(target.ids.shape), SEMANTIC_STRIDE, inclusive_boxes)
+        return cls(objects, boxes, target.object_classes[objects], covered)
 
-def choose_instances(target: Target, keep_fraction: float, geometry: Geometry) -> Instances:
-    """Draw `keep_fraction` of an image's objects, rounded down, and at least one if there is any."""
-    count = max(1, int(len(target.boxes) * keep_fraction + 1e-9))  # 0.7 * 90 is a hair under 63
-    objects = random_keys(len(target.boxes), target.seed, "instances", target.boxes.device).argsort()[:count]
-    boxes = target.boxes[objects]
-    covered = Footprints.of(boxes, semantic_grid(target.ids.shape), SEMANTIC_STRIDE, geometry.inclusive_boxes)
-    return Instances(objects, boxes, target.object_classes[objects], covered)
+
+class Drawn(NamedTuple):
+    """What a mask head has drawn for one image."""
+
+    instances: Instances
+    masks: Tensor  # float32 [N, G, G]
+    pairs: int  # Q, the footprints' total area
+
+
+def shuffled_objects(target: Target) -> Tensor:
+    """Return an image's objects in random order. The first `kept_count` get a channel."""
+    return random_keys(len(target.boxes), target.seed, "instances", target.boxes.device).argsort()
+
+
+def kept_count(objects: int, keep_fraction: float) -> int:
+    return max(1, int(objects * keep_fraction + 1e-9))  # 0.7 * 90 is a hair under 63
 
 
 def panoptic_losses(
     semantic: Sequence[Tensor],
-    masks: Sequence[Tensor],
-    instances: Sequence[Instances],
-    pairs: Sequence[int],
+    drawn: Sequence[Drawn],
     targets: Sequence[Target],
     categories: Categories,
     config: PanopticHeadConfig,
 ) -> Losses:
     """Sum the weighted loss and the accuracy over the images. Each sequence has an entry for each image."""
-    images = zip(semantic, masks, instances, pairs, targets, strict=True)
+    images = zip(semantic, drawn, targets, strict=True)
     losses, accuracies = map(torch.stack, zip(*(_image_loss(*image, categories) for image in images), strict=True))
     return Losses({"panoptic_loss": (config.loss_weight * losses).sum()}, {"panoptic_accuracy": accuracies.sum()})
 
 
-def _image_loss(
-    semantic: Tensor, masks: Tensor, instances: Instances, pairs: int, target: Target, categories: Categories
-) -> tuple[Tensor, Tensor]:
-    """Return the loss and the accuracy of one image.
-
-    `semantic` is [K, H / 4, W / 4], `masks` are the N instances', and `pairs` is the footprints' total area.
-    """
+def _image_loss(semantic: Tensor, drawn: Drawn, target: Target, categories: Categories) -> tuple[Tensor, Tensor]:
+    """Return the loss and the accuracy of one image, whose `semantic` logits are [K, H / 4, W / 4]."""
+    instances, masks, pairs = drawn
     (height, width), num_stuff = semantic_grid(target.ids.shape), categories.num_stuff
     logits = semantic.permute(1, 2, 0)[:height, :width].flatten(0, 1)  # [P, K]
     y, x = (_centres(side, logits.device) for side in target.ids.shape)
@@ -76,7 +82,7 @@ def _image_loss(
     instance, places = _enumerate(instances.footprints, pairs)
     pixel = places[:, 0].add(places[:, 1], alpha=width)
     semantic_term = logits.flatten().index_select(0, instances.classes[instance].add(pixel, alpha=logits.shape[1]))
-    inside = semantic_term + logits_at(masks, instances.footprints, instance, places)  # [Q]
+    inside = semantic_term + _logits_at(masks, instances.footprints, instance, places)  # [Q]
 
     zeros = logits.new_zeros(len(logits))
     outside = (zeros + len(masks)).index_add_(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here
@@ -98,6 +104,18 @@ def _image_loss(
     labelled = classes != VOID
     loss = torch.where(labelled, total.log() + peak - right, 0).mean()
     return loss, ((right >= peak) & labelled).sum() / labelled.sum().clamp(min=1)
+
+
+def _logits_at(masks: Tensor, covered: Footprints, instance: Tensor, pixels: Tensor) -> Tensor:
+    """Read [N, G, G] masks differentiably: the logit [Q] of each `instance` [Q] at its one of `pixels` [Q, 2]."""
+    grid = masks.shape[1]
+
+    def read(rows: Tensor, columns: Tensor) -> Tensor:
+        index = columns.add(rows.add(instance, alpha=grid), alpha=grid)
+        return masks.flatten().index_select(0, index.flatten()).view_as(index)
+
+    x, y = ((pixels + 0.5 - covered.mask_origin[instance]) * (grid / covered.mask_extent)[instance]).unbind(1)
+    return bilinear(read, x, y, grid, grid) * (pixels < covered.mask_stop[instance]).all(1)
 
 
 def _centres(side: int, device: torch.device) -> Tensor:

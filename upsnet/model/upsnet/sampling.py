@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from upsnet.operators.boxes import area, intersection, iou
+from upsnet.structures.batch import Target
 
 _MASK = 2**31 - 1
 _FEW_KEYS = 1 << 13  # the host hashes so many in less time than it takes to launch the work
@@ -78,6 +79,16 @@ def random_keys(count: int, seed: int, purpose: str, device: torch.device) -> Te
         keys &= _MASK
         keys ^= keys >> 15
     return torch.as_tensor(keys).to(device, non_blocking=True)
+
+
+def uniform_noise(count: int, target: Target, purpose: str) -> Tensor:
+    """Draw float32 [count] numbers strictly between 0 and 1."""
+    return (random_keys(count, target.seed, purpose, target.boxes.device) / (_MASK + 1)).clamp(1e-6, 1 - 1e-6)
+
+
+def normal_noise(count: int, target: Target, purpose: str) -> Tensor:
+    """Draw float32 [count] numbers from the standard normal distribution."""
+    return torch.special.ndtri(uniform_noise(count, target, purpose))
 
 
 def pick(positive: Tensor, negative: Tensor, keys: Tensor, slots: int, positive_fraction: float) -> Picks:

@@ -1,0 +1,268 @@
+"""`model.mask_head.kind=dynamic`: masks of any shape, from a coarse map for each box and fine maps of the whole image.
+
+The fine maps are the logit T that a pixel belongs to any thing, and an embedding E, which is learnt at stride 2 and
+includes each pixel's own colour. A small U-Net reads a box with a margin around it, its frame. It gives a coarse logit
+C that says which object is meant, and how far to trust the embedding, A. At any point p,
+
+    first(p) = C(p) + log sigmoid(T(p))
+    mask(p)  = first(p) - A(p) |E(p) - e|^2        where e is the mean of E over the mask, starting from `first`
+
+so each object is its own filter on E. Objects that cross have nearly the same box, so the U-Net draws two: one that
+falls to the right, if there is a choice, and one that rises. Masks then decide which detections are duplicates.
+
+Shapes: B images of H x W pixels, R boxes, S x S coarse cells, G x G points of a mask, D slots, C channels.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from upsnet.config import ModelConfig
+from upsnet.model.layers import Conv, Norm, normal
+from upsnet.model.upsnet.box_head import BoxSlots, Rois
+from upsnet.model.upsnet.geometry import LEVEL_STRIDES, Pyramid
+from upsnet.model.upsnet.mask_nms import expected_iou, is_duplicate
+from upsnet.model.upsnet.panoptic_loss import Drawn, Instances, kept_count, shuffled_objects
+from upsnet.model.upsnet.sampling import normal_noise, slots_to_compute
+from upsnet.operators.boxes import bin_centres, centres, clip, iou, sides
+from upsnet.operators.roi_pooling import roi_align
+from upsnet.structures.arrays import beside
+from upsnet.structures.batch import Losses, Target
+from upsnet.structures.categories import VOID, Categories
+from upsnet.structures.outputs import Detections
+
+EMBEDDING_CHANNELS = 4  # besides the colours
+MARGIN, LEAST_MARGIN = 0.12, 2  # of a frame: a fraction of the box's reach, plus pixels
+JITTER = 0.12  # the largest standard deviation of a labelled box's edges in training, as a fraction of its reach
+RIVAL_IOU = 0.5  # of two boxes, from which either object may be taken for the other
+_GAIN = 3  # on the output layers, whose weights could not grow large enough in a few hundred steps
+_COLOR_GAIN = 0.5  # at the start
+_MEAN_SHIFTS = 2
+
+
+class FineMaps(NamedTuple):
+    regions: Tensor  # [B, C, H / 4, W / 4]: what the U-Net reads
+    embedding: Tensor  # float32 [B, 4, H / 2, W / 2]
+    is_thing: Tensor  # float32 [B, 1, H, W]: T
+    images: Tensor  # float32 [B, image channels, H, W]
+
+
+class RegionNet(nn.Module):
+    """A U-Net of three levels. Its coarsest has self-attention, by which distant parts of an object find each other."""
+
+    def __init__(self, channels: int, layers: int, norm: Norm) -> None:
+        super().__init__()
+        wide = 2 * channels
+        self.place = Conv(4, channels, 1, init=normal(0.5))
+        self.down = nn.ModuleList(Conv(channels, outputs, 3, 2, norm=norm) for outputs in (channels, wide))
+        self.middle = nn.ModuleList(Conv(wide, wide, 3, norm=norm) for _ in range(layers))
+        self.attention = Conv(wide, 3 * wide, 1, init=normal(0.8 * wide**-0.5))
+        self.narrow = Conv(wide, channels, 1)
+        self.up = nn.ModuleList(Conv(channels, channels, 3, norm=norm) for _ in self.down)
+        self.logits = Conv(channels, 4, 1, init=normal(0.01))
+
+    def forward(self, crops: Tensor, places: Tensor) -> Tensor:
+        """Turn [R, C, S, S] crops into float32 [R, 4, S, S]: C and the logit of A / 2, for each of the two objects.
+
+        `places` [R, 2, S, S] are each cell's x and y, which run from -1 to 1 across the box.
+        """
+        places = torch.cat([places, places * places], 1).contiguous(memory_format=torch.channels_last)
+        levels = [(crops + self.place(places)).relu_()]
+        for conv in self.down:
+            levels.append(conv(levels[-1]).relu_())
+        hidden = levels.pop()
+        for number, conv in enumerate(self.middle):
+            hidden = hidden + conv(hidden).relu_()
+            hidden = hidden if number else hidden + self._attended(hidden)
+        hidden = self.narrow(hidden)
+        for conv in self.up:
+            hidden = conv(levels.pop() + _doubled(hidden)).relu_()
+        return _GAIN * self.logits(hidden).float()
+
+    def _attended(self, hidden: Tensor) -> Tensor:
+        queries, keys, values = self.attention(hidden).flatten(2).chunk(3, 1)
+        return (values @ (keys.mT @ queries * self.attention.in_channels**-0.5).softmax(1)).view_as(hidden)
+
+
+class DynamicMaskHead(nn.Module):
+    """Has the interface of `MaskHead`. The boxes of its detections are frames."""
+
+    def __init__(self, config: ModelConfig, categories: Categories) -> None:
+        super().__init__()
+        self.config, self.categories, self.grid = config, categories, config.mask_head.grid
+        channels, norm = config.mask_head.channels, config.head_norm
+        detail = max(4, channels // 2)
+        self.stem = Conv(4 * config.image_channels, detail, 3, norm=norm)
+        self.context = Conv(config.fpn.channels, detail, 1)
+        self.mix = Conv(detail, detail, 3, norm=norm)
+        self.fine = Conv(detail, EMBEDDING_CHANNELS + 4, 1, init=normal(0.2 * detail**-0.5))
+        self.colors = nn.Linear(config.image_channels, config.image_channels, bias=False)
+        nn.init.eye_(self.colors.weight).data.mul_(_COLOR_GAIN)
+        self.lateral = Conv(config.fpn.channels, channels, 1)
+        self.coarsen = Conv(detail, channels, 1)
+        self.regions = RegionNet(channels, config.mask_head.layers, norm)
+
+    def outputs(self) -> list[nn.Module]:
+        return [self.fine, self.colors, self.regions.place, self.regions.logits]
+
+    def fine_maps(self, pyramid: Pyramid, images: Tensor) -> FineMaps:
+        """Compute what all objects share, from P2 and the normalised [B, C, H, W] images."""
+        finest, images = pyramid.levels[0], images.contiguous()
+        detail = self.stem(F.pixel_unshuffle(images, 2).contiguous(memory_format=torch.channels_last))
+        detail = self.mix((detail + _doubled(self.context(finest))).relu_()).relu_()
+        embedding, is_thing = (_GAIN * self.fine(detail).float()).contiguous().split([EMBEDDING_CHANNELS, 4], 1)
+        regions = self.lateral(finest) + self.coarsen(F.avg_pool2d(detail, 2))
+        return FineMaps(regions, embedding, F.pixel_shuffle(is_thing, 2), images)
+
+    def forward(self, maps: FineMaps, image: int, boxes: Tensor, frames: Tensor) -> Tensor:
+        """Run the U-Net on [R, 4] boxes of one image, in their frames."""
+        side, index = max(16, self.grid // 4), torch.full_like(boxes[:, 0], image, dtype=torch.long)
+        crops = roi_align(maps.regions, frames, index, side, LEVEL_STRIDES[0])
+        middle, half = centres(boxes).repeat(1, 2), sides(boxes).repeat(1, 2) / 2 + 1
+        return self.regions(crops, _points((frames - middle) / half, side).permute(0, 3, 1, 2))
+
+    def formula(
+        self, maps: FineMaps, image: int, frames: Tensor, coarse: Tensor
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Read the fine maps in [R, 4] frames of one image, for N objects in each, with `coarse` [R, 2N, S, S].
+
+        Returns `first` [R, N, G x G], and a function from the points' weights in e to the masks, both of that shape.
+        """
+        grid, (height, width) = self.grid, maps.is_thing.shape[2:]
+        corners = torch.stack([frames[:, ::2] / width, frames[:, 1::2] / height], 2).flatten(1)
+        points = _points(2 * corners - 1, grid).flatten(0, 1)[None]
+
+        def read(values: Tensor) -> Tensor:
+            taken = F.grid_sample(values[image : image + 1], points, padding_mode="border", align_corners=False)
+            return taken.reshape(int(values.shape[1]), frames.shape[0], grid * grid).transpose(0, 1)
+
+        def enlarged(values: Tensor) -> Tensor:
+            return F.interpolate(values.contiguous(), (grid, grid), mode="bilinear").flatten(2)
+
+        # Exported, `logsigmoid` would underflow to minus infinity.
+        first = enlarged(coarse[:, ::2]) - F.softplus(-read(maps.is_thing))
+        trust = enlarged(2 * coarse[:, 1::2].sigmoid())
+        embedding = torch.cat([read(maps.embedding), self.colors.weight @ read(maps.images)], 1)
+        base, slope = first - trust * (embedding * embedding).sum(1, keepdim=True), 2 * trust
+
+        def masks(weights: Tensor) -> Tensor:
+            own = ((weights / (weights.sum(2, keepdim=True) + 1e-3)) @ embedding.mT).float()
+            return base + slope * (own @ embedding - (own * own).sum(2, keepdim=True) / 2)
+
+        return first, masks
+
+    def detector(
+        self, pyramid: Pyramid, images: Callable[[], Tensor], sizes: Tensor
+    ) -> Callable[[BoxSlots, bool], Detections]:
+        return partial(self._detect, self.fine_maps(pyramid, images()), sizes)
+
+    def losses(
+        self, pyramid: Pyramid, images: Callable[[], Tensor], rois: Rois, targets: list[Target]
+    ) -> tuple[Losses, list[Drawn]]:
+        """Learn T, and the masks of labelled objects in their jittered boxes. The panoptic loss uses the same masks."""
+        maps, losses, chosen, drawn = self.fine_maps(pyramid, images()), [], [], []
+        for image, target in enumerate(targets):
+            objects = shuffled_objects(target)[: self.config.mask_head.max_rois]
+            boxes = _jittered(target.boxes[objects], target)
+            frames = clip(frames_of(boxes), beside(boxes, np.array(target.ids.shape)))
+            masks, loss = self._learn_masks(maps, image, target, objects, boxes, frames)
+            losses.append(loss + self._thing_loss(maps.is_thing[image], target))
+            kept = kept_count(len(target.boxes), self.config.panoptic_head.keep_fraction)
+            chosen.append(Instances.of(target, objects[:kept], frames[:kept], inclusive_boxes=False))
+            drawn.append(masks[:kept])
+        # The micro-batch's only wait for the device.
+        (pairs,) = torch.stack([each.footprints.areas.sum() for each in chosen])[None].tolist()
+        return Losses({"mask_loss": torch.stack(losses).sum()}), list(map(Drawn, chosen, drawn, pairs))
+
+    def _learn_masks(
+        self, maps: FineMaps, image: int, target: Target, objects: Tensor, boxes: Tensor, frames: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the [R, G, G] masks of [R] objects, and their loss."""
+        (height, width), (x, y) = target.ids.shape, bin_centres(frames, self.grid)
+        pixels = y.long().clamp(0, height - 1), x.long().clamp(0, width - 1)
+        wanted = target.holds(objects[:, None, None], *pixels).float()
+
+        # An object with no rival teaches either output, so that both draw it.
+        fall = (wanted * (x - centres(boxes)[:, :1, None]) * (y - centres(boxes)[:, 1:, None])).sum((1, 2))
+        has_rival = (iou(target.boxes[objects], target.boxes) > RIVAL_IOU).sum(1) > 1
+        falls = fall.where(has_rival, normal_noise(len(objects), target, "outputs")) > 0
+        falling, rising = self(maps, image, boxes, frames).chunk(2, 1)
+        first, formula = self.formula(maps, image, frames, falling.where(falls[:, None, None, None], rising))
+
+        # With e from the true mask, the embedding is of use, and so is learnt, before the masks are any good.
+        masks, taught = _settled(first, formula).view_as(wanted), formula(wanted.view_as(first)).view_as(wanted)
+        return masks, _mask_loss(masks, wanted) + 2 * _mask_loss(taught, wanted)
+
+    def _thing_loss(self, logits: Tensor, target: Target) -> Tensor:
+        """Compare T [1, H, W] with the labels."""
+        (height, width), classes = target.ids.shape, target.classes
+        is_thing = (classes >= self.categories.num_stuff) & (classes < len(self.categories))
+        wanted, counted = (
+            table.float().index_select(0, target.ids.flatten()).view(1, height, width)
+            for table in (is_thing, classes != VOID)
+        )
+        return _mask_loss(logits[:, :height, :width], wanted, counted)
+
+    def _detect(self, maps: FineMaps, sizes: Tensor, found: BoxSlots, per_class: bool) -> Detections:
+        """Draw two masks for each box, lower the scores of doubtful ones, and fill the slots with the distinct ones."""
+        slots, images = int(found.boxes.shape[1]), []
+        for image, count in enumerate(slots_to_compute(found.counts.clamp(min=1), slots)):
+            boxes, scores, things = (column[image, :count] for column in found[:3])
+            frames = clip(frames_of(boxes), sizes[image])
+            masks = _settled(*self.formula(maps, image, frames, self(maps, image, boxes, frames)))
+            masks = masks.reshape(-1, self.grid, self.grid)
+            frames, scores, things = (torch.stack([each, each], 1).flatten(0, 1) for each in (frames, scores, things))
+            drawn = Detections(frames, scores * expected_iou(masks), things + self.categories.num_stuff, masks)
+            is_kept = (drawn.scores > 0) & ~is_duplicate(drawn, per_class)
+            scores, order = F.pad(drawn.scores.where(is_kept, 0), (0, slots)).topk(slots)
+            images.append(replace(drawn[order * (scores > 0)], scores=scores).columns)
+        return Detections(*map(torch.stack, zip(*images, strict=True)))
+
+
+def frames_of(boxes: Tensor) -> Tensor:
+    """Grow [R, 4] boxes so that they hold the whole object even if they are slightly wrong."""
+    margin = MARGIN * _reach(boxes) + LEAST_MARGIN
+    return torch.cat([boxes[:, :2] - margin, boxes[:, 2:] + margin], 1)
+
+
+def _jittered(boxes: Tensor, target: Target) -> Tensor:
+    """Move the edges of [R, 4] labelled boxes at random, by about as much as those of detected ones are off."""
+    noise = normal_noise(5 * len(boxes), target, "edges").view(-1, 5)
+    moved = boxes + JITTER * noise[:, 4:].sigmoid() * noise[:, :4] * _reach(boxes).repeat(1, 2)
+    return torch.cat([moved[:, :2].minimum(moved[:, 2:]), moved[:, :2].maximum(moved[:, 2:])], 1)
+
+
+def _reach(boxes: Tensor) -> Tensor:
+    """Return [R, 2]: what a box's errors along x and y are proportional to. A flat box errs by more than its height."""
+    return 0.7 * sides(boxes) + 0.3 * sides(boxes).amax(1, keepdim=True)
+
+
+def _settled(masks: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
+    """Shift e to the mean over the masks' surest points, a few times over."""
+    for _ in range(_MEAN_SHIFTS):
+        masks = formula(masks.detach().sigmoid().square())
+    return masks
+
+
+def _points(boxes: Tensor, bins: int) -> Tensor:
+    """Return [R, bins, bins, 2]: the x and y of an even grid over each box."""
+    x, y = bin_centres(boxes, bins)
+    return torch.stack([x.expand(-1, bins, -1), y.expand(-1, -1, bins)], 3)
+
+
+def _doubled(features: Tensor) -> Tensor:
+    return F.interpolate(features, scale_factor=2.0, mode="bilinear")
+
+
+def _mask_loss(logits: Tensor, wanted: Tensor, counted: Tensor | None = None) -> Tensor:
+    """Add twice the mean cross-entropy to the mean Dice loss of [R, h, w]. Only the latter minds a thin object."""
+    found = logits.sigmoid() if counted is None else logits.sigmoid() * counted
+    dice = 1 - (2 * (found * wanted).sum((1, 2)) + 1) / ((found + wanted).sum((1, 2)) + 1)
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, wanted, counted, reduction="sum")
+    return 2 * cross_entropy / max(1, logits.numel()) + dice.sum() / max(1, len(dice))
