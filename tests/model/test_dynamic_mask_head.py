@@ -132,6 +132,14 @@ def test_an_image_gives_the_same_in_a_batch_and_above_any_lower_threshold():
     torch.testing.assert_close(together.above(0.25).columns, alone.above(0.25).columns, atol=1e-3, rtol=1e-3)
 
 
+@torch.no_grad()
+def test_suppressed_boxes_do_not_use_up_the_slots():
+    model, images = lively_model(*DYNAMIC), batch_of(5).images
+    model.mask_head.regions.logits.bias += 5  # masks that fill their frames, and so cover many others
+    found = model(*images, TestConfig(score_threshold=0.01, nms_threshold=0.9, max_instances=8)).instances[0]
+    assert len(found) == len(found.above()) == 8
+
+
 def test_two_lines_that_cross_in_one_box_are_learnt_whole_and_a_short_box_does_not_cut_them():
     y, x = torch.arange(64)[:, None], torch.arange(64)
     lines = torch.stack([(x - y).abs() < 2, (x + y - 63).abs() < 2]) & (x >= 8) & (x < 56) & (y >= 8) & (y < 56)

@@ -93,6 +93,8 @@ class RegionNet(nn.Module):
 class DynamicMaskHead(nn.Module):
     """Has the interface of `MaskHead`. The boxes of its detections are frames."""
 
+    boxes_for_a_slot = 2
+
     def __init__(self, config: ModelConfig, categories: Categories) -> None:
         super().__init__()
         self.config, self.categories, self.grid = config, categories, config.mask_head.grid

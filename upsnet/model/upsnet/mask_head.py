@@ -80,6 +80,8 @@ class SharedLogits(nn.Module):
 
 
 class MaskHead(nn.Module):
+    boxes_for_a_slot = 1
+
     def __init__(self, config: ModelConfig, categories: Categories) -> None:
         super().__init__()
         self.config, self.num_stuff, channels = config, categories.num_stuff, config.mask_head.channels

@@ -75,8 +75,10 @@ class UPSNet(PanopticModel):
         detect = self.mask_head.detector(pyramid, partial(self._normalised, pixels, sizes), sizes)
 
         def instances(min_score: float, per_class: bool) -> Detections:
-            found = best_candidates(candidates, min_score, test.nms_threshold, test.max_instances, per_class)
-            return detect(found, per_class)
+            # Boxes that their masks rule out must not use up the slots, or a crowded image would not look it.
+            boxes = test.max_instances * (1 if per_class else self.mask_head.boxes_for_a_slot)
+            found = best_candidates(candidates, min_score, test.nms_threshold, boxes, per_class)
+            return detect(found, per_class)[:, : test.max_instances]
 
         longer = instances(test.ap_score_threshold, per_class=True) if for_ap else None
         return ModelOutput(semantic, sizes, instances(test.lowest_threshold, per_class=False), longer)
