@@ -28,7 +28,7 @@ model:
   backbone: {name: dinov2_hybrid, depth: 18, token_stride: auto, weights: auto, frozen_stages: 5}
   fpn: {channels: 64, hidden_channels: 192, upsampling: bilinear}
   rpn: {anchor_sizes: auto, train_proposals: auto, test_proposals: auto, ignore_border_anchors: false}
-  box_head: {width: 128, layer_norm: true, passes: 2, sampled_rois: 128, foreground_share: 0.5}
+  box_head: {width: 128, layer_norm: true, sampled_rois: 128, foreground_share: 0.5}
   mask_head: {kind: dynamic, grid: auto, channels: 32, layers: 2, max_rois: 14}
   semantic_head: {channels: [32], loss_weight: 1, dice_weight: 1}
   panoptic_head: {loss_weight: 0.5}

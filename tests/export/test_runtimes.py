@@ -73,7 +73,8 @@ assert upsnet.cli.main({words}) == 0
 predict = upsnet.load("model.onnx")
 def columns(p): return p.ids, [s.category_id for s in p.segments], p.scores
 ids, category_ids, scores = columns(predict([image])[0])"""
-    assert sum(run_without_torch(code, released, images, tmp_path)) > 0
+    ordinary = [*images[:2], images[3]]  # the search for a scale, as for the large one, needs `onnx`
+    assert sum(run_without_torch(code, released, ordinary, tmp_path)) > 0
     assert len(list((tmp_path / "out/panoptic").glob("*.png"))) == 1
 
 

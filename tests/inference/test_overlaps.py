@@ -12,7 +12,7 @@ from upsnet.config import DataConfig
 from upsnet.data.opening import open_training
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
-from upsnet.structures.masks import MASK_SIZE
+from upsnet.config.model import MASK_SIZE
 from upsnet.structures.outputs import Detections
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # inside pycocotools
