@@ -186,13 +186,14 @@ def test_memory_does_not_grow_with_the_images(predict, photo, seen, monkeypatch)
         held.append(sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces))
 
     before_image(monkeypatch, 20, tracemalloc.start)
-    for number in (50, 150):
+    for number in (50, 100, 150):
         before_image(monkeypatch, number, measure)
     try:
         assert predict("p", "--format", "coco,csv", "--no-overlays") == 0
     finally:
         tracemalloc.stop()
-    assert held[1] - held[0] < 100 * 50
+    # A leak shows in both spans, and a table of Python's that is resized in only one.
+    assert min(held[1] - held[0], held[2] - held[1]) < 50 * 50
 
 
 LAUNCHERS = {

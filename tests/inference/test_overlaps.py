@@ -9,10 +9,10 @@ from tests.evaluation.helpers import read_json, read_png
 from tests.inference import test_writers as formats
 from tests.inference.test_command import save
 from upsnet.config import DataConfig
+from upsnet.config.model import MASK_SIZE
 from upsnet.data.opening import open_training
 from upsnet.inference.prediction import Prediction
 from upsnet.inference.predictor import Predictor
-from upsnet.config.model import MASK_SIZE
 from upsnet.structures.outputs import Detections
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # inside pycocotools

@@ -38,7 +38,8 @@ Factors = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
 
 
 class DataConfig(Section):
-    root: Annotated[Path | tuple[Path, ...] | None, BeforeValidator(_as_folders)] = None
+    # With `Path` first, older pydantic stores a list of folders as one text.
+    root: Annotated[tuple[Path, ...] | Path | None, BeforeValidator(_as_folders)] = None
     """The data set's folder, or its description from `upsnet check-data --describe`, or a list of these to join."""
     encoding: TextEncoding | None = None
     """The encoding of label files and lists that are not Unicode, such as `cp1252` or `gbk`. Unless set, UTF-8."""
