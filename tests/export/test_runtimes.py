@@ -42,7 +42,8 @@ def run_without_torch(code, file, images, folder, also_blocked=()):
     again = next(line for line in code.splitlines() if line.startswith("ids, "))
     program = PROGRAM.format(blocked=["torch", "onnx", *also_blocked], folder=str(folder), code=code, again=again)
     subprocess.run([sys.executable, "-c", program], cwd=file.parent, env=os.environ | QUIET, check=True, timeout=300)
-    model, instances = upsnet.load(file.with_suffix(".safetensors"), "cpu"), []
+    as_the_graph = ["test.find_scale=false"]  # which takes each image at one scale
+    model, instances = upsnet.load(file.with_suffix(".safetensors"), "cpu", as_the_graph), []
     for number, image in enumerate(images):
         wanted, (ids, category_ids, scores) = model(image), np.load(folder / f"{number}.npz").values()
         classes = np.array([[each.id for each in wanted.categories].index(id_) for id_ in category_ids])
