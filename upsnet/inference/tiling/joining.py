@@ -19,6 +19,7 @@ from upsnet.structures.outputs import Detections
 
 _SAME_IOU = 0.5  # of two masks where both tiles see
 _NEAR_IOU = 0.1  # of two boxes there, below which their masks are not compared
+_LEAST_SAMPLES = 16  # along each side of two masks, to compare them
 
 
 def join(found: Detections, counts: Sequence[int], tiling: Tiling, per_class: bool) -> Detections:
@@ -66,7 +67,8 @@ def _matches(
         near &= found.classes[first, None] == found.classes[second]
     one, other = near.nonzero()
     both = np.hstack([np.minimum(ones[one, :2], others[other, :2]), np.maximum(ones[one, 2:], others[other, 2:])])
-    first, second, grid = first[one], second[other], grid_in(both, found.mask_logits.shape[1] // 2)
+    samples = max(_LEAST_SAMPLES, found.mask_logits.shape[1] // 2)
+    first, second, grid = first[one], second[other], grid_in(both, samples)
     mask, other_mask = (paste(found.mask_logits[each], found.boxes[each], *grid) > 0 for each in (first, second))
     overlap = (mask & other_mask).sum((1, 2)) / (mask | other_mask).sum((1, 2)).clip(min=1)
     same = overlap > _SAME_IOU
