@@ -11,7 +11,8 @@ import threading
 import time
 import tracemalloc
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ import pytest
 from tests.inference.test_command import before_image, names, results, save
 from tests.inference.test_video import save_video
 from tests.inference.test_writers import ALL, scene
-from upsnet.cli import parse
+from upsnet.cli import main, parse
 from upsnet.commands import predict as command
 from upsnet.errors import InputError, TerminatedError
 from upsnet.inference import files
@@ -47,6 +48,10 @@ def mixed(predict, photo):
 
 @pytest.fixture
 def seen(monkeypatch):
+    return stand_in(monkeypatch)
+
+
+def stand_in(monkeypatch):
     """The names of what a quick stand-in for the model is given. Its results depend on the pixels and settings."""
     given = []
 
@@ -172,26 +177,37 @@ def test_only_what_is_still_true_counts_as_done(predict, photo, seen, monkeypatc
     assert "".join(name[0] for name in seen) == again
 
 
-def test_memory_does_not_grow_with_the_images(predict, photo, seen, monkeypatch):
+def bytes_held_while_predicting(weights, folder):
+    """What our own code holds before the images 50, 100 and 150."""
+    monkeypatch, held = pytest.MonkeyPatch(), []
+    monkeypatch.chdir(folder)
     monkeypatch.setattr("upsnet.storage.disk_dict._KEYS_AT_A_TIME", 10)
     monkeypatch.setattr(files, "LARGE_PIXELS", 0)  # so that no other image is under way
-    for number in range(150):
-        save(photo[:8, :8], f"p/{number:03d}.png")
-    held = []
+    stand_in(monkeypatch)
 
     def measure():
         gc.collect()
-        # Elsewhere, Python's own caches are still filling.
+        # Python's caches fill too: that of attributes, with names made in our frames, and others elsewhere.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         ours = [tracemalloc.Filter(True, f"*/{name}*") for name in ("upsnet/inference/", "storage/ownership", "json/")]
         held.append(sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces))
 
     before_image(monkeypatch, 20, tracemalloc.start)
     for number in (50, 100, 150):
         before_image(monkeypatch, number, measure)
-    try:
-        assert predict("p", "--format", "coco,csv", "--no-overlays") == 0
-    finally:
-        tracemalloc.stop()
+    assert (
+        main(["predict", "--weights", str(weights), "p", "--output", "out", "--format", "coco,csv", "--no-overlays"])
+        == 0
+    )
+    return held
+
+
+def test_memory_does_not_grow_with_the_images(predict, weights, photo):
+    for number in range(150):
+        save(photo[:8, :8], f"p/{number:03d}.png")
+    # In a process of its own, as what earlier tests left in this one would count.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        held = pool.submit(bytes_held_while_predicting, weights, Path.cwd()).result()
     # A leak shows in both spans, and a table of Python's that is resized in only one.
     assert min(held[1] - held[0], held[2] - held[1]) < 50 * 50
 
