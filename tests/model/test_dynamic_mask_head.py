@@ -9,6 +9,8 @@ import torch
 from tests.model.examples import DYNAMIC, lively_model, noise
 from tests.model.scenes import batch_of, tiny_model
 from upsnet.config import TestConfig
+from upsnet.inference.backends.pytorch import TorchBackend
+from upsnet.inference.predictor import Predictor
 from upsnet.model.upsnet import mask_nms
 from upsnet.model.upsnet.box_head import BoxSlots
 from upsnet.model.upsnet.dynamic_mask_head import frames_of
@@ -166,3 +168,11 @@ def test_two_lines_that_cross_in_one_box_are_learnt_whole_and_a_short_box_does_n
     ious = (found[:, None] & lines.numpy()).sum((2, 3)) / (found[:, None] | lines.numpy()).sum((2, 3))
     assert ious.max(0).min() > 0.8
     assert found[:, 31, 31].all() and found[:, 9, 9].any()
+
+
+@pytest.mark.parametrize("settings", [{}, {"scale": 1, "tile": 64}], ids=["whole", "tiled"])
+@pytest.mark.parametrize("head", [(), DYNAMIC], ids=["paper", "dynamic"])
+def test_detections_say_whether_their_boxes_have_margins(head, settings):
+    predictor = Predictor(TorchBackend(lively_model(*head).eval()), TestConfig(size=64, max_instances=9, **settings))
+    found = predictor.segment(noise(64, 96).numpy(), for_ap=True).detections
+    assert len(found) and found.has_margins == bool(head)

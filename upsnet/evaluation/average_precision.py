@@ -28,7 +28,7 @@ THRESHOLDS = np.linspace(0.5, 0.95, 10)
 Matches = dict[tuple[str, int], Record]  # by kind and class
 
 
-def detected_instances(detections: Detections, shape: Size, has_margins: bool = False) -> list[Record]:
+def detected_instances(detections: Detections, shape: Size) -> list[Record]:
     """Return the detections in an image of `shape` (height, width) as COCO results.
 
     Where the detections' boxes have margins, the results get the boxes of their masks.
@@ -42,7 +42,7 @@ def detected_instances(detections: Detections, shape: Size, has_margins: bool = 
         }
         for box, score, index, mask in zip(*detections.columns, strict=True)
     ]
-    for result in results if has_margins else ():
+    for result in results if detections.has_margins else ():
         result["bbox"] = coco_mask.toBbox(result["segmentation"]).tolist()
     return results
 

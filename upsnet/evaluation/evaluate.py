@@ -152,8 +152,7 @@ def _run_model(
         heads = predictor.forward(truth.image, min(tried, default=1), for_ap=True)
         found, thresholds = predictor.fuse(heads, size), [own, *tried] if tried else []
         others = fuse_at_thresholds(predictor, heads, size, tried, test)
-    has_margins = predictor.backend.config.mask_head.kind == "dynamic"
-    score = partial(_score, split, index, truth, found, has_margins, thresholds)
+    score = partial(_score, split, index, truth, found, thresholds)
     return score(others) if truth.ids.size > _MOST_QUEUED_PIXELS else Later(partial(score, list(others)))
 
 
@@ -162,7 +161,6 @@ def _score(
     index: int,
     truth: Labelled,
     found: Segmentation,
-    has_margins: bool,
     thresholds: list[float | None],
     others: Iterable[Segmentation],
 ) -> ImageResult:
@@ -173,7 +171,7 @@ def _score(
     """
     categories, size = split.categories, (truth.image.shape[0], truth.image.shape[1])
     prediction = as_prediction(truth.image, found, categories)
-    detected = [] if found.detections is None else detected_instances(found.detections, size, has_margins)
+    detected = [] if found.detections is None else detected_instances(found.detections, size)
     scores = None
     if split.labelled:
         truth = truth._replace(image=prediction.image)  # 8-bit RGB, which each further prediction takes at no cost

@@ -23,13 +23,14 @@ def semantic_grid(size: Sequence[int]) -> Size:
 class Detections:
     """The [N] instances of one image, best first, or the [B, D] slots of a batch, where the empty slots score 0.
 
-    Indexing applies to all four fields, so `slots[image][:count]` gives the first instances of one image.
+    Indexing applies to all four columns, so `slots[image][:count]` gives the first instances of one image.
     """
 
     boxes: Array  # float32 [..., 4]
     scores: Array  # float32 [...]
     classes: Array  # int64 [...]
     mask_logits: Array  # float32, as masks.py describes them
+    has_margins: bool = False  # the boxes leave room around the objects, so only the masks say where those end
 
     @classmethod
     def none(cls, *shape: int) -> Self:
@@ -48,7 +49,8 @@ class Detections:
         return self.map(lambda column: column[index])
 
     def map(self, change: Callable[[Array], Array]) -> Self:
-        return type(self)(*map(change, self.columns))
+        boxes, scores, classes, mask_logits = map(change, self.columns)
+        return type(self)(boxes, scores, classes, mask_logits, self.has_margins)
 
     def above(self, min_score: float = 0) -> Self:
         """Return those of one image's instances that score higher. The host waits for their number."""

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,6 +38,7 @@ class OnnxBackend(Backend):
         self._cutting = threading.Lock()
         self._classes = {category.id: index for index, category in enumerate(self.categories)}
         self._head = PanopticHead(self.categories, self.config.inclusive_boxes)
+        self._detections = partial(Detections, has_margins=self.config.mask_head.kind == "dynamic")
         if exported.is_changed:
             log.warning("%s has been changed by `%s` since its export.", exported.source, exported.session.producer)
 
@@ -52,7 +54,7 @@ class OnnxBackend(Backend):
         classes, things = np.array([self._classes[id_] for id_ in category_ids.tolist()], np.int64), None
         if test.keep_overlaps and self.categories.num_things:
             (boxes, masks), is_thing = outputs[4:6], classes >= self.categories.num_stuff
-            things = Detections(boxes, scores[is_thing], classes[is_thing], masks)
+            things = self._detections(boxes, scores[is_thing], classes[is_thing], masks)
         return Segmentation(ids, classes, scores, things=things)
 
     def forward(
@@ -66,7 +68,7 @@ class OnnxBackend(Backend):
         if self.categories.num_things:
             inputs[MIN_SCORE] = np.array(test.lowest_threshold if with_instances else 1, np.float32)
         semantic, *columns = self._network(**inputs)
-        slots = Detections(*columns) if columns else Detections.none(0)
+        slots = self._detections(*columns) if columns else Detections.none(0)
         return ModelOutput(semantic[None], np.array([image.shape[:2]]), slots[None])
 
     def fuse(

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import wrap_torch_function
 
 from upsnet.config import ModelConfig
 from upsnet.model.layers import Conv, Norm, normal
@@ -138,19 +139,16 @@ class DynamicMaskHead(nn.Module):
         """
         grid, (height, width) = self.grid, maps.is_thing.shape[2:]
         corners = torch.stack([frames[:, ::2] / width, frames[:, 1::2] / height], 2).flatten(1)
-        points = _points(2 * corners - 1, grid).flatten(0, 1)[None]
-
-        def read(values: Tensor) -> Tensor:
-            taken = F.grid_sample(values[image : image + 1], points, padding_mode="border", align_corners=False)
-            return taken.reshape(int(values.shape[1]), frames.shape[0], grid * grid).transpose(0, 1)
+        of_image = [values[image : image + 1] for values in (maps.is_thing, maps.embedding, maps.images)]
+        is_thing, learnt, colors = read_frames(of_image, corners, grid)
 
         def enlarged(values: Tensor) -> Tensor:
             return F.interpolate(values.contiguous(), (grid, grid), mode="bilinear").flatten(2)
 
         # Exported, `logsigmoid` would underflow to minus infinity.
-        first = enlarged(coarse[:, ::2]) - F.softplus(-read(maps.is_thing))
+        first = enlarged(coarse[:, ::2]) - F.softplus(-is_thing)
         trust = enlarged(2 * coarse[:, 1::2].sigmoid())
-        embedding = torch.cat([read(maps.embedding), self.colors.weight @ read(maps.images)], 1)
+        embedding = torch.cat([learnt, self.colors.weight @ colors], 1)
         base, slope = first - trust * (embedding * embedding).sum(1, keepdim=True), 2 * trust
 
         def masks(weights: Tensor) -> Tensor:
@@ -224,7 +222,19 @@ class DynamicMaskHead(nn.Module):
             is_kept = (drawn.scores > 0) & ~is_duplicate(drawn, per_class)
             scores, order = F.pad(drawn.scores.where(is_kept, 0), (0, slots)).topk(slots)
             images.append(replace(drawn[order * (scores > 0)], scores=scores).columns)
-        return Detections(*map(torch.stack, zip(*images, strict=True)))
+        frames, scores, classes, masks = map(torch.stack, zip(*images, strict=True))
+        return Detections(frames, scores, classes, masks, has_margins=True)
+
+
+@wrap_torch_function(lambda maps, frames, grid: (frames,))  # so that the export can put its own operator here
+def read_frames(maps: list[Tensor], frames: Tensor, grid: int) -> list[Tensor]:
+    """Read each [1, C, h, w] map bilinearly at G x G points of [R, 4] frames, giving [R, C, G x G].
+
+    The frames are in fractions of the maps' width and height.
+    """
+    points = _points(2 * frames - 1, grid).flatten(0, 1)[None]
+    taken = (F.grid_sample(values, points, padding_mode="border", align_corners=False) for values in maps)
+    return [each.reshape(each.shape[1], len(frames), grid * grid).transpose(0, 1) for each in taken]
 
 
 def frames_of(boxes: Tensor) -> Tensor:
