@@ -69,9 +69,10 @@ class TestConfig(Section):
     each stands for its ratio to `test.size`."""
     flip: bool = False
     """Test-time augmentation: average the semantic logits over mirrored images too."""
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    precision: Literal["float32", "mixed", "bfloat16", "float16"] = "float32"
     """Precision of convolutions and linear layers in prediction. 16 bits are faster where the hardware has them, and
-    change a few pixels."""
+    change a few pixels. `mixed` is float32, but with DINOv2's matrix products in bfloat16 on a CPU that has
+    AVX-512 BF16."""
     tf32: bool = True
     """Use TF32 for float32 convolutions and matrix products in prediction. Only GPUs from Ampere on have it."""
 

@@ -1,4 +1,4 @@
-"""The one convolution that the whole network is built from, and its norms."""
+"""The one convolution that the whole network is built from, its norms, and the transformer's linear layer."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from upsnet.model.precision import transformer_dtype
 from upsnet.operators import cpu_layers, deform_conv2d
-from upsnet.operators.layout import autocast_dtype
+from upsnet.operators.layout import autocast_dtype, needs_gradient
 
 Norm = Literal["none", "frozen", "group"]
 Init = Callable[[Tensor], Tensor]
@@ -155,6 +156,36 @@ class Conv(nn.Conv2d):
         if (self.kernel_size[0], stride) == (1, 1) and cpu_layers.prefers_conv1x1(input, weight, bias):
             return cpu_layers.conv1x1(input, weight, bias)
         return F.conv2d(input, weight, bias, stride, padding)
+
+
+class FusedLinear(nn.Linear):
+    """A linear layer with the step that follows it in a transformer: GELU, or scaling and adding to the tokens.
+
+    Without gradients a CPU does both in one pass, on weights that it has laid out for itself once.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self._packed: Derived[tuple[Tensor, Tensor]] = Derived()
+
+    def forward(
+        self, input: Tensor, gelu: bool = False, scale: Tensor | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        """Return the layer's output, or its GELU, or else `onto + scale * output` for a `scale` [outputs]."""
+        sources = [self.weight, self.bias, *([] if scale is None else [scale])]
+        if cpu_layers.prefers_packed_linear(self.weight) and not needs_gradient(input, onto, *sources):
+            dtype = transformer_dtype()
+            packed = self._packed.of(sources, lambda: cpu_layers.pack_linear(*self._scaled(scale), dtype), dtype)
+            return cpu_layers.packed_linear(input.to(dtype), *packed, gelu, onto)
+        self._packed.forget()
+        if scale is None or onto is None:
+            return F.gelu(super().forward(input)) if gelu else super().forward(input)
+        if torch.jit.is_tracing():  # the exporter works these weights out
+            return onto + F.linear(input, *self._scaled(scale))
+        return onto.addcmul(super().forward(input), scale)
+
+    def _scaled(self, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        return (self.weight, self.bias) if scale is None else (self.weight * scale[:, None], self.bias * scale)
 
 
 def _is_quicker_to_scale_output(input: Tensor, weight: Tensor) -> bool:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +15,33 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_TRANSFORMER_DTYPE = ContextVar("transformer_dtype", default=torch.float32)
+
 
 def in_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
-    """Return the autocast context for a forward pass."""
+    """Return the context for a forward pass: autocast, or under `mixed` the one that sets `transformer_dtype`."""
+    if precision == "mixed":
+        return _transformer_in(torch.bfloat16) if device.type == "cpu" and cpu_has_bfloat16() else nullcontext()
     return torch.autocast(device.type, getattr(torch, precision)) if precision != "float32" else nullcontext()
+
+
+def cpu_has_bfloat16() -> bool:
+    """Check for the instructions themselves. Without them oneDNN emulates bfloat16, which is slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def transformer_dtype() -> torch.dtype:
+    """Return the type of the transformer's matrix products on a CPU. Its norms and sums stay in float32."""
+    return _TRANSFORMER_DTYPE.get()
+
+
+@contextmanager
+def _transformer_in(dtype: torch.dtype) -> Iterator[None]:
+    token = _TRANSFORMER_DTYPE.set(dtype)
+    try:
+        yield
+    finally:
+        _TRANSFORMER_DTYPE.reset(token)
 
 
 def best_precision(device: torch.device) -> str:

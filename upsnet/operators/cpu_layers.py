@@ -4,7 +4,7 @@
 - A large 1x1 convolution at inference writes to huge pages, as taking fresh memory from the system page by page costs
   more than computing it.
 - Large linear layers at inference go through oneDNN. Torch gives them to MKL, which leaves half of an AMD processor's
-  AVX-512 units idle. They stay plain `nn.Linear` modules, so that hooks and quantisation see them.
+  AVX-512 units idle. `quick_linear` redirects any layer; `packed_linear` also saves laying the weights out each time.
 
 Shapes: B images of H x W pixels, C and O input and output channels.
 """
@@ -103,6 +103,30 @@ def quick_linear(like: Tensor) -> AbstractContextManager[object]:
     if torch.compiler.is_compiling() or like.requires_grad or not is_cpu_float32(like):
         return nullcontext()
     return _ThroughOneDnn() if has_one_dnn() else nullcontext()
+
+
+LEAST_PACKED_WEIGHTS = 1 << 17
+_USUAL_ROWS = 512  # oneDNN chooses a layout for a number of rows, and takes others too
+
+
+def prefers_packed_linear(weight: Tensor) -> bool:
+    """Check whether to prefer `packed_linear` to torch's layer, where no gradient is needed."""
+    if torch.compiler.is_compiling() or not is_cpu_float32(weight):
+        return False
+    return weight.numel() >= LEAST_PACKED_WEIGHTS and has_one_dnn()
+
+
+def pack_linear(weight: Tensor, bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Prepare [O, C] weights and their bias for `packed_linear` on inputs of `dtype`."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), _USUAL_ROWS), bias.detach().to(dtype)
+
+
+def packed_linear(input: Tensor, weight: Tensor, bias: Tensor, gelu: bool, onto: Tensor | None) -> Tensor:
+    """Apply a linear layer to [..., C], and then perhaps GELU, or an addition to `onto` [..., O] in its type."""
+    if onto is not None and onto.dtype == input.dtype:
+        return torch.ops.mkldnn._linear_pointwise.binary(input, onto, weight, bias, "add")
+    output = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "gelu" if gelu else "none", [], "none")
+    return output if onto is None else onto + output
 
 
 def has_one_dnn() -> bool:

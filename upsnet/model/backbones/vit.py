@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from upsnet.config.model import BackboneConfig
 from upsnet.config.section import Count, OneOrMany, Section
 from upsnet.model.backbones.base import Backbone, ParameterGroup, frozen_layers, parse_options
-from upsnet.operators.cpu_layers import quick_linear
+from upsnet.model.layers import FusedLinear
 
 PATCH = 14  # pixels
 TRAINED_GRID = 37  # rows and columns of the position embedding
@@ -44,16 +44,25 @@ class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
-        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.qkv, self.proj = FusedLinear(width, 3 * width), FusedLinear(width, width)
+        self.fc1, self.fc2 = FusedLinear(width, 4 * width), FusedLinear(4 * width, width)
         self.scale1, self.scale2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Transform [B, N, C] tokens."""
-        query, key, value = self.qkv(self.norm1(tokens)).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        tokens = tokens.addcmul(self.proj(attended), self.scale1)
-        return tokens.addcmul(self.fc2(F.gelu(self.fc1(self.norm2(tokens)))), self.scale2)
+        tokens = self.proj(self._attend(self.qkv(self.norm1(tokens))), scale=self.scale1, onto=tokens)
+        return self.fc2(self.fc1(self.norm2(tokens), gelu=True), scale=self.scale2, onto=tokens)
+
+    def _attend(self, qkv: Tensor) -> Tensor:
+        """Turn queries, keys and values [B, N, 3C] into [B, N, C]."""
+        if not torch.jit.is_tracing():
+            query, key, value = qkv.unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+            return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        # ONNX has no fused attention in our opset. One head at a time needs no transposing, and stays in the cache.
+        heads = self.proj.in_features // HEAD_WIDTH
+        parts = qkv.split([HEAD_WIDTH] * 3 * heads, 2)
+        triples = (parts[head::heads] for head in range(heads))
+        return torch.cat([(query @ key.mT * HEAD_WIDTH**-0.5).softmax(2) @ value for query, key, value in triples], 2)
 
 
 class ViT(Backbone):
@@ -90,8 +99,7 @@ class ViT(Backbone):
         extra = self.cls_token if self.register_tokens is None else torch.cat([self.cls_token, self.register_tokens])
         tokens, read = torch.cat([extra.expand(images.shape[0], -1, -1), patches], 1), []
         for number, block in enumerate(self.blocks, start=1):
-            with quick_linear(tokens):
-                tokens = block(tokens)
+            tokens = block(tokens)
             if number in self.read_blocks:
                 read.append(self.norm(tokens[:, extra.shape[0] :]))
         features = torch.cat(read, 2).unflatten(1, (rows, columns)).permute(0, 3, 1, 2)

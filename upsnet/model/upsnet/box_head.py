@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import BoxHeadConfig
-from upsnet.model.layers import initialised, kaiming_uniform, normal
+from upsnet.model.layers import Derived, initialised, kaiming_uniform, normal
 from upsnet.model.upsnet.geometry import Pyramid
 from upsnet.model.upsnet.sampling import (
     lies_inside,
@@ -76,6 +76,7 @@ class BoxHead(nn.Module):
         super().__init__()
         self.config = config
         self.fc1 = initialised(nn.Linear(channels * ROI_SIZE**2, config.width), kaiming_uniform)
+        self._reordered: Derived[Tensor] = Derived()
         self.fc2 = initialised(nn.Linear(config.width, config.width), kaiming_uniform)
         self.norm1, self.norm2 = (nn.LayerNorm(config.width) if config.layer_norm else nn.Identity() for _ in range(2))
         self.scores = initialised(nn.Linear(config.width, 1 + num_things), normal(0.01))
@@ -91,7 +92,7 @@ class BoxHead(nn.Module):
         image = torch.arange(images, device=boxes.device)[:, None].expand(-1, regions).flatten()
         features = pyramid.crop(boxes.flatten(0, 1), image, ROI_SIZE)
         with quick_linear(features):
-            hidden = self.norm1(self.fc1(features.flatten(1))).relu_()
+            hidden = self.norm1(self._first_layer(features)).relu_()
             hidden = self.norm2(self.fc2(hidden)).relu_().unflatten(0, (images, regions))
         return self.scores(hidden).float(), self.deltas(hidden).float().unflatten(2, (-1, 4))
 
@@ -145,6 +146,14 @@ class BoxHead(nn.Module):
         filled = torch.arange(regions, device=sizes.device) < proposals.counts[:, None]
         scores = torch.where(filled[:, :, None], logits.softmax(2)[:, :, 1:], 0)
         return Candidates(F.pad(boxes, (0, 0, 0, 0, 0, slots - regions)), F.pad(scores, (0, 0, 0, slots - regions)))
+
+    def _first_layer(self, crops: Tensor) -> Tensor:
+        """Apply `fc1` to [R, C, 7, 7] crops. Those have their channels last, so inference reorders the weights once."""
+        if torch.is_grad_enabled():
+            return self.fc1(crops.flatten(1))
+        weight = self.fc1.weight
+        weight = self._reordered.of([weight], lambda: weight.unflatten(1, (-1, ROI_SIZE**2)).transpose(1, 2).flatten(1))
+        return F.linear(crops.permute(0, 2, 3, 1).flatten(1), weight, self.fc1.bias)
 
     def _from_labels(self, target: Target) -> Tensor:
         """Return the regions that join the proposals, starting with the labelled boxes themselves."""
