@@ -35,7 +35,7 @@ MODELS = {
 }
 # The heads read only the pyramid, so a backbone is tried with the semantic head alone, which is quicker.
 BACKBONES = {
-    "hybrid": ["model.backbone.name=dinov2_hybrid", "model.backbone.options={width: 64, blocks: [1, 2]}"],
+    "hybrid": ["model.backbone.name=dinov2_hybrid", "model.backbone.options={width: 128, blocks: [1, 2]}"],
     "timm convnext": ["model.backbone.name=timm/test_convnext"],
     "timm vit": ["model.backbone.name=timm/test_vit"],
     "timm batch norm": ["model.backbone.name=timm/test_efficientnet", "model.head_norm=group"],

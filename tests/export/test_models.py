@@ -30,7 +30,7 @@ def test_a_model_is_exported(name, exported):
     if name.startswith("timm"):
         pytest.importorskip("timm")
     file, checked = exported(name)
-    assert_portable(onnx.load(file), may_sample=name == "dynamic")
+    assert_portable(onnx.load(file))
 
     graph, most = upsnet.load(file), 0
     model = upsnet.load(file.with_suffix(".safetensors"), "cpu", {"test.tile": NO_TILES, "test.find_scale": False})
@@ -70,13 +70,13 @@ def test_the_released_model_is_portable(released):
     assert_portable(onnx.load(released))
 
 
-def assert_portable(model, may_sample=False):
+def assert_portable(model):
     """Allow only standard operators that TensorRT 10 has, and keep TopK and NMS within its limits."""
     onnx.checker.check_model(model)
     assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 19)] and not model.functions
     nodes = list(all_nodes(model.graph))
     assert {node.domain for node in nodes} == {""}
-    assert not {node.op_type for node in nodes} & {"Unique", *["GridSample"] * (not may_sample)}
+    assert not {node.op_type for node in nodes} & {"Unique", "GridSample"}
 
     makers = {name: node for node in nodes for name in node.output}
     constants = {tensor.name: tensor for tensor in model.graph.initializer}

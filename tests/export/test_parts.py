@@ -7,10 +7,11 @@ import torch
 pytest.importorskip("onnx")
 
 from upsnet.config import ModelConfig, TestConfig
-from upsnet.export import operators, panoptic_head
-from upsnet.export.graph import FLOAT, UINT8, Graph
+from upsnet.export import crops, operators, panoptic_head
+from upsnet.export.graph import DOUBLE, FLOAT, UINT8, Graph
 from upsnet.inference.views import input_size
 from upsnet.io.resizing import resize
+from upsnet.model.upsnet.dynamic_mask_head import read_frames
 from upsnet.model.upsnet.panoptic_head import PanopticHead
 from upsnet.nms import padded_nms
 from upsnet.operators import pyramid_proposal, pyramid_roi_align
@@ -59,6 +60,20 @@ def test_resizing_is_the_predictors(test, channels):
         assert channels or np.array_equal(found, found.round())
 
 
+@pytest.mark.parametrize("test", [TestConfig(size=64, max_size=96), TestConfig(scale=0.8), TestConfig(scale=1.7)])
+def test_resizing_gives_the_same_pixels_where_float64_is_run_as_float32(test, monkeypatch):
+    """OpenVINO does that. Blocks of equal pixels put many means half way between two values."""
+    sessions, random = [], np.random.default_rng(0)
+    for double in (DOUBLE, FLOAT):
+        monkeypatch.setattr(operators, "DOUBLE", double)
+        image = (graph := Graph()).input("image", UINT8, [None, None, 3])
+        old = image.size(0), image.size(1)
+        sessions.append(session(graph, [operators.resize(image, old, operators.input_size(old, test))]))
+    for size in [(64, 64), *random.integers(9, 99, (10, 2)).tolist()]:
+        pixels = random.integers(0, 256, (*size, 3), np.uint8).repeat(3, 0).repeat(4, 1)
+        np.testing.assert_array_equal(*(resized(image=pixels)[0] for resized in sessions))
+
+
 @pytest.mark.parametrize("inclusive", [False, True])
 @pytest.mark.parametrize("count", [1, 300])
 def test_roi_align(inclusive, count):
@@ -67,8 +82,18 @@ def test_roi_align(inclusive, count):
     boxes[1:2] = 0
     wanted = pyramid_roi_align(levels, boxes, torch.zeros(count, dtype=torch.long), 7, inclusive)
     settings = {"strides": STRIDES, "channels": 5, "size": 7, "inclusive": inclusive}
-    (found,) = run(lambda *values: operators.roi_align(*values, **settings), boxes, *levels)
+    (found,) = run(lambda *values: crops.roi_align(*values, **settings), boxes, *levels)
     np.testing.assert_allclose(found, wanted, atol=2e-4)
+
+
+@pytest.mark.parametrize(("count", "grid"), [(1, 8), (70, 16)])
+def test_reading_frames(count, grid):
+    maps = [torch.randn(1, 1, 96, 160), torch.randn(1, 4, 48, 80), torch.randn(1, 3, 1, 2)]
+    frames = random_boxes(count, 96, 160, longest=300) / torch.tensor([160, 96] * 2) - 0.05
+    frames[1:2], frames[2:3] = 0, torch.tensor([0, 0, 1, 1])
+    found = run(lambda *values: crops.read_frames(*values, channels=[1, 4, 3], grid=grid), frames, *maps)
+    for each, wanted in zip(found, read_frames(maps, frames, grid), strict=True):
+        np.testing.assert_allclose(each, wanted, atol=2e-4)
 
 
 @pytest.mark.parametrize(("count", "limit", "unusable"), [(400, 400, 0.2), (400, 20, 0.2), (9, 9, 1), (6000, 99, 0.5)])

@@ -86,8 +86,6 @@ def test_openvino_runs_a_trained_model(released, images, tmp_path):
 
 
 @needs_openvino
-@pytest.mark.parametrize(
-    "name", ["balanced", pytest.param("dynamic", marks=pytest.mark.xfail(reason="3% of one image's pixels differ"))]
-)
+@pytest.mark.parametrize("name", ["balanced", "dynamic"])
 def test_openvino_runs_todays_options(name, exported, images, tmp_path):
     assert sum(run_without_torch(OPENVINO, exported(name)[0], images[:3], tmp_path, ["onnxruntime"])) > 5

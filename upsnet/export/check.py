@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +11,10 @@ import cv2
 import numpy as np
 
 from upsnet.config import ModelConfig, TestConfig
+from upsnet.data.labels import Labelled
 from upsnet.data.opening import open_validation
 from upsnet.errors import InputError, UpsnetError, is_out_of_memory
+from upsnet.evaluation.panoptic_quality import PQStat, pq_stat
 from upsnet.evaluation.ranks import evenly_spaced
 from upsnet.inference.backends import Backend
 from upsnet.inference.backends.onnx_runtime import OnnxBackend
@@ -28,7 +31,8 @@ from upsnet.weights.onnx_file import read_exported
 log = logging.getLogger(__name__)
 
 NO_TILES = 2**30  # a `test.tile` that no image reaches
-_GIVEN_IMAGES, _FOUND_IMAGES = 16, 4  # to check on, at most
+GIVEN_IMAGES, FOUND_IMAGES = 16, 4  # to check on, at most
+_LEAST_FIDELITY = 0.8  # the PQ of an int8 file's segments against the model's
 _ENOUGH_INSTANCES = 10  # with fewer in the checked images, the best detections are compared at no threshold too
 _LEAST_AGREEMENT = 0.99  # of an image's pixels
 _LEAST_MATCHED = 0.9  # of the detections at no threshold, among which near ties abound
@@ -46,6 +50,7 @@ class CheckFailedError(UpsnetError):
 class NamedImage(NamedTuple):
     name: str
     pixels: np.ndarray  # [H, W, C]
+    is_generated: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,19 +58,49 @@ class Checked:
     images: int
     agreement: float  # the fraction of all their pixels
     instances: int  # that the PyTorch model found in them
+    fidelity: float | None = None  # of an int8 file: the PQ of its segments against the model's, as a fraction
 
 
 def check_file(file: Path, stored: StoredModel, images: list[NamedImage]) -> Checked:
     """Raise `CheckFailedError` unless the file gives what the stored model gives on the images, each run whole."""
-    model = replace(stored, unfinished=False).build()  # building it for the graph has warned of that
-    untiled = stored.config.test.unfitted.model_copy(update={"tile": NO_TILES})
-    reference = Predictor(TorchBackend(model), untiled, warns=False)
-    try:
-        exported = Predictor(OnnxBackend(read_exported(file)), untiled, warns=False)
+    with _predictors(file, stored) as (reference, exported):
         checked = _check_segments(reference, exported, stored.config.test.unfitted, images)
         if checked.instances >= _ENOUGH_INSTANCES or not stored.categories.num_things:
             return checked
         return replace(checked, instances=checked.instances + _check_detections(reference, exported, images[-2:]))
+
+
+def check_int8_file(file: Path, stored: StoredModel, images: list[NamedImage]) -> Checked:
+    """Raise `CheckFailedError` unless a quantised file finds nearly the model's segments in the images.
+
+    Rounding tips some objects over their threshold, so the measure is PQ with the model as the truth. All classes are
+    pooled, or one rare object would decide it.
+    """
+    stat, agreeing, pixels, instances = PQStat.empty(len(stored.categories)), 0, 0, 0
+    with _predictors(file, stored) as (reference, exported):
+        for image in images:
+            wanted = reference_prediction(reference, image.pixels)
+            found = whole_graph_prediction(exported.backend, stored.config.test.unfitted, image.pixels)
+            stat += pq_stat(Labelled(image.pixels, wanted.ids, wanted.classes, wanted.classes < 0), found)
+            agreeing, pixels = agreeing + agreeing_pixels(wanted, found), pixels + wanted.ids.size
+            instances += int((wanted.classes >= wanted.categories.num_stuff).sum())
+    if not (weight := np.nansum(stat.weights())):
+        raise InputError("The model finds nothing in these images, so they cannot check an int8 file. Name others.")
+    if (fidelity := float(stat.iou.sum() / weight)) < _LEAST_FIDELITY:
+        raise CheckFailedError(
+            f"its segments have PQ {100 * fidelity:.1f} against the model's, and need {100 * _LEAST_FIDELITY:.0f}"
+        )
+    return Checked(len(images), agreeing / pixels, instances, fidelity)
+
+
+@contextmanager
+def _predictors(file: Path, stored: StoredModel) -> Iterator[tuple[Predictor, Predictor]]:
+    """Yield the model and the file, which run each image whole. An error of ONNX Runtime fails the check."""
+    model = replace(stored, unfinished=False).build()  # building it for the graph has warned of that
+    untiled = stored.config.test.unfitted.model_copy(update={"tile": NO_TILES})
+    reference = Predictor(TorchBackend(model), untiled, warns=False)
+    try:
+        yield reference, Predictor(OnnxBackend(read_exported(file)), untiled, warns=False)
     except Exception as error:
         if type(cause := error.__cause__ or error).__module__.startswith("onnxruntime") and not is_out_of_memory(error):
             raise CheckFailedError(f"ONNX Runtime cannot run it ({str(cause).strip()[:400]})") from error
@@ -130,7 +165,7 @@ def _check_segments(reference: Predictor, exported: Predictor, test: TestConfig,
     fault does, so an image gets that second chance.
     """
     agreeing = pixels = instances = 0
-    for name, image in images:
+    for name, image, _ in images:
         for view in (image, np.ascontiguousarray(image[:, ::-1])):
             wanted = reference_prediction(reference, view)
             both = whole_graph_prediction(exported.backend, test, view), reference_prediction(exported, view)
@@ -152,7 +187,7 @@ def _check_detections(reference: Predictor, exported: Predictor, images: list[Na
     It is for images on which the model finds too little to go by, so no score threshold applies.
     """
     matched = total = 0
-    for _, image in images:
+    for _, image, _ in images:
         wanted = reference.forward(image, 0).instances[0].above()[:_ENOUGH_INSTANCES].map(to_numpy)
         boxes, scores, classes, masks = exported.forward(image, 0).instances[0].columns
         for box, score, class_, mask in zip(*wanted.columns, strict=True):
@@ -165,13 +200,15 @@ def _check_detections(reference: Predictor, exported: Predictor, images: list[Na
     return total
 
 
-def trial_images(stored: StoredModel, paths: Sequence[Path], output: Path) -> list[NamedImage]:
-    """Choose the images for the check: some under `paths`, or else of the validation data, and three generated ones."""
+def trial_images(
+    stored: StoredModel, paths: Sequence[Path], output: Path, found: int = FOUND_IMAGES
+) -> list[NamedImage]:
+    """Choose the images for the check: some under `paths`, or else `found` to validate on, and three generated ones."""
     model, test, images = stored.config.model, stored.config.test, []
     # The side of an image that the network is used to seeing at once, in the image's own pixels.
     side = test.size if test.resize_factor is None else min(test.tile or test.size, test.size) / test.resize_factor
     most = None if test.resize_factor is None else max(1, round(2 * side))  # to run whole in modest memory
-    for name, pixels in _given_images(paths, output) if paths else _validation_images(stored):
+    for name, pixels, _ in _given_images(paths, output) if paths else _validation_images(stored, found):
         for_model(pixels, model.pixel_ranges, name)  # refuses an image that the model cannot take
         images.append(NamedImage(name, pixels[:most, :most].copy()))
     return [*images, *_generated_images(model, side)]
@@ -182,17 +219,17 @@ def _given_images(paths: Sequence[Path], output: Path) -> Iterator[NamedImage]:
     files = [item.path for item in inputs.media if not item.is_video]
     if inputs.problems or not files:
         raise InputError("\n".join(inputs.problems) or "The check takes images, not videos. Give some, or none.")
-    return (NamedImage(str(files[i]), read_pixels(files[i])) for i in evenly_spaced(len(files), _GIVEN_IMAGES))
+    return (NamedImage(str(files[i]), read_pixels(files[i])) for i in evenly_spaced(len(files), GIVEN_IMAGES))
 
 
-def _validation_images(stored: StoredModel) -> Iterator[NamedImage]:
+def _validation_images(stored: StoredModel, count: int) -> Iterator[NamedImage]:
     try:
         split = open_validation(stored.config.data, stored.categories, stored.config.data)
     except InputError as error:
         log.debug("%s", error)
         log.info("The model's data is not here. To check the file on your own images too, name some.")
         return
-    for index in evenly_spaced(len(split), _FOUND_IMAGES):
+    for index in evenly_spaced(len(split), count):
         try:
             yield NamedImage(split.info(index).file_name, split.read(index).image)
         except UnreadableImage as error:
@@ -214,4 +251,4 @@ def _generated_images(model: ModelConfig, side: float) -> Iterator[NamedImage]:
         if ranges:
             low, high = np.array(ranges, np.float32).T
             pixels = low + pixels * ((high - low) / 255)
-        yield NamedImage(f"a generated image of {width}x{height} pixels", pixels)
+        yield NamedImage(f"a generated image of {width}x{height} pixels", pixels, is_generated=True)

@@ -11,13 +11,23 @@ import onnx
 from upsnet.config import Config, Overrides, TestConfig
 from upsnet.config.loading import command_line, updated
 from upsnet.errors import InputError
-from upsnet.export.check import Checked, CheckFailedError, check_file, trial_images
+from upsnet.export.check import (
+    FOUND_IMAGES,
+    GIVEN_IMAGES,
+    Checked,
+    CheckFailedError,
+    check_file,
+    check_int8_file,
+    trial_images,
+)
 from upsnet.export.graph import BOOL, FLOAT, INT64, UINT8, Graph
+from upsnet.export.int8 import quantised
 from upsnet.export.operators import MAX_TOP_K, input_size, resize
 from upsnet.export.panoptic_head import fuse
 from upsnet.export.tracing import add_network
 from upsnet.inference.fitting import PROPOSALS_AN_OBJECT
 from upsnet.inference.loading import configure
+from upsnet.io.channels import for_model
 from upsnet.model import PanopticModel
 from upsnet.storage.atomic import replacing
 from upsnet.structures.outputs import Detections
@@ -42,10 +52,13 @@ _THING_OUTPUTS: dict[str, list[int | str | None]] = {
 _MOST_BYTES = 2**31 - 2**24  # of weights: a protocol buffer ends at 2 GB
 
 
-def export_model(weights: Path, output: Path, overrides: Overrides = (), images: Sequence[Path] = ()) -> Checked:
+def export_model(
+    weights: Path, output: Path, overrides: Overrides = (), images: Sequence[Path] = (), int8: bool = False
+) -> Checked:
     """Write a model as an ONNX file, if that agrees with it on generated images and on some of the user's.
 
     Those are taken from `images`, which are files or folders, or else from the model's validation data if it is there.
+    With `int8`, the graph that has passed is quantised on half of them, and checked again on all.
     """
     output = output.expanduser()
     _check_paths(weights, output)
@@ -54,20 +67,32 @@ def export_model(weights: Path, output: Path, overrides: Overrides = (), images:
         raise InputError(f"{weights}: one ONNX file cannot hold over 2 GB of weights. Train with a smaller backbone.")
     config = _exportable(configure(stored, stored.config, overrides), overrides)
     stored = replace(stored, config=config)
-    trials = trial_images(stored, images, output)
+    trials = trial_images(stored, images, output, GIVEN_IMAGES if int8 else FOUND_IMAGES)
+    real, generated = ([image for image in trials if image.is_generated == wanted] for wanted in (False, True))
+    if int8 and not real:
+        raise InputError("`--int8` needs images like those that the file will get. Name a folder of them.")
     origin = {"file": Path(stored.source).name, "checksum": stored.checksum, "step": stored.step}
+    remedy = "If the backbone is not one that docs/deployment.md lists, see there what tracing needs; otherwise "
+    remedy += "please report it."
+
+    def content(graph: onnx.ModelProto) -> bytes:
+        return file_content(graph, config, stored.categories, origin, stored.learnt)
+
     try:
         with replacing(output) as partial:
-            graph = assemble(stored.build(), config.test)
-            partial.write_bytes(file_content(graph, config, stored.categories, origin, stored.learnt))
-            del graph  # it holds a copy of the weights
-            checked = check_file(partial, stored, trials)
+            partial.write_bytes(content(assemble(stored.build(), config.test)))
+            if not int8:
+                return check_file(partial, stored, trials)
+            check_file(partial, stored, [real[0], *generated])  # the looser check below would hide a fault in tracing
+            remedy = "Name more images that are like the training images, or leave out `--int8`."
+            # The generated images' strong colours leave room for images unlike the samples.
+            samples = [for_model(each.pixels, config.model.pixel_ranges, each.name) for each in real[::2] + generated]
+            partial.write_bytes(content(quantised(onnx.load(partial, "protobuf"), samples)))
+            return check_int8_file(partial, stored, real)
     except CheckFailedError as error:
         raise CheckFailedError(
-            f"The exported graph differs from {weights}: {error}. Nothing was written. If the backbone is not one that "
-            "docs/deployment.md lists, see there what tracing needs; otherwise please report it."
+            f"The exported graph differs from {weights}: {error}. Nothing was written. {remedy}"
         ) from error
-    return checked
 
 
 def assemble(model: PanopticModel, test: TestConfig) -> onnx.ModelProto:

@@ -115,7 +115,9 @@ class Value:
 class Graph:
     """Collects nodes, in the order of their making."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "upsnet") -> None:
+        """`prefix` starts the names of all new values."""
+        self.prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[TensorProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
@@ -135,6 +137,12 @@ class Graph:
             tensor = numpy_helper.from_array(array)
             self._constants[key] = self.op("Constant", dtype=tensor.data_type, value=tensor)
         return self._constants[key]
+
+    def weight(self, array: np.ndarray) -> Value:
+        """Add an array as an initialiser, which is where other tools look for weights."""
+        value = self._fresh("weight", helper.np_dtype_to_tensor_dtype(array.dtype))
+        self.weights.append(numpy_helper.from_array(array, value.name))
+        return value
 
     def vector(self, *numbers: int | Value) -> Value:
         """Join N integers and scalars into an int64 [N] vector."""
@@ -207,4 +215,4 @@ class Graph:
         return content if isinstance(content, Value) else self.constant(content)
 
     def _fresh(self, kind: str, dtype: int) -> Value:
-        return Value(self, f"upsnet/{kind}_{next(self._numbers)}", dtype)
+        return Value(self, f"{self.prefix}/{kind}_{next(self._numbers)}", dtype)

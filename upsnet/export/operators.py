@@ -1,4 +1,4 @@
-"""RoIAlign on a pyramid, NMS, proposals and resizing in standard ONNX operators, for one image.
+"""NMS, proposals and resizing in standard ONNX operators, for one image.
 
 They give what `upsnet/operators/`, `upsnet/nms/` and `io/resizing.py` give, whose docstrings state the rules.
 Shapes: L levels, A anchors a cell, H x W cells, C channels, R or N boxes.
@@ -9,62 +9,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from upsnet.config import TestConfig
-from upsnet.export.graph import DOUBLE, FLOAT, INT32, INT64, UINT8, Value
+from upsnet.export.crops import read_frames, roi_align
+from upsnet.export.graph import DOUBLE, FLOAT, INT64, UINT8, Value
 from upsnet.io.resizing import AVERAGED_FROM
 from upsnet.operators.boxes import MAX_LOG_GROWTH
-from upsnet.operators.roi_pooling import SIDE_IN_CELLS
 
 DOMAIN = "upsnet"
 MAX_TOP_K, MAX_NMS_BOXES = 3839, 5000  # TensorRT's limits
-_GATHERED_AT_ONCE = 1 << 18  # values, so that they stay in the cache
 _UNUSED = -1e30  # a score below all real ones
 _ONE = 2048  # OpenCV's fixed-point weight of a whole pixel
 _SLIVER = 1e-3  # OpenCV leaves a pixel out of an area that covers no more of it
 
 Size = tuple[Value, Value]  # height and width
-
-
-def roi_align(
-    boxes: Value, *levels: Value, strides: Sequence[int], channels: int, size: int, inclusive: bool
-) -> list[Value]:
-    """Crop [R, 4] boxes to [R, C, size, size], each from the one of the [1, C, H, W] levels that suits its area.
-
-    A bin is a weighted sum of 16 cells. Gathering those from one table of all levels, all channels at once, takes a
-    third of the time of ONNX Runtime's RoiAlign.
-    """
-    graph, sides = boxes.graph, boxes[:, 2:] - boxes[:, :2]
-    least_areas = [-np.inf] + [(SIDE_IN_CELLS * stride) ** 2 for stride in strides[1:]]
-    level = ((sides[:, :1] * sides[:, 1:]) >= least_areas).to(INT64).reduce("Sum", 1).maximum(1) - 1
-    table = graph.concat([features.reshape(channels, -1).permute(1, 0) for features in levels])
-    heights, widths = (graph.vector(*(features.size(axis) for features in levels)) for axis in (2, 3))
-    first_cell = (heights * widths).op("CumSum", 0, exclusive=1)[level][:, None, None]
-    height, width, stride = heights[level], widths[level], graph.constant(strides, FLOAT)[level][:, None]
-    boxes = (boxes - [0, 0, 1, 1]) / stride if inclusive else boxes / stride - 0.5
-    rows, row_weights = _taps(boxes[:, 1], boxes[:, 3], height, size, inclusive, np.repeat(range(4), 4))
-    columns, column_weights = _taps(boxes[:, 0], boxes[:, 2], width, size, inclusive, np.tile(range(4), 4))
-    cells = (first_cell + rows * width[:, None, None]).to(INT32)[:, :, None] + columns.to(INT32)[:, None]
-    weights = row_weights[:, :, None] * column_weights[:, None]
-
-    bins, at_once = boxes.size(0) * size**2, max(1, _GATHERED_AT_ONCE // (16 * channels))
-    steps = (bins + (at_once - 1)) / at_once
-    cells, weights = (
-        each.reshape(-1).padded(16 * (steps * at_once - bins)).reshape(-1, at_once, 16) for each in (cells, weights)
-    )
-    (crops,) = graph.loop(steps, lambda step: [weights[step][:, None] @ table[cells[step]]])
-    return [crops.reshape(-1, channels)[:bins].reshape(-1, size, size, channels).permute(0, 3, 1, 2)]
-
-
-def _taps(low: Value, high: Value, length: Value, size: int, inclusive: bool, order: np.ndarray) -> tuple[Value, Value]:
-    """Return the cells that each bin of [R] boxes reads along one axis, and their weights: [R, size, len(order)]."""
-    graph, last = low.graph, (length - 1).to(FLOAT)[:, None]
-    extent = (high - low).maximum(1) if inclusive else high - low
-    position = low[:, None] + (extent / size)[:, None] * ((np.arange(2 * size) + 0.5) / 2)  # two samples a bin
-    share = ((position >= -1) & (position <= last + 1)).to(FLOAT) / 2
-    position = position.where(position > 0, 0).minimum(last)
-    before = position.op("Floor")
-    pairs = (before, (before + 1).minimum(last)), ((1 - (position - before)) * share, (position - before) * share)
-    cells, weights = (graph.concat([each.reshape(0, size, 2) for each in pair], 2)[:, :, order] for pair in pairs)
-    return cells.to(INT64), weights
 
 
 def nms(
@@ -138,7 +94,7 @@ def _is_finite(values: Value, axis: int | None = None) -> Value:
 
 
 OPERATORS: dict[str, Callable[..., list[Value]]] = {
-    operator.__name__: operator for operator in (roi_align, nms, pyramid_proposal)
+    operator.__name__: operator for operator in (roi_align, read_frames, nms, pyramid_proposal)
 }
 
 
@@ -153,8 +109,8 @@ def input_size(size: Size, test: TestConfig) -> Size:
 def resize(image: Value, old: Size, new: Size) -> Value:
     """Resize [H, W, C] pixels to float32 [h, w, C], which are whole numbers for an 8-bit image.
 
-    ONNX's own Resize cannot average areas, and rounds 8-bit pixels otherwise. Sizes are int64 scalars, and positions
-    are worked out in float64, as Python and OpenCV do.
+    ONNX's own Resize cannot average areas, and rounds 8-bit pixels otherwise. Sizes are int64 scalars. Positions are in
+    float64, as in OpenCV, and stay whole numbers until one last division, because OpenVINO runs float64 as float32.
     """
     graph, is_8_bit, pixels = image.graph, image.dtype == UINT8, image.to(FLOAT)
     return graph.branch(
@@ -167,8 +123,8 @@ def resize(image: Value, old: Size, new: Size) -> Value:
 def _bilinear(pixels: Value, old: Size, new: Size, is_8_bit: bool) -> Value:
     def neighbours(axis: int) -> list[tuple[Value, Value]]:
         """Return the index and the weight of the pixel before each new one's centre, and of the pixel after it."""
-        step = old[axis].to(DOUBLE) / new[axis].to(DOUBLE)
-        position = ((pixels.graph.arange(new[axis]).to(DOUBLE) + 0.5) * step - 0.5).to(FLOAT)
+        centres = (2 * pixels.graph.arange(new[axis]) + 1) * old[axis] - new[axis]
+        position = (centres.to(DOUBLE) / (2 * new[axis]).to(DOUBLE)).to(FLOAT)
         before, after = position.op("Floor"), position.op("Ceil")
         weights = [1 - (position - before), position - before]
         if is_8_bit:
@@ -196,14 +152,14 @@ def _area_means(pixels: Value, old: Size, new: Size, is_8_bit: bool) -> Value:
 
 def _area_means_along(pixels: Value, axis: int, old: Value, new: Value) -> Value:
     """Shrink one axis by area means. Each step adds one old pixel to every new one, so all arrays are small."""
-    graph, step = pixels.graph, old.to(DOUBLE) / new.to(DOUBLE)
-    start = graph.arange(new).to(DOUBLE) * step
-    stop = start + step
-    first, last = (start + _SLIVER).to(INT64), (stop - _SLIVER).to(INT64)
+    graph, old, new = pixels.graph, old.to(DOUBLE), new.to(DOUBLE)  # the widths of a new pixel and of an old one
+    start = graph.arange(new.to(INT64)).to(DOUBLE) * old
+    stop = start + old
+    first, last = (start / new + _SLIVER).to(INT64), (stop / new - _SLIVER).to(INT64)
 
     def term(number: Value | int) -> Value:
-        edge = (first + number).to(DOUBLE)
-        weight = (((edge + 1).minimum(stop) - edge.maximum(start)) / step).to(FLOAT).where(first + number <= last, 0)
+        edge = (first + number).to(DOUBLE) * new
+        weight = (((edge + new).minimum(stop) - edge.maximum(start)) / old).to(FLOAT).where(first + number <= last, 0)
         return pixels.op("Gather", (first + number).minimum(last), axis=axis) * _along(weight, axis, pixels)
 
     further = (last - first).reduce("Max").maximum(1)

@@ -203,7 +203,7 @@ def _argmax(
             stuff, stuff_class = _peak(logits[:num_stuff], graph.constant(np.arange(num_stuff), FLOAT))
         best, channel = stuff, stuff_class + 1
         if instances:
-            strongest_thing = logits[num_stuff : len(categories)].reduce("Max", 0)
+            strongest_thing = _maximum(logits[num_stuff : len(categories)])
             down, across = [table[row] for table in tables[0]], [table[column] for table in tables[1]]
             instance, index, semantic_term = _best_instance(logits, instances, down, across, smooth)
             channel = channel + (instance > stuff).to(INT32) * (index + (1 + num_stuff) - channel)
@@ -246,7 +246,15 @@ def _best_instance(
     channels = semantic_term + rows @ instances.found.mask_logits[chosen] @ columns
     for may_win in (in_rows, in_columns) if smooth else [instances.is_real[chosen].to(FLOAT)[:, None, None]]:
         channels = channels + (1 - may_win) * _NEVER
-    return *_peak(channels, chosen.to(FLOAT)), semantic_term.reduce("Max", 0)
+    return *_peak(channels, chosen.to(FLOAT)), _maximum(semantic_term)
+
+
+def _maximum(channels: Value) -> Value:
+    """Return the maximum over a block's [N, rows, columns] channels.
+
+    ONNX Runtime is five times as quick over a middle axis. The reshaping keeps it from undoing the transposition.
+    """
+    return channels.permute(1, 0, 2).reshape(_BLOCK[0], -1, _BLOCK[1]).reduce("Max", 1)
 
 
 def _peak(channels: Value, numbers: Value) -> tuple[Value, Value]:
@@ -254,8 +262,8 @@ def _peak(channels: Value, numbers: Value) -> tuple[Value, Value]:
 
     This takes a fraction of the time of ONNX Runtime's ArgMax.
     """
-    best, last = channels.reduce("Max", 0), numbers[-1]
-    return best, (last - ((channels >= best).to(FLOAT) * (last - numbers)[:, None, None]).reduce("Max", 0)).to(INT32)
+    best, last = _maximum(channels), numbers[-1]
+    return best, (last - _maximum((channels >= best).to(FLOAT) * (last - numbers)[:, None, None])).to(INT32)
 
 
 def _count(cells: Value, rows: Value, columns: int) -> Value:

@@ -28,6 +28,7 @@ from upsnet.export.graph import FLOAT, OPSET, Value
 from upsnet.export.operators import DOMAIN, OPERATORS
 from upsnet.model import PanopticModel
 from upsnet.model.backbones.vit import bicubic_weights
+from upsnet.model.upsnet.dynamic_mask_head import read_frames
 from upsnet.structures.arrays import padded_size
 
 _EXAMPLE_SIDES = (288, 352)  # pixels at least
@@ -145,6 +146,12 @@ def _roi_align(
     return _Node.apply(f"{DOMAIN}::roi_align", attributes, [output], boxes, *levels)[0]
 
 
+def _read_frames(maps: list[Tensor], frames: Tensor, grid: int) -> list[Tensor]:
+    outputs = [_floats(len(frames), values.shape[1], grid * grid, free_axes=(0,)) for values in maps]
+    attributes = {"channels_i": [int(values.shape[1]) for values in maps], "grid_i": grid}
+    return list(_Node.apply(f"{DOMAIN}::read_frames", attributes, outputs, frames, *maps))
+
+
 def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, limit: int) -> tuple[Tensor, Tensor]:
     attributes = {"candidates_i": len(boxes), "iou_threshold_f": iou_threshold, "limit_i": limit}
     outputs = [_Output(np.zeros(limit, np.int64)), _Output(np.array(min(limit, _EXAMPLE_BOXES), np.int64))]
@@ -184,9 +191,15 @@ def _interpolate(input: Tensor, size: Any = None, **named: Any) -> Tensor:
     return down @ input @ across.transpose(0, 1)
 
 
+def _softplus(input: Tensor, *rest: Any, **named: Any) -> Tensor:
+    """Use operators that ONNX Runtime has vectorised, which takes a quarter of the time."""
+    return F.softplus(input, *rest, **named) if rest or named else input.relu() - input.abs().sigmoid().log()
+
+
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     torch.ops.upsnet.deform_conv2d.default: _deform_conv2d,
     torch.ops.upsnet.roi_align.default: _roi_align,
+    read_frames: _read_frames,
     torch.ops.upsnet.nms.default: _nms,
     torch.ops.upsnet.pyramid_proposal.default: _pyramid_proposal,
     Tensor.mT.__get__: lambda tensor: tensor.transpose(-2, -1),  # type: ignore[attr-defined]
@@ -195,4 +208,5 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     Tensor.topk: lambda tensor, k, *rest, **named: tensor.topk(int(k), *rest, **named),
     Tensor.sort: _sort,
     F.interpolate: _interpolate,
+    F.softplus: _softplus,
 }
