@@ -61,7 +61,7 @@ def quantised(model: onnx.ModelProto, images: Sequence[np.ndarray]) -> onnx.Mode
 
 
 def _is_linear_layer(node: NodeProto, weights: dict[str, onnx.TensorProto]) -> bool:
-    shape = weights[node.input[1]].dims if node.op_type == "MatMul" and node.input[1] in weights else ()
+    shape = weights[node.input[1]].dims if node.op_type == "MatMul" and node.input[1] in weights else []
     return len(shape) == 2 and shape[0] >= 4 * _LEAST_CHANNELS  # which spares the position embedding
 
 

@@ -4,7 +4,7 @@ Shapes: B images of H x W padded pixels, K semantic channels, D slots, N instanc
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -30,6 +30,7 @@ class Detections:
     scores: Array  # float32 [...]
     classes: Array  # int64 [...]
     mask_logits: Array  # float32, as masks.py describes them
+    _: KW_ONLY
     has_margins: bool = False  # the boxes leave room around the objects, so only the masks say where those end
 
     @classmethod
@@ -49,8 +50,7 @@ class Detections:
         return self.map(lambda column: column[index])
 
     def map(self, change: Callable[[Array], Array]) -> Self:
-        boxes, scores, classes, mask_logits = map(change, self.columns)
-        return type(self)(boxes, scores, classes, mask_logits, self.has_margins)
+        return type(self)(*map(change, self.columns), has_margins=self.has_margins)
 
     def above(self, min_score: float = 0) -> Self:
         """Return those of one image's instances that score higher. The host waits for their number."""

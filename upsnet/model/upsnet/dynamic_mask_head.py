@@ -222,8 +222,7 @@ class DynamicMaskHead(nn.Module):
             is_kept = (drawn.scores > 0) & ~is_duplicate(drawn, per_class)
             scores, order = F.pad(drawn.scores.where(is_kept, 0), (0, slots)).topk(slots)
             images.append(replace(drawn[order * (scores > 0)], scores=scores).columns)
-        frames, scores, classes, masks = map(torch.stack, zip(*images, strict=True))
-        return Detections(frames, scores, classes, masks, has_margins=True)
+        return Detections(*map(torch.stack, zip(*images, strict=True)), has_margins=True)
 
 
 @wrap_torch_function(lambda maps, frames, grid: (frames,))  # so that the export can put its own operator here
