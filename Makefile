@@ -4,7 +4,7 @@ PYTHON := $(ENV)/bin/python
 export PATH := $(ENV)/bin:$(PATH)
 
 EXTRAS := dev
-TEST_EXTRAS := dev,test,onnx,timm,serve,cvat
+TEST_EXTRAS := dev,test,onnx,boxes,timm,serve,cvat
 WHEEL_TOOLS := $(CURDIR)/build/wheel-tools/bin
 
 .PHONY: all wheel deploy-wheel horovod demo test-tools test test-slow lint bench bench-export bench-tiles clean

@@ -95,7 +95,6 @@ def test_every_spelling_of_a_shape_reads_the_same(tmp_path, shape):
         ([[4, 16, 8, -3e9, 8, 22]], "far outside"),
         ([polygon(40, 40, 50, 50)], "less than a pixel"),
         ([polygon(0.1, 0.6, 0.25, 0.9)], "less than a pixel"),
-        ([], "a box is not enough"),
         ("mask", "neither polygons nor"),
         ({"size": [WIDTH, HEIGHT], "counts": [0, 768]}, "`size`"),
         ({"size": [HEIGHT, WIDTH], "counts": [0, 10**6]}, "do not add up"),
@@ -132,13 +131,13 @@ def test_polygons_past_the_limits_are_refused(tmp_path, points):
         open_train(tmp_path)
 
 
-def test_a_file_of_boxes_alone_is_refused(tmp_path):
+def test_a_file_of_boxes_alone_is_refused_if_boxes_are_ignored(tmp_path):
     content = instances()
     for item in content["annotations"]:
         del item["segmentation"]
     write(tmp_path, content)
-    with pytest.raises(InputError, match=r"no usable masks(.|\n)*a box is not enough"):
-        open_train(tmp_path)
+    with pytest.raises(InputError, match=r"no usable masks(.|\n)*`data.masks_from_boxes` is null"):
+        open_train(tmp_path, masks_from_boxes=None)
 
 
 def test_overlaps_are_painted_stuff_first_then_large_to_small(tmp_path):

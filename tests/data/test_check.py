@@ -116,7 +116,7 @@ def test_counts_are_of_what_training_sees_in_every_image(tmp_path, check, monkey
     content["annotations"][8:] = [annotation(1, 2, DOG, 4, 16, 8, 22) | {"segmentation": rle(4, 16, 8, 22)}]
     content["annotations"][1]["segmentation"] = []
     write(tmp_path / "data", content)
-    _, report = check(tmp_path / "data", "data.rename={dog: fox}")
+    _, report = check(tmp_path / "data", "data.rename={dog: fox}", "data.masks_from_boxes=null")
     counts = report["splits"]["train"]
     assert {name: c["segments"] for name, c in counts["classes"].items()} == {"road": 2, "car": 3, "fox": 2}
     assert (counts["ignored"], counts["empty_images"]) == (1, 1) and "1 of its 3 images" in report["warnings"][0]

@@ -151,7 +151,7 @@ def test_a_file_of_boxes_does_not_hide_masks(tmp_path):
     save_json(tmp_path / "all.json", content)
     assert picture(open_train(tmp_path)) == NAMELESS and "all.json" in str(discover(tmp_path).unused)
     shutil.rmtree(tmp_path / "masks")
-    asks(tmp_path, "all.json: has no usable masks")
+    assert open_train(tmp_path).num_boxes() == 4
 
 
 @pytest.mark.parametrize("suffix", ["tif", "png"])

@@ -108,7 +108,7 @@ def test_a_label_image_with_every_meaning_and_shapes_on_top(split_of, tmp_path):
 
     split = split_of(label)
     assert picture(split) == [("car", 4), ("car", 32), ("car crowd", 32), ("road", 28)]
-    assert split.repairs == {"unknown_category": 1, "no_mask": 1}
+    assert split.repairs == {"unknown_category": 1} and split.num_boxes() == 1
     assert [(category.id, category.name) for category in split.categories] == [(8, "road"), (7, "car")]
     marked = split.read(0, mark_ignored=True)
     assert np.array_equal(marked.ids == 0, values == 300) and split.unlabelled_fraction == 1 / HEIGHT

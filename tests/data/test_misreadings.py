@@ -135,7 +135,7 @@ def test_objects_that_cannot_be_learnt_are_ignored_in_training_and_scoring(tmp_p
     content = instances()
     content["annotations"][3] |= change
     write(tmp_path, content)
-    split = open_train(tmp_path, background=background)
+    split = open_train(tmp_path, background=background, masks_from_boxes=None)
     assert picture(split) == [("background", 4 * WIDTH)] * background + DOG_IGNORED
     crowds = [
         (split.categories[item["category_id"]].name, item["area"]) for item in split.instances(0) if item["iscrowd"]
@@ -264,7 +264,6 @@ def test_git_lfs_pointers_are_named(tmp_path, file):
     ("file", "text", "cause"),
     [
         ("annotations.xml", "<annotations><version>1.1</version></annotations>", "CVAT's XML"),
-        ("Annotations/a.xml", "<annotation><object><bndbox></bndbox></object></annotation>", "Boxes are not enough"),
         ("ds/ann/a.jpg.json", '{"objects": [{"classTitle": "car"}]}', "Supervisely"),
         ("via.json", '{"a.jpg1": {"regions": [{"shape_attributes": {}}]}}', "VGG Image Annotator"),
         ("export.zip", "PK", "Unpack it"),

@@ -49,12 +49,12 @@ def test_roboflow(assets):
 @pytest.mark.parametrize(
     ("export", "fault", "expected"),
     [
-        ("instances", "a box is not enough", [("a", 2), ("b crowd", 18)]),
+        ("instances", "has only a box", [("a", 2), ("b crowd", 18)]),
         ("panoptic", "10x5, but its labels are 5x5", [("a", 20), ("b", 20)]),
     ],
 )
 def test_datumaro_coco(assets, export, fault, expected):
-    config = DataConfig(root=assets / f"data/exports/datumaro_{export}", background=False)
+    config = DataConfig(root=assets / f"data/exports/datumaro_{export}", background=False, masks_from_boxes=None)
     assert picture(open_validation(config, None)) == expected
     with pytest.raises(InputError, match=rf"{fault}(.|\n)*`data.train_split=val`"):  # faulty as it ships
         open_training(config)

@@ -12,6 +12,8 @@ from upsnet.commands.arguments import add_paths_and_settings, check_settings
 
 if TYPE_CHECKING:
     from upsnet.config import Config
+    from upsnet.data.inspection import Inspection
+    from upsnet.data.split import Split
 
 SUMMARY = "check every image and label of a data set"
 RECIPE = "small"  # whose training size, crops and anchors the objects are held against, unless overridden
@@ -28,6 +30,7 @@ READING_KEYS = (
     "ignore",
     "background",
     "crowds_as_objects",
+    "masks_from_boxes",
 )
 
 
@@ -37,8 +40,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="PATH", help=output_help)
     describe_help = "write how the data is read as a file to edit, which `data.root` and ROOT accept"
     parser.add_argument("--describe", type=Path, metavar="FILE.yaml", help=describe_help)
+    masks_help = "make a mask for each box, and write the data set with them to this new folder, as COCO, to correct"
+    parser.add_argument("--masks", type=Path, metavar="DIR", help=masks_help)
     parser.add_argument("--weights", type=Path, metavar="W", help="also rank the labels that this model most disputes")
-    parser.add_argument("--device", help="for --weights, such as cpu or cuda:1; unless given, a GPU where there is one")
+    parser.add_argument("--device", help="for a model, such as cpu or cuda:1; unless given, a GPU where there is one")
     add_paths_and_settings(parser, "ROOT", "the data set's folder or description, or several to join")
 
 
@@ -46,7 +51,9 @@ def run(args: Namespace) -> int:
     check_settings(args.settings, RECIPE)
     if not args.paths:
         args.parser.error("give the data set's folder as ROOT")
-    return check_data(args.paths, args.settings, args.json, args.output, args.weights, args.device, args.describe)
+    return check_data(
+        args.paths, args.settings, args.json, args.output, args.weights, args.device, args.describe, args.masks
+    )
 
 
 def check_data(
@@ -57,10 +64,11 @@ def check_data(
     weights: Path | None = None,
     device: str | None = None,
     describe: Path | None = None,
+    masks: Path | None = None,
 ) -> int:
     """Print the findings. The exit code is 1 if the data cannot be trained on."""
     from upsnet.commands.data_findings import collect_findings, print_findings
-    from upsnet.commands.data_sheet import is_sheet_name, write_sheet
+    from upsnet.commands.data_sheet import is_sheet_name, shown_images, write_sheet
     from upsnet.commands.disputes import report_disputes
     from upsnet.console import console, progress
     from upsnet.data.cache import writable_cache
@@ -79,8 +87,12 @@ def check_data(
             inspection.run(bar.advance, "auto" if is_measured else ranges)
         findings = collect_findings(inspection, config)
         findings["description"] = catalogue.summary()
-        if inspection.train and (sheet := write_sheet(inspection.train, roots, output)):
-            findings["sheet"] = str(sheet)
+        if inspection.train:
+            shown = shown_images(inspection.train)
+            if inspection.trainable:
+                shown, findings["model_made"] = _make_masks(inspection, shown, masks and masks.expanduser(), device)
+            if sheet := write_sheet(shown, roots, output):
+                findings["sheet"] = str(sheet)
     if not as_json:
         for line in (*findings["description"], *(f"Description: {file}" for file in described)):
             console.print(line, soft_wrap=True, markup=False)
@@ -91,6 +103,30 @@ def check_data(
     if as_json:
         print(json.dumps(findings, indent=1))
     return 0 if inspection.trainable else 1
+
+
+def _make_masks(
+    inspection: Inspection, shown: Split, folder: Path | None, device: str | None
+) -> tuple[Split, dict[str, object] | None]:
+    """Make the masks of the boxes that the sheet shows, or of all for `folder`. Returns `shown`, and what was made."""
+    from upsnet.data.made_masks import can_make_masks, with_made_masks
+    from upsnet.data.mask_export import check_export, write_export
+    from upsnet.inference.backends.pytorch import choose_device
+
+    config, splits = inspection.config, {"train": inspection.train, "val": inspection.val}
+    whole = {name: split for name, split in splits.items() if split} if folder else {}
+    if folder:
+        check_export(folder, whole, [export.root for export in inspection.opener.catalogue.exports])
+    elif not can_make_masks():
+        return shown, None
+    shown, *made = with_made_masks([shown, *whole.values()], config, choose_device(device), cache=inspection.cache)
+    if folder:
+        write_export(folder, dict(zip(whole, made, strict=True)), str(config.masks_from_boxes))
+    masks, failed = (sum(split.num_boxes(with_mask) for split in made or [shown]) for with_mask in (True, False))
+    counts = {"images": sum(map(len, made or [shown])), "boxes": masks + failed, "masks": masks}
+    return shown, {"model": config.masks_from_boxes, **counts, "folder": folder and str(folder)} if counts[
+        "boxes"
+    ] else None
 
 
 def _write_descriptions(texts: dict[Path, str]) -> list[Path]:

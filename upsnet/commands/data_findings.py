@@ -38,6 +38,7 @@ def collect_findings(inspection: Inspection, config: Config) -> dict[str, Any]:
                 "empty_images": counts.empty_images,
                 "segments": counts.segments.total(),
                 "ignored": counts.ignored,
+                "boxes": counts.boxes,
                 "classes": {key: {"segments": n, "crowds": counts.crowds[key]} for key, n in counts.segments.items()},
             }
             for name, counts in inspection.counts.items()
@@ -48,6 +49,7 @@ def collect_findings(inspection: Inspection, config: Config) -> dict[str, Any]:
         "warnings": inspection.opener.notes,
         "problem_counts": {kind: count for kind, count in inspection.problems.counts.items() if count},
         "problems": [problem._asdict() for problem in inspection.problems.listed],
+        "model_made": None,
         "sheet": None,
         "disputes": None,
     }
@@ -122,6 +124,13 @@ def print_findings(findings: dict[str, Any]) -> None:
     lines = [*_object_lines(findings["objects"]), *_problem_lines(findings)]
     if (unlabelled := findings["unlabelled_fraction"] or 0) >= 0.005:
         lines.append(f"{unlabelled:.0%} of the training pixels have no label.")
+    if made := findings["model_made"]:
+        lines.append(
+            f"The masks of boxes are model-made, by {made['model']}. It outlined {made['masks']:,} of the "
+            f"{made['boxes']:,} boxes in {made['images']:,} images. "
+            + "The masks of the others fail the check, so those objects are ignored. " * (made["masks"] < made["boxes"])
+            + (f"They are in {made['folder']}" if made["folder"] else "`--masks DIR` writes all out, to correct.")
+        )
     if findings["sheet"]:
         lines.append(f"Labelled samples: {findings['sheet']}")
     for line in lines:
@@ -138,7 +147,12 @@ def _class_table(findings: dict[str, Any]) -> Table:
     table = Table("", "", *(Column(name, justify="right") for name in findings["splits"]), box=box.SIMPLE_HEAD)
     for total in ("images", "segments"):
         table.add_row(total, "", *(f"{split[total]:,}" for split in splits), style="bold")
-    for key, label in (("empty_images", "images with no labels"), ("ignored", "ignored regions")):
+    others = {
+        "boxes": "segments with only a box",
+        "empty_images": "images with no labels",
+        "ignored": "ignored regions",
+    }
+    for key, label in others.items():
         if any(split[key] for split in splits):
             table.add_row(label, "", *(f"{split[key]:,}" for split in splits))
     kinds = dict.fromkeys(findings["stuff"], "stuff") | dict.fromkeys(findings["things"], "thing")

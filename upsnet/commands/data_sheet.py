@@ -23,6 +23,11 @@ log = logging.getLogger(__name__)
 _TILE, _COLUMNS, _SAMPLES = 480, 4, 12
 
 
+def shown_images(split: Split) -> Split:
+    """Return the spread of images that the sheet shows."""
+    return split.subset(np.isin(np.arange(len(split)), np.linspace(0, len(split) - 1, _SAMPLES).round()))
+
+
 def write_sheet(split: Split, roots: Sequence[Path], output: Path | None) -> Path | None:
     """Draw the sheet, and return where it is. A place that cannot be written costs a warning, not the findings."""
     if (sheet := _drawn(split)) is None:
@@ -60,9 +65,9 @@ def _places(roots: Sequence[Path], output: Path | None) -> list[Path]:
 
 
 def _drawn(split: Split) -> np.ndarray | None:
-    """Draw a uint8 RGB grid of a spread of the images, with their labels."""
+    """Draw a uint8 RGB grid of the images, with their labels."""
     tiles = []
-    for i in np.unique(np.linspace(0, len(split) - 1, _SAMPLES).round().astype(int)).tolist():
+    for i in range(len(split)):
         try:
             labelled = split.read(i)
         except UnreadableImage:  # it is among the problems

@@ -91,6 +91,9 @@ class DataConfig(Section):
     crowds_as_objects: bool | None = None
     """Read segments marked `iscrowd` as ordinary ones. Unless set, this is done if most things in the training or the
     validation split are so marked, as CVAT marks every brushed mask."""
+    masks_from_boxes: Annotated[str, Field(min_length=1)] | None = "facebook/sam2.1-hiera-tiny"
+    """The SAM 2 model that makes masks to train on for objects that have only a box: a Hugging Face name or a folder.
+    With null, such objects are ignored, and labelme's rectangles are always filled."""
     skip_empty_images: bool | None = None
     """Leave out images that have no labels, as is right if they are not labelled yet. Unless set, they are kept as
     examples of nothing, but if they are many and the format cannot tell which they are, upsnet asks."""

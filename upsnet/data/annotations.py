@@ -11,6 +11,7 @@ from upsnet.data.filenames import stamp
 from upsnet.data.label_images import connected_parts, read_mask
 from upsnet.data.records import (
     IGNORED,
+    NO_BOX,
     NO_CATEGORY,
     UNREADABLE,
     Annotation,
@@ -34,7 +35,8 @@ Meaning = Name | Crowd | None  # of a value in a label image; None is unlabelled
 class SplitRecord:
     """What the images of a split share: the categories, the faults found, the guesses made and the files watched."""
 
-    def __init__(self, frame: str | None) -> None:
+    def __init__(self, frame: str | None, takes_boxes: bool) -> None:
+        self.takes_boxes = takes_boxes
         self.frame = frame
         """Whether labels were drawn on photos turned `upright` by their EXIF tag, or as `stored`, if that is known."""
         self.categories: list[ListedCategory] = []
@@ -168,11 +170,19 @@ class ImageLabels:
             for origin, crop in connected_parts(mask) if parts else [(None, mask)]:
                 self.add_mask(category, crop, origin=origin, crowd=crowd, ignore=ignore, id=Path(path).name)
 
-    def add_box(self, category: Name, box: Box | None, *, id: Id = None) -> None:
-        """Add an object that has only a box, `x1 y1 x2 y2`. No mask can be learnt from it, so its box is ignored."""
-        if self:
-            outcome = self._ignore_box(self._position(category, id), box)
-            self.report("no_mask", id, f"has no mask; a box is not enough. {outcome}")
+    def add_box(self, category: Name, box: Box | None, *, ignore: bool = False, id: Id = None) -> None:
+        """Add an object that has only a box, `x1 y1 x2 y2`. A model makes the mask that it is trained with."""
+        if not self:
+            return
+        position = self._position(category, id)
+        if not self.listing.takes_boxes:
+            outcome = self._ignore_box(position, box)
+            self.report("no_mask", id, f"has only a box, and `data.masks_from_boxes` is null. {outcome}")
+        elif inside := self._inside(box):
+            role = Role.BOX if ignore or position == NO_CATEGORY else Role.BOXED
+            self.entry.annotations.append(Annotation(0, position, False, inside, role=role))
+        else:
+            self.report("no_mask", id, "has no mask, and no box that lies in the image. It is dropped.")
 
     def add_label_image(
         self,
@@ -292,13 +302,16 @@ class ImageLabels:
 
     def _ignore_box(self, position: int, box: Box | None) -> str:
         """Keep an object that has no usable mask from being learnt as background. Returns what became of it."""
-        if box is not None:
-            x1, y1, x2, y2 = self._stretched(box)
-            x1, y1, x2, y2 = max(x1, 0), max(y1, 0), min(x2, self.entry.width), min(y2, self.entry.height)
-            if x1 < x2 and y1 < y2:
-                self.entry.annotations.append(Annotation(0, position, False, (x1, y1, x2, y2), role=Role.BOX))
-                return "Its box is ignored in training and scoring."
+        if inside := self._inside(box):
+            self.entry.annotations.append(Annotation(0, position, False, inside, role=Role.BOX))
+            return "Its box is ignored in training and scoring."
         return "It is dropped."
+
+    def _inside(self, box: Box | None) -> Box | None:
+        """Return the part of a box that lies in the image, if any does."""
+        x1, y1, x2, y2 = self._stretched(box or NO_BOX)
+        x1, y1, x2, y2 = max(x1, 0), max(y1, 0), min(x2, self.entry.width), min(y2, self.entry.height)
+        return (x1, y1, x2, y2) if x1 < x2 and y1 < y2 else None
 
     def _stretched(self, box: Box, undo: bool = False) -> Box:
         if self._stretch == (1, 1):

@@ -155,6 +155,14 @@ def note_copies(pairs: list[tuple[str, str]], val: Split, notes: Notes) -> None:
     )
 
 
+def note_boxes(val: Split, notes: Notes) -> None:
+    """Say what a validation split's boxes can be scored by."""
+    if count := val.num_boxes():
+        outcome = "So it is scored by box AP, and its things have no PQ." if val.has_only_boxes else ""
+        outcome = outcome or "They count for box AP. PQ and mask AP are those of the others."
+        notes.add(f"{count} objects in {val.name} have a box and no mask. {outcome}")
+
+
 def count_crowds(index: Index, classes: np.ndarray, num_stuff: int) -> tuple[int, int]:
     """Return how many of a file's things are marked as crowds, and how many things it has."""
     things = [usage for usage, class_ in zip(index.usage, classes, strict=True) if class_ >= num_stuff]
@@ -185,7 +193,7 @@ def check_masks(index: Index, needed: bool) -> None:
     cause = None if index.num_masks else next((p.message for p in index.problems() if p.kind != UNREADABLE), None)
     if not index.num_masks and (needed or cause):
         raise InputError(
-            f"{index.labels}: has no usable masks. Export polygons or masks, or choose another split."
+            f"{index.labels}: has no usable masks. Export polygons, masks or boxes, or choose another split."
             + (f"\n  {cause}" if cause else "")
         )
 

@@ -201,9 +201,9 @@ def _source(name: str, keys: _SplitKeys, file: Path, where: str) -> Source:
     if os.path.isdir(root / labels):
         suffixes = Counter(suffix_of(name) for _, names in walk(root / labels) for name in names)
         suffix = max(suffixes, key=suffixes.__getitem__, default="")
-    by_suffix = {".txt": "yolo", ".json": "coco" if is_file else "labelme"}
+    by_suffix = {".txt": "yolo", ".xml": "voc-boxes", ".json": "coco" if is_file else "labelme"}
     row = find_format(keys.format or by_suffix.get(suffix, "label-images"))
-    if keys.classes and row.name in ("coco", "labelme", "label-studio"):
+    if keys.classes and row.name in ("coco", "labelme", "label-studio", "voc-boxes"):
         raise InputError(f"{file}: `classes` cannot be set, as {row.name} files name their own. Use `data.rename`.")
     classes = _classes(keys.classes, f"{file}: `{where}classes`")
     if row.name != "yolo":  # where no class is the background

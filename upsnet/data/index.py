@@ -74,7 +74,7 @@ class Index:
             header, offset = json.loads(file.readline()), file.tell()
         if header["format_version"] != FORMAT_VERSION:
             raise ValueError("another format version")
-        self._arrays = {}
+        self._header, self._arrays = header, {}
         for name, dtype in _ARRAYS.items():
             self._arrays[name] = np.frombuffer(memory, dtype, header["lengths"][name], offset)
             offset += self._arrays[name].nbytes
@@ -102,6 +102,28 @@ class Index:
     @property
     def num_masks(self) -> int:
         return sum(usage.segments for usage in self.usage)
+
+    def boxed(self, with_mask: bool) -> np.ndarray:
+        """Return bool [S]: the objects labelled with a box, for which a mask has been made or has not."""
+        return (self.roles == Role.BOXED) & ((np.diff(self._arrays["shape_ends"], prepend=0) > 0) == with_mask)
+
+    def with_shapes(self, shapes: Mapping[int, Sequence[bytes]], folder: Path) -> "Index":
+        """Return a copy, stored in `folder`, in which the boxed objects of some rows have these shapes.
+
+        It keeps its identity, which is that of what the user labelled.
+        """
+        pieces = [self._arrays["shapes"][self._span("shape_ends", n)].tobytes() for n in range(len(self.segments))]
+        for row, made in shapes.items():
+            span = self._span("segment_ends", row)
+            for position, shape in zip(np.flatnonzero(self.roles[span] == Role.BOXED), made, strict=True):
+                pieces[span.start + position] = shape
+        arrays = self._arrays | {"shapes": np.frombuffer(b"".join(pieces), _BYTES), "shape_ends": _ends(pieces)}
+        digest = hashlib.sha256(json.dumps(self._header | {"lengths": None}).encode())
+        for array in arrays.values():
+            digest.update(array.data)
+        path = folder / f"{digest.hexdigest()[:24]}.index"
+        _write(path, self._header, arrays)  # other ranks and runs can only write the same bytes
+        return Index(path)
 
     def is_fresh(self) -> bool:
         """Whether the files and folders that it was built from are as they were."""
@@ -155,11 +177,10 @@ def write_index(path: Path, listing: Listing) -> None:
     arrays = _arrays(listing, entries)
     fingerprint = _fingerprint(listing, entries, arrays)
     label_paths = [Path(entry.label_path) for entry in entries if entry.label_path]
-    is_mask = arrays["roles"] <= Role.HIDDEN
+    is_mask = np.isin(arrays["roles"], (Role.MASK, Role.HIDDEN, Role.BOXED))
     rows = np.repeat(np.arange(len(entries)), np.diff(arrays["segment_ends"], prepend=0))
     header = {
         "format_version": FORMAT_VERSION,
-        "lengths": {name: len(array) for name, array in arrays.items()},
         "layout": listing.layout,
         "labels": str(listing.source.labels),
         "image_folder": str(listing.image_folder),
@@ -173,6 +194,11 @@ def write_index(path: Path, listing: Listing) -> None:
         "stamps": _digest(listing.stamps.values()),
         "identity": _digest([fingerprint, *map(str, read_each(file_checksum, label_paths))]),
     }
+    _write(path, header, arrays)
+
+
+def _write(path: Path, header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    header = header | {"lengths": {name: len(array) for name, array in arrays.items()}}
     with replacing(path) as partial, partial.open("wb") as file:
         crc = 0
         for piece in (memoryview(json.dumps(header).encode() + b"\n"), *(arrays[name].data for name in _ARRAYS)):

@@ -17,6 +17,7 @@ from upsnet.data.index import Index
 from upsnet.data.label_images import compare_with_pixels
 from upsnet.data.labels import DROPPED, Interpretation, Segments
 from upsnet.data.listing import hidden_text
+from upsnet.data.made_masks import can_make_masks, check_few_boxes
 from upsnet.data.opening import Opener
 from upsnet.data.records import UNREADABLE, Annotation, Entry, Problem, Problems, Role, Source, read_each
 from upsnet.data.selection import is_empty
@@ -40,6 +41,7 @@ class SplitCounts:
     images: int = 0
     empty_images: int = 0
     ignored: int = 0  # regions
+    boxes: int = 0  # segments that have only a box
     segments: Counter[str] = field(default_factory=Counter)  # by class name
     crowds: Counter[str] = field(default_factory=Counter)
 
@@ -85,6 +87,8 @@ class Inspection:
         self.val: Split | None = None
         try:
             self.train, self.val = self.opener.training(categories)
+            if not can_make_masks():
+                self.opener.notes.extend(check_few_boxes(self.train))
         except InputError as error:
             self._note(FATAL, error)
         for image, original in self.opener.unscored:
@@ -202,6 +206,7 @@ class Inspection:
                 counts.ignored += 1
                 continue
             counts.segments[names[class_]] += 1
+            counts.boxes += annotation.role == Role.BOXED
             is_thing = class_ >= reading.num_stuff
             meant = reading.keep_crowds if is_thing else annotation.category in reading.crowd_stuff
             counts.crowds[names[class_]] += annotation.crowd and meant
@@ -247,4 +252,4 @@ def _inspect(
         if i not in seen and annotation.shape and annotation.role == Role.MASK and reading.class_of(annotation) >= 0:
             text = hidden_text(entry, annotation, index.categories[annotation.category].name)
             problems.add("hidden_object", index.labels, entry.id, text)
-    return content, [a for i, a in enumerate(entry.annotations) if i in seen], problems.listed
+    return content, [a for i, a in enumerate(entry.annotations) if i in seen or a.role == Role.BOXED], problems.listed

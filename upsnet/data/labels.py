@@ -23,6 +23,7 @@ class Labelled(NamedTuple):
     classes: np.ndarray  # int64 [S]
     crowd: np.ndarray  # bool [S]
     covered: tuple[np.ndarray, ...] = ()  # further id maps, with the parts of objects that lie beneath those in `ids`
+    boxed: tuple[int, ...] = ()  # the classes that have boxes in place of masks here, so that no mask can be scored
 
     def with_ids(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
         """Apply one change to all id maps."""
@@ -105,16 +106,16 @@ class Interpretation(NamedTuple):
         annotations, first = entry.annotations, _PAINTED if entry.label_path else 1
         classes = [self.class_of(annotation) for annotation in annotations]
         drawn = [i for i, a in enumerate(annotations) if a.shape and classes[i] != DROPPED]
-        boxes = [i for i, a in enumerate(annotations) if a.role == Role.BOX and classes[i] != DROPPED]
+        boxes = [i for i, a in enumerate(annotations) if a.is_bare_box and classes[i] != DROPPED]
         owners = dict(enumerate(drawn + boxes, first))  # by the value in `ids`
         if entry.label_path:
-            owners |= {a.id: i for i, a in enumerate(annotations) if not a.shape and a.role != Role.BOX}
+            owners |= {a.id: i for i, a in enumerate(annotations) if not a.shape and not a.is_bare_box}
         ids = self._painted(entry, drawn, wide=bool(drawn or boxes))
 
         def cover(area: np.ndarray, where: np.ndarray | bool, value: int, class_: int) -> None:
             """A thing that has no mask covers stuff, as its mask would. Such stuff covers only what has no label."""
             lowest = 0 if 0 <= class_ < self.num_stuff else self.num_stuff
-            spared = [v for v, i in owners.items() if classes[i] >= lowest and annotations[i].role != Role.BOX]
+            spared = [v for v, i in owners.items() if classes[i] >= lowest and not annotations[i].is_bare_box]
             area[where & ~np.isin(area, spared)] = value
 
         for value, i in enumerate(boxes, first + len(drawn)):
@@ -142,7 +143,7 @@ class Interpretation(NamedTuple):
         class_ = self.class_of(annotation)
         if class_ == DROPPED or annotation.role == Role.UNLABELLED:
             return self.unlabelled, False, False
-        if class_ == VOID or annotation.role in (Role.IGNORED, Role.BOX):
+        if class_ == VOID or annotation.role == Role.IGNORED or annotation.is_bare_box:
             is_object = class_ >= self.num_stuff or (class_ == VOID and may_be_an_object(entry, annotation))
             return VOID, is_object, mark_ignored
         if class_ >= self.num_stuff:
@@ -174,4 +175,4 @@ def may_be_an_object(entry: Entry, annotation: Annotation) -> bool:
     """Tell whether the detector too must ignore an annotation that has no class. A large one is taken for stuff."""
     x1, y1, x2, y2 = annotation.box
     is_small = 4 * (x2 - x1) * (y2 - y1) < entry.height * entry.width
-    return annotation.role == Role.BOX or (is_small and (annotation.crowd or annotation.category != NO_CATEGORY))
+    return annotation.is_bare_box or (is_small and (annotation.crowd or annotation.category != NO_CATEGORY))

@@ -37,7 +37,7 @@ class Listing(SplitRecord):
 
     def __init__(self, source: Source, scratch: Path) -> None:
         """`scratch` is the folder that embedded images are written to."""
-        super().__init__(source.settings.label_frame)
+        super().__init__(source.settings.label_frame, source.settings.boxes)
         self.source, self.layout, self.encoding = source, source.layout, source.settings.encoding
         self.image_folder = source.image_folders[0] if source.image_folders else source.labels.parent
         self.ordered = False
@@ -244,14 +244,15 @@ class Listing(SplitRecord):
                 image.discard(error)
 
     def _drop_boxes_around_masks(self) -> None:
-        """A box around a mask of its class is the same object again, and must not make the pixels around it void."""
+        """A box around a mask of its class is the same object again, and so is a box that was drawn twice."""
         for entry in self.entries:
-            if boxes := [a for a in entry.annotations if a.role == Role.BOX]:
+            if boxes := [a for a in entry.annotations if a.is_bare_box]:
                 masks = [a for a in entry.annotations if a.role == Role.MASK]
                 twins = {
                     b for b in boxes for m in masks if m.category == b.category and shapes.box_iou(b.box, m.box) > 0.7
                 }
-                entry.annotations = [annotation for annotation in entry.annotations if annotation not in twins]
+                kept = {a if a.role == Role.BOXED else i: a for i, a in enumerate(entry.annotations) if a not in twins}
+                entry.annotations = list(kept.values())
 
     def _name(self, path: str | Path) -> str:
         inside = Path(path).is_relative_to(self.image_folder)

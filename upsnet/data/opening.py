@@ -109,6 +109,8 @@ class Opener:
             train, val = self._separate(train, scored)
         else:
             train, val = self._hold_out(train)
+        if val:
+            checks.note_boxes(val, self.notes)
         return self.with_notes(train), val and self.with_notes(val)
 
     def validation(self, categories: Categories | None, trained: DataConfig | None = None) -> Split:
@@ -124,6 +126,7 @@ class Opener:
         if val is None:
             but = " but for copies of training images, which `data.copies=scored` scores" * bool(self.unscored)
             raise InputError(f"{sources[0].labels}: there is no validation split{but}. Name one with `data.val_split`.")
+        checks.note_boxes(val, self.notes)
         return self.with_notes(val)
 
     def join(self, sources: list[Source], classes: Categories | None) -> Split:

@@ -42,6 +42,7 @@ class Settings(NamedTuple):
     label_frame: Literal["upright", "stored"] | None = None
     encoding: str = "utf-8"
     connected_parts: tuple[str, ...] = ()
+    boxes: bool = True  # an object that has only a box is learnt
 
 
 class Files(NamedTuple):
@@ -142,6 +143,7 @@ class Role(IntEnum):
     IGNORED = 2  # void
     BOX = 3  # void wherever no thing lies in its box; it has no shape
     UNLABELLED = 4  # as if nothing were drawn there
+    BOXED = 5  # an object of which only the box was labelled; like BOX, until `made_masks` gives it a shape
 
 
 class Annotation(NamedTuple):
@@ -152,6 +154,10 @@ class Annotation(NamedTuple):
     shape: bytes = b""  # see `shapes`; empty where the label image holds the pixels
     area: float | None = None  # as stated, to be checked
     role: int = Role.MASK
+
+    @property
+    def is_bare_box(self) -> bool:
+        return self.role in (Role.BOX, Role.BOXED) and not self.shape
 
 
 @dataclass

@@ -20,7 +20,7 @@ Parts = tuple[Part, ...]
 _NEVER = 2**40  # in place of the hash of an image that cannot be held out
 _LARGE_GROUP = 0.25  # of the images
 # The readers of these formats leave out the images that are not labelled yet. CVAT writes no mask for an empty one.
-_MARK_EMPTY_IMAGES = ("label-studio", "label-images", "voc", "cityscapes")
+_MARK_EMPTY_IMAGES = ("label-studio", "label-images", "voc", "voc-boxes", "cityscapes")
 
 
 def hold_out(whole: Split, fraction: float, copies: Copies | None) -> tuple[Split, Split] | None:
@@ -96,8 +96,8 @@ def may_be_unlabelled(part: Part) -> list[str]:
 def without_repeats(parts: Parts, taken: Sequence[Part] = ()) -> Parts:
     """Return the parts without the images that another export has better labels for, or has in `taken`.
 
-    Labels beat none, the user's own beat predictions, and after that the export that is listed first wins. Images
-    are the same if their bytes are, or those of the files that `predict` made them from.
+    Labels beat none, masks beat boxes, the user's own beat predictions, and after that the export that is listed first
+    wins. Images are the same if their bytes are, or those of the files that `predict` made them from.
     """
     everything = [*taken, *parts]
     if len({part.source.export for part in everything}) < 2:
@@ -105,8 +105,9 @@ def without_repeats(parts: Parts, taken: Sequence[Part] = ()) -> Parts:
     originals = Originals()
     claims = defaultdict(list)  # by the file's size, so that only files that may be equal are read
     for number, part in enumerate(everything):
+        boxed = set(part.index.segment_rows()[part.index.roles == Role.BOXED].tolist())
         for row, empty in zip(part.rows.tolist(), is_empty(part.index)[part.rows].tolist(), strict=True):
-            rank = number >= len(taken), empty, part.source.predicted
+            rank = number >= len(taken), empty, row in boxed, part.source.predicted
             path = Path(part.index.entry(row, with_annotations=False).path)
             if path.is_file():  # one that has gone is named when it is read
                 claim = _Claim(rank, part.source.export, number, row, path, "")
@@ -125,7 +126,7 @@ def without_repeats(parts: Parts, taken: Sequence[Part] = ()) -> Parts:
 
 
 class _Claim(NamedTuple):
-    rank: tuple[bool, bool, bool]  # the lowest wins
+    rank: tuple[bool, ...]  # the lowest wins
     export: int
     part: int
     row: int

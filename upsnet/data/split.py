@@ -57,7 +57,16 @@ class Part:
     def segment_classes(self) -> np.ndarray:
         """Return the class of each segment in the index, or a negative number if it is not learnt."""
         classes = np.append(self.reading.classes, VOID).astype(np.int32)[self.index.segments["category"]]
-        return np.where(self.index.roles == Role.MASK, classes, VOID)
+        return np.where(np.isin(self.index.roles, (Role.MASK, Role.BOXED)), classes, VOID)
+
+    def boxed(self, with_mask: bool) -> np.ndarray:
+        """Return bool [S]: this part's objects that were labelled with a box, and have a model-made mask or none."""
+        chosen = self.index.boxed(with_mask)
+        return chosen & self.is_learnt() if chosen.any() else chosen
+
+    def is_learnt(self) -> np.ndarray:
+        """Return bool [S]: the segments of the index that have a class, and lie in this part's images."""
+        return (self.segment_classes() >= 0) & np.isin(self.index.segment_rows(), self.rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +87,37 @@ class Split:
     @property
     def labelled(self) -> bool:
         return any(part.index.num_masks for part in self.parts)
+
+    def num_boxes(self, with_mask: bool = False) -> int:
+        """Count the objects that have only a box, or `with_mask` those whose mask a model has made from one."""
+        return sum(int(part.boxed(with_mask).sum()) for part in self.parts)
+
+    @cached_property
+    def boxed_classes(self) -> frozenset[int]:
+        """The classes that have boxes in place of masks throughout."""
+        if not self.num_boxes():
+            return frozenset()
+        boxed, masked = set(), set()
+        for part in self.parts:
+            classes, is_box = part.segment_classes(), part.boxed(with_mask=False)
+            boxed.update(np.unique(classes[is_box]).tolist())
+            masked.update(np.unique(classes[part.is_learnt() & ~is_box]).tolist())
+        return self._without_masks(boxed, masked)
+
+    @property
+    def has_only_boxes(self) -> bool:
+        """Whether the things have boxes and none has a mask, so that box AP is all that can be said of them."""
+        return bool(self._things) and self._things <= self.boxed_classes
+
+    @property
+    def _things(self) -> frozenset[int]:
+        return frozenset(range(self.categories.num_stuff, len(self.categories)))
+
+    def _without_masks(self, boxed: set[int], masked: set[int]) -> frozenset[int]:
+        """Return the classes that have boxes and no masks. Where that holds for the things, absent ones count too."""
+        return frozenset(boxed - masked) | (
+            self._things if boxed & self._things and not masked & self._things else set()
+        )
 
     @cached_property
     def identity(self) -> str:
@@ -134,20 +174,22 @@ class Split:
         entry = part.index.entry(row)
         image = read_entry(entry)
         segments = part.reading.segments(entry, mark_ignored, with_covered)
-        return Labelled(image, segments.ids, segments.classes, segments.crowd, segments.covered)
+        boxes = {part.reading.class_of(a) for a in entry.annotations if a.role == Role.BOXED and not a.shape}
+        boxed = self.boxed_classes | self._without_masks({c for c in boxes if c >= 0}, set(segments.classes.tolist()))
+        return Labelled(image, segments.ids, segments.classes, segments.crowd, segments.covered, tuple(sorted(boxed)))
 
     def instances(self, i: int) -> list[dict[str, Any]] | None:
         """Return the whole, overlapping masks of an image's things, or None where the id map is the only truth.
 
         Each is a COCO annotation whose `category_id` is a class and whose `segmentation` is a compressed RLE mask.
         An ignored object is a crowd, and of every class if it has none. Objects that the id map lacks are left
-        out, unless they come from a second file.
+        out, unless they come from a second file. One that has only a box is marked `boxed`.
         """
         part, row = self.locate(i)
         entry = part.index.entry(row)
         if part.index.num_masks and not part.index.has_label_images:
             visible = set(part.reading.regions(entry)[1])
-            entry.annotations = [a for n, a in enumerate(entry.annotations) if n in visible]
+            entry.annotations = [a for n, a in enumerate(entry.annotations) if n in visible or a.role == Role.BOXED]
             return _instances(entry, part.reading, len(self.categories))
         if part.instances and as_key(entry.id) in part.instances.rows_by_id:
             other = part.instances.index.entry(part.instances.rows_by_id[as_key(entry.id)])
@@ -209,7 +251,7 @@ def _instances(entry: Entry, reading: Interpretation, num_classes: int) -> list[
                 "bbox": [x1, y1, x2 - x1, y2 - y1],
                 "area": int(coco_mask.area(rle)),
                 "iscrowd": int(ignored or (annotation.crowd and reading.keep_crowds)),
-            }
+            } | ({"boxed": True} if annotation.role == Role.BOXED else {})
             classes = range(reading.num_stuff, num_classes) if class_ == VOID else [class_]
             instances += [{"category_id": each, **instance} for each in classes]
     return instances

@@ -67,9 +67,9 @@ def match(truth: list[Record], detected: list[Record]) -> Matches:
     ranked = sorted(detected, key=lambda instance: -instance["score"])
     for index in {instance["category_id"] for instance in truth + detected}:
         labelled, found = ([item for item in items if item["category_id"] == index] for items in (truth, ranked))
-        crowd = np.array([item["iscrowd"] for item in labelled], bool)
         scores = np.array([item["score"] for item in found])
         for kind, field in KINDS.items():
+            crowd = np.array([item["iscrowd"] or (kind == "mask" and "boxed" in item) for item in labelled], bool)
             ious = coco_mask.iou([item[field] for item in found], [item[field] for item in labelled], crowd)
             ious = np.reshape(ious, (len(found), len(labelled)))
             hits = _assign(ious[:, ~crowd])

@@ -110,6 +110,19 @@ def validation_pq(predictor: Predictor, split: Split, cluster: Ranks, max_images
     return mean_pq(sum(stats, PQStat.empty(len(split.categories))), split.categories)
 
 
+def validation_box_ap(predictor: Predictor, split: Split, cluster: Ranks, max_images: int) -> float | None:
+    """Compute box AP as `validation_pq` does PQ, for a split whose things have no masks."""
+
+    def score(index: int, truth: Labelled) -> ImageResult | Later[ImageResult]:
+        return _run_model(predictor, split, set(), index, truth)
+
+    totals = Totals(split.categories)
+    for outcome in map_images(score, split, evenly_spaced(len(split), max_images), cluster):
+        if isinstance(outcome, ImageResult) and outcome.scores:
+            totals.add(outcome.scores)
+    return totals.metrics()["box_ap"]
+
+
 def evaluate_run(predictor: Predictor, checksum: str, split: Split, config: Config, cluster: Ranks) -> Record:
     """Score the model that a run has just saved, whose tensors have this `checksum`, into the run's `eval/`."""
     identity, folder = Identity.of(Weights(MODEL_FILE, checksum), split, config), config.output
@@ -180,6 +193,7 @@ def _score(
         if found.detections is not None:
             instances = split.instances(index)
             matches = match(labelled_instances(truth, categories) if instances is None else instances, detected)
+            matches = {key: each for key, each in matches.items() if key[0] == "box" or key[1] not in truth.boxed}
         if found.semantic is not None:
             overlap = semantic_overlap(truth, found.semantic, len(categories))
         scores = Scores(

@@ -58,7 +58,8 @@ def semantic_overlap(truth: Labelled, semantic: np.ndarray, num_classes: int) ->
     ids, predicted, pixels = count_pairs(truth.ids, semantic)
     confusion = np.zeros((num_classes, num_classes), np.int64)
     np.add.at(confusion, (truth.classes[ids[ids > 0] - 1], predicted[ids > 0]), pixels[ids > 0])
-    return np.stack([confusion.diagonal(), confusion.sum(0) + confusion.sum(1) - confusion.diagonal()])
+    overlap = np.stack([confusion.diagonal(), confusion.sum(0) + confusion.sum(1) - confusion.diagonal()])
+    return overlap * ~np.isin(np.arange(num_classes), truth.boxed)
 
 
 def mean_percent(fractions: np.ndarray) -> float | None:
@@ -163,7 +164,12 @@ def percent(value: float | None) -> str:
 
 
 def headline_key(metrics: Record) -> str:
-    """Return the figure to lead with: `pq`, or `pq_things` if the only stuff is a background that the user labelled."""
+    """Return the figure to lead with: `pq`, or `pq_things` if the only stuff is a background that the user labelled.
+
+    It is `box_ap` if the things were labelled with boxes alone.
+    """
+    if metrics["pq_things"] is None and metrics["box_ap"] is not None:
+        return "box_ap"
     stuff = [name for name, row in metrics["per_class"].items() if _kind(row) == "stuff"]
     return "pq_things" if stuff == ["background"] and metrics["pq_things"] is not None else "pq"
 
@@ -172,6 +178,8 @@ def summary(metrics: Record) -> str:
     """Return the main figures as one line for the log."""
     pq, things, stuff = (percent(metrics[key]) for key in ("pq", "pq_things", "pq_stuff"))
     where = f"on {metrics['images']} images of {metrics['split']}"
+    if headline_key(metrics) == "box_ap":
+        return f"Box AP {percent(metrics['box_ap'])} {where}, whose things have no masks to give a PQ"
     if headline_key(metrics) == "pq_things":
         return f"Things PQ {things} {where} (PQ {pq} with the background)"
     return f"PQ {pq} (things {things}, stuff {stuff}) {where}"
@@ -186,7 +194,7 @@ def group_rows(metrics: Record) -> dict[str, Record]:
             "iou": metrics[f"miou{suffix}"],
             **{key: None if name == "stuff" else metrics[key] for key in ("box_ap", "mask_ap")},
             "lost": _mean_lost([row for row in class_rows(metrics).values() if _kind(row) in kinds]),
-            "leads": f"pq{suffix}" == headline_key(metrics),
+            "leads": headline_key(metrics) in (f"pq{suffix}", name == "things" and "box_ap"),
         }
         for name, suffix, kinds in groups
     }
@@ -194,7 +202,7 @@ def group_rows(metrics: Record) -> dict[str, Record]:
 
 def class_rows(metrics: Record) -> dict[str, Record]:
     """Return the rows of the classes that were labelled or predicted, things first."""
-    seen = [item for item in metrics["per_class"].items() if item[1]["pq"] is not None]
+    seen = [item for item in metrics["per_class"].items() if {item[1]["pq"], item[1]["box_ap"]} != {None}]
     return dict(sorted(seen, key=lambda item: not item[1]["isthing"]))
 
 
@@ -204,6 +212,6 @@ def _kind(row: Record) -> str:
 
 def _mean_lost(rows: list[Record]) -> dict[str, float] | None:
     """Average the points of PQ that some classes lose to each cause. Returns None if those were not measured."""
-    if not rows or rows[0]["lost"] is None:
+    if not (rows := [row for row in rows if row["lost"] is not None]):
         return None
     return {cause: sum(row["lost"][cause] for row in rows) / len(rows) for cause in CAUSES}

@@ -136,10 +136,11 @@ def match_segments(truth: Labelled, prediction: Prediction) -> Matching:
     excused = on_void + _sums(p, overlap * (same_class & np.isin(t, [*last_crowds.values()])), len(on_void))
     false_positives = (predicted_area > 0) & (2 * excused <= predicted_area)
     false_positives[matches.predicted] = False
-    return Matching(
+    matching = Matching(
         *(len(prediction.categories), truth.classes, prediction.classes, true_area, predicted_area, on_void),
         *(pairs, matches, false_negatives, false_positives),
     )
+    return matching.without(np.isin(prediction.classes, truth.boxed)) if truth.boxed else matching
 
 
 def pq_stat(truth: Labelled, prediction: Prediction) -> PQStat:

@@ -27,8 +27,8 @@ from upsnet.storage.ownership import open_output
 log = logging.getLogger(__name__)
 
 PAGE = "compare.html"
-_GROUPS = {"pq": "PQ", "pq_things": "PQ things", "pq_stuff": "PQ stuff"}
-_OTHERS = {"sq": "SQ", "rq": "RQ", "box_ap": "box AP", "mask_ap": "mask AP", "miou": "mIoU"}
+_TITLES = {"pq": "PQ", "pq_things": "PQ things", "pq_stuff": "PQ stuff"}
+_TITLES |= {"sq": "SQ", "rq": "RQ", "box_ap": "box AP", "mask_ap": "mask AP", "miou": "mIoU"}
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,6 @@ def compare(entrants: list[Entrant], other_data: bool = False) -> Comparison:
     """
     first, names = entrants[0], _short_names([entrant.path for entrant in entrants])
     leading = headline_key(first.metrics)
-    groups = sorted(_GROUPS, key=lambda key: key != leading)
     classes = list(dict.fromkeys(name for entrant in entrants for name in class_rows(entrant.metrics)))
     paired = [_same_data(first, entrant) for entrant in entrants]
     warnings = [
@@ -154,8 +153,8 @@ def compare(entrants: list[Entrant], other_data: bool = False) -> Comparison:
     def row(title: str, values: list[float | None], key: tuple[str, str] | None = None) -> Row:
         return Row(title, values, [found.get(key) if key else None for found in intervals])
 
-    scores = [row(_GROUPS[key], [each.metrics[key] for each in entrants], ("group", key)) for key in groups]
-    scores += [row(title, [each.metrics[key] for each in entrants]) for key, title in _OTHERS.items()]
+    titles = sorted(_TITLES.items(), key=lambda item: item[0] != leading)
+    scores = [row(title, [each.metrics[key] for each in entrants], ("group", key)) for key, title in titles]
     by_class = [
         row(name, [each.metrics["per_class"].get(name, {}).get("pq") for each in entrants], ("class", name))
         for name in classes

@@ -11,12 +11,14 @@ from PIL import Image
 
 from upsnet.config import Config
 from upsnet.data.labels import Labelled
+from upsnet.data.made_masks import with_made_masks
 from upsnet.data.opening import open_training_as
 from upsnet.data.split import Split
 from upsnet.evaluation.disputes import Dispute, find_disputes
 from upsnet.evaluation.pictures import Crop, side_by_side
 from upsnet.evaluation.records import Identity, Record, Weights, as_stored, as_text
 from upsnet.inference.backends import Device
+from upsnet.inference.backends.pytorch import choose_device
 from upsnet.inference.loading import build_predictor
 from upsnet.io.channels import to_rgb
 from upsnet.report.page import fill_template, jpeg_url
@@ -36,6 +38,7 @@ def write_disputed(weights: Path, config: Config, device: Device, folder: Path |
     """
     stored = read_model(weights)
     split = open_training_as(config.data, stored.categories)
+    (split,) = with_made_masks([split], config.data, choose_device(device))
     predictor = build_predictor(stored, stored.config, device)
     scored = stored.config.model_copy(update={"data": config.data})
     identity = Identity.of(Weights(str(weights.absolute()), stored.checksum), split, scored, training=True)

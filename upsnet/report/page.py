@@ -130,9 +130,10 @@ def _render(
         last_step=max((row["step"] for row in steps + events if type(row.get("step")) is int), default=0),
         metrics=metrics,
         headline=headline,
+        model_made=next((event.get("message") for event in events[::-1] if event.get("kind") == "model_made"), None),
         columns=COLUMNS,
         causes=CAUSES,
-        why=_explanation(results, metrics) if results else None,
+        why=_explanation(results, metrics) if results and headline != "box_ap" else None,
         class_rows=class_rows(metrics) if metrics else {},
         group_rows=group_rows(metrics) if metrics else {},
         main_charts=_main_charts(steps, events, headline),
@@ -163,14 +164,14 @@ def _main_charts(steps: list[Record], events: list[Record], headline: str) -> li
 
 
 def _validation_curves(events: list[Record], headline: str) -> list[tuple[str, list[tuple[float, float]]]]:
-    """Return the titles and points of the PQ curves. If the data changed on the way, only the latest is drawn."""
+    """Return the titles and points of the scores' curves. If the data changed on the way, only the latest is drawn."""
     validations = [event for event in events if event.get("kind") == "validation"]
     if not validations:
         return []
     last = validations[-1]
     alike = [event for event in validations if event.get("data", last.get("data")) == last.get("data")]
     where = f" on {last['images']} images" if "images" in last else ""
-    titles = {"pq": "Validation PQ", "pq_things": "Validation PQ things"}
+    titles = {"pq": "Validation PQ", "pq_things": "Validation PQ things", "box_ap": "Validation box AP"}
     return [(titles[key] + where, _series(alike, key)) for key in sorted(titles, key=lambda key: key != headline)]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from upsnet.config import Config, override
 from upsnet.data.dataset.loader import load
 from upsnet.data.dataset.reuse import ReusedSamples
+from upsnet.data.made_masks import with_made_masks
 from upsnet.data.opening import open_training
 from upsnet.distributed.devices import choose_device
 from upsnet.errors import InputError, UpsnetError
@@ -31,6 +32,7 @@ def replay(path: Path, overrides: Sequence[str] = ()) -> str:
     record = read_bad_step(path)
     config = override(record.config, overrides)
     train, _ = split_for_tuning(*open_training(config.data), config)
+    (train,) = with_made_masks([train], config.data, choose_device())
     samples = ReusedSamples(train, config)
     weights, device = read_model(_find_weights(path.parent / record.weights)), choose_device()
     for fault in record.faults:

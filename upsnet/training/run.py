@@ -14,6 +14,7 @@ from upsnet.config import Config
 from upsnet.config.loading import updated
 from upsnet.data.dataset.loader import Loader
 from upsnet.data.dataset.reuse import ReusedSamples
+from upsnet.data.made_masks import account, with_made_masks
 from upsnet.data.opening import descriptions, open_training
 from upsnet.data.split import Split
 from upsnet.distributed.cluster import Cluster
@@ -76,6 +77,10 @@ def run(
 class Trainer:
     """One rank's part in a run. It outlasts the changes of an elastic job, after which any rank may be the leader."""
 
+    train: Split
+    tuning: Split
+    data: DataIdentity
+
     def __init__(
         self,
         config: Config,
@@ -102,6 +107,9 @@ class Trainer:
         self.config = with_precision(self.config, cluster)
         cluster.watchdog.note("starting or resuming", slow=True)
         check_ranks_agree(cluster, self.config, self.data)
+        cluster.watchdog.note("making masks from boxes", slow=True)
+        self.train, self.tuning = with_made_masks([self.train, self.tuning], self.config.data, cluster.device, cluster)
+        cluster.watchdog.note("starting or resuming", slow=True)
         config: Config | TrainingResult = cluster.broadcast(self._start_as_leader() if cluster.is_leader else None)
         if isinstance(config, TrainingResult):
             return config
@@ -201,6 +209,9 @@ class Trainer:
         kind = "resized" if resized else "resumed" if step else "started"
         colors = {"colors": {name: list(color) for name, color in self.colors.items()}} if self.colors else {}
         folder.record(step, kind, message, format_version=FORMAT_VERSION, **colors)
+        if made := account(self.train, state.config.data):
+            log.info("%s", made)
+            folder.record(step, "model_made", made)
         for split in filter(None, (self.train, self.val)):
             for repair, count in split.repairs.items():
                 folder.record(0, "data_repair", f"{split.name}: {count} x {repair}", count=count)

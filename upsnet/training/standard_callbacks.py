@@ -26,6 +26,15 @@ def pq_noise(images: int) -> float:
     return 25 / math.sqrt(images)
 
 
+def score_of(validation: Metrics) -> float:
+    """Return the figure that a validation is judged by: PQ, or box AP where the things have no masks."""
+    return validation["pq" if "pq" in validation else "box_ap"]
+
+
+def score_name(validation: Metrics) -> str:
+    return "PQ" if "pq" in validation else "box AP"
+
+
 def standard_callbacks(state: TrainingState, folder: RunFolder) -> list[Callback]:
     """Return a run's own callbacks, in the order in which they must be called."""
     board = TensorBoard(folder.path / "tensorboard")
@@ -110,10 +119,10 @@ class BestModel(Callback):
         self._state, self._folder = state, folder
 
     def on_validation(self, step: int, metrics: Metrics) -> None:
-        folder, data, pq = self._folder, self._state.data.val, metrics["pq"]
+        folder, data, score = self._folder, self._state.data.val, score_of(metrics)
         newest_first = reversed(folder.validations(data))
         rivals = [*takewhile(lambda event: event["images"] == metrics["images"], newest_first)]
-        if not folder.best.exists() or all(pq > event["pq"] - pq_noise(event["images"]) for event in rivals):
+        if not folder.best.exists() or all(score > score_of(event) - pq_noise(event["images"]) for event in rivals):
             if not rivals and folder.best.exists():
                 log.info("The best model on other images is kept as %s", set_aside(folder.best))
             try:
@@ -122,7 +131,7 @@ class BestModel(Callback):
                 log.warning("%s could not be written (%s), so this validation does not count.", folder.best, error)
                 return
             log.info("No earlier model is clearly better, so this one is kept as %s", folder.best)
-        folder.record(step, "validation", f"PQ {pq:.2f}", **metrics, data=data)
+        folder.record(step, "validation", f"{score_name(metrics)} {score:.2f}", **metrics, data=data)
 
 
 class Patience(Callback):
@@ -148,12 +157,14 @@ class Patience(Callback):
                 history = [*(earlier for earlier in history if earlier["step"] < event["step"]), event]
         if not patience or not history or not self._state.should_continue:
             return False
-        best = max(history, key=lambda event: event["pq"])
+        best = max(history, key=score_of)
         if len(history) - 1 - history.index(best) < patience:
             return False
-        images, recent = history[-1]["images"], max(event["pq"] for event in history[-patience:])
-        if images < FEWEST_FOR_A_PLATEAU and recent > best["pq"] - pq_noise(images):
-            log.info("PQ has not risen, but on %d images that may be chance, so the run goes on.", images)
+        images, recent = history[-1]["images"], max(map(score_of, history[-patience:]))
+        name = score_name(best)
+        if images < FEWEST_FOR_A_PLATEAU and recent > score_of(best) - pq_noise(images):
+            log.info("%s has not risen, but on %d images that may be chance, so the run goes on.", name, images)
             return False
-        log.info("PQ has not risen since step %d, so the run ends here (`train.patience`=%d).", best["step"], patience)
+        line = "%s has not risen since step %d, so the run ends here (`train.patience`=%d)."
+        log.info(line, name, best["step"], patience)
         return True

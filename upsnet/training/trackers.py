@@ -37,7 +37,7 @@ class Chart(Callback, ABC):
         self.plot(step, metrics)
 
     def on_validation(self, step: int, metrics: Metrics) -> None:
-        self.plot(step, {f"val_{name}": value for name, value in metrics.items() if name.startswith("pq")})
+        self.plot(step, {f"val_{name}": value for name, value in metrics.items() if name in _SCORES})
 
 
 class TensorBoard(Chart):

@@ -8,13 +8,13 @@ from typing import Any
 
 from upsnet.config import TestConfig
 from upsnet.data.split import Split
-from upsnet.evaluation.evaluate import validation_pq
+from upsnet.evaluation.evaluate import validation_box_ap, validation_pq
 from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
 from upsnet.training.guard import StepVerdict
 from upsnet.training.hooks import Context, Hook
 from upsnet.training.optimizer import fraction_done
-from upsnet.training.standard_callbacks import FEWEST_FOR_A_PLATEAU
+from upsnet.training.standard_callbacks import FEWEST_FOR_A_PLATEAU, score_name, score_of
 from upsnet.training.step import StepResult
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Validation(Hook):
     def __init__(self, run: Context, split: Split) -> None:
         super().__init__(run)
         self._split, self._every = split, run.state.config.train.validate_every
+        self._names = ("box_ap",) if split.has_only_boxes else ("pq", "pq_things", "pq_stuff")
 
     def before_steps(self) -> None:
         """Make up for a validation that a stop or a crash prevented."""
@@ -69,7 +70,7 @@ class Validation(Hook):
         """Add the finished model to the PQ curve, if there is one. `metrics` are its final scores, or empty."""
         if (history := self._history()) and history[-1]["step"] != self.run.state.progress.step:
             if metrics and history[-1]["images"] == len(self._split):
-                self._report(metrics["pq"], metrics["pq_things"], metrics["pq_stuff"], len(self._split))
+                self._report({name: metrics[name] for name in self._names}, len(self._split))
             else:
                 self._validate()
 
@@ -91,7 +92,12 @@ class Validation(Hook):
     def _validate(self) -> None:
         with predictor_for(self.run, f"evaluating on {self._split.name}") as predictor:
             images = self._choose_images(predictor)
-            self._report(*validation_pq(predictor, self._split, self.run.cluster, images), images)
+            self._report(self._scores(predictor, images), images)
+
+    def _scores(self, predictor: Predictor, images: int) -> dict[str, float | None]:
+        if self._split.has_only_boxes:
+            return {"box_ap": validation_box_ap(predictor, self._split, self.run.cluster, images)}
+        return dict(zip(self._names, validation_pq(predictor, self._split, self.run.cluster, images), strict=True))
 
     def _choose_images(self, predictor: Predictor) -> int:
         """Return how many images to score: all, or under `auto` as many as last time or as the budget allows."""
@@ -102,7 +108,7 @@ class Validation(Hook):
         if history := self._history():
             return min(total, history[-1]["images"])
         started = time.monotonic()
-        validation_pq(predictor, self._split, cluster, trial)
+        self._scores(predictor, trial)
         seconds_an_image = cluster.broadcast(time.monotonic() - started) / trial
         config = state.config.train
         count = max(VALIDATIONS, 0 if config.minutes else config.steps / MOST_STEPS)
@@ -110,14 +116,13 @@ class Validation(Hook):
         fewest = max(trial, FEWEST_FOR_A_PLATEAU if config.patience else 0)
         return min(total, max(fewest, int((seconds / seconds_an_image - trial) / count)))
 
-    def _report(self, pq: float | None, things: float | None, stuff: float | None, images: int) -> None:
-        if pq is None or not self.run.cluster.is_leader:
+    def _report(self, named: Mapping[str, float | None], images: int) -> None:
+        if named[self._names[0]] is None or not self.run.cluster.is_leader:
             return
         step, split = self.run.state.progress.step, self._split
-        named = {"pq": pq, "pq_things": things, "pq_stuff": stuff}
         metrics = {name: value for name, value in named.items() if value is not None}
         where = split.name if images == len(split) else f"{images} of the {len(split)} images of {split.name}"
-        log.info("Step %d has PQ %.1f on %s.", step, pq, where)
+        log.info("Step %d has %s %.1f on %s.", step, score_name(metrics), score_of(metrics), where)
         self.run.callbacks.on_validation(step, metrics | {"images": images})
 
     def _history(self) -> list[dict[str, Any]]:

@@ -56,8 +56,11 @@ def test_layouts(tmp_path, images, labels, written):
             [("a", 24), ("b", 16)],
         ),
         ([shape("a", 0, 0, 6, 6), shape("_background_", 2, 2, 4, 4)], [("a", 32)]),
-        ([shape("a", points=[[8, 6], [2, 2]], shape_type="rectangle")], [("a", 24)]),
-        ([shape("a", 2, 2, 8, 6, shape_type="rectangle")], [("a", 24)]),
+        (
+            [shape("a", points=[[8, 6], [2, 2]], shape_type="rectangle"), shape("b", 9, 9, 11, 11)],
+            [("a", 24), ("b", 4)],
+        ),
+        ([shape("a", 2, 2, 8, 6, shape_type="rectangle"), shape("b", 9, 9, 11, 11)], [("a", 24), ("b", 4)]),
         ([shape("a", points=[[12, 12], [12, 22]], shape_type="circle")], [("a", pytest.approx(314, abs=5))]),
         ([shape("a", points=[[-9, 12], [40, 12]], shape_type="line")], [("a", pytest.approx(320, abs=32))]),
         ([shape("a", points=[[3, 4], [8, 9]], shape_type="mask", mask=as_base64(RING))], [("a", 32)]),

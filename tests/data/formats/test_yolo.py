@@ -111,15 +111,14 @@ def test_boxes_and_unknown_classes_are_ignored(tmp_path):
     write_yolo(tmp_path)
     lines = [yolo_line(0, *OBJECTS[0][1:]), yolo_line(7, *OBJECTS[1][1:]), "1 0.875 0.125 0.25 0.25"]
     save_text(tmp_path / "labels/train/a.txt", "\n".join(lines))
-    train = open_train(tmp_path)
+    train = open_train(tmp_path, masks_from_boxes=None)
     assert picture(train) == [("background", 768 - 80 - 144 - 48), ("car", 80)]
     assert train.repairs == {"no_mask": 1, "unknown_category": 1}
 
 
 def test_key_points_are_not_taken_for_outlines(tmp_path):
     write_yolo(tmp_path, config="train: images/train\nkpt_shape: [2, 2]")
-    with pytest.raises(InputError, match="a box is not enough"):
-        open_train(tmp_path)
+    assert open_train(tmp_path).num_boxes() == 3
 
 
 def test_files_without_a_partner(tmp_path):

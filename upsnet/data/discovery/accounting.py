@@ -28,7 +28,7 @@ _EXPORT = "Export the labels from that tool as COCO, with masks."
 _KNOWN = (
     ((".json", ".xml", ".txt", ".yaml"), rb"^version https://git-lfs", "a Git LFS pointer", "Run `git lfs pull`."),
     ((".xml",), rb"<annotations>", "in CVAT's XML format, which is not read", _EXPORT),
-    ((".xml",), rb"<bndbox>", "a Pascal VOC file of boxes", "Boxes are not enough; label masks or polygons."),
+    ((".xml",), rb"<bndbox>", "a Pascal VOC file of boxes", "Give each the name of its image."),
     ((".xml",), rb"<polygon>", "in the XML format of the LabelMe web tool, which is not read", _EXPORT),
     ((".json",), rb'"geometryType"|"classTitle"', "in Supervisely's format, which is not read", _EXPORT),
     ((".json",), rb'"shape_attributes"|"_via_', "in the VGG Image Annotator's format, which is not read", _EXPORT),

@@ -39,6 +39,7 @@ def discover(root: Path | None, config: DataConfig | None = None) -> DatasetDesc
     settings = Settings(
         *(config.label_values, config.class_names, config.label_frame or given.settings.label_frame),
         *(config.encoding or given.settings.encoding, config.connected_parts or given.settings.connected_parts),
+        boxes=config.masks_from_boxes is not None,
     )
     tree = Tree(given.root, settings) if root else Tree(Path(os.devnull), settings)
     predictions = [folder for folder in tree.predictions if find_splits(Tree(folder, settings), None)]

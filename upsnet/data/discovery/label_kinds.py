@@ -15,15 +15,17 @@ from typing import NamedTuple
 import numpy as np
 
 from upsnet.data.description import with_files
-from upsnet.data.discovery.pairing import Link, by_split, link_label_images, looks_like_labels, own_words
+from upsnet.data.discovery.pairing import Link, by_split, find_links, link_label_images, looks_like_labels, own_words
 from upsnet.data.discovery.tree import LABEL_WORDS, OBJECT_WORDS, PICTURE_WORDS, TOKEN, Tree, folder_of, words
 from upsnet.data.discovery.yolo_columns import is_label_file, link_text_files
 from upsnet.data.filenames import FIELD, role_of
 from upsnet.data.label_images import LABEL_SUFFIXES, is_soft_mask, read_mask, read_values
 from upsnet.data.records import UNSPLIT, Source, read_each, spread
+from upsnet.io.fields import glimpse
 from upsnet.io.images import UnreadableImage
 
 _LOOKED_AT = 6  # images, for each kind of label
+_VOC_TAGS = rb"(?s)<annotation[\s>].*<(bndbox|size)>"
 
 Kind = tuple[str, ...]  # the pieces of a pattern that tell these labels from their images
 Kinds = dict[Kind, list[Link]]
@@ -42,6 +44,27 @@ def find_label_images(tree: Tree) -> list[Source]:
 
 def find_text_files(tree: Tree) -> list[Source]:
     return _sources(tree, link_text_files(tree), "yolo", _choose_text_files)
+
+
+def find_voc_boxes(tree: Tree) -> list[Source]:
+    """Pair Pascal VOC's XML files with images. The lists in `ImageSets/Main` beside their folder give the splits."""
+
+    def is_example(path: str) -> bool:
+        return (tree.root / path).is_file() and bool(re.search(_VOC_TAGS, glimpse(tree.root / path, 4096)))
+
+    def choose(_: Tree, kinds: Kinds) -> _Choice:
+        return _one_of(*_narrow(kinds, [("are predictions", lambda kind: _has(kind, PICTURE_WORDS))]))
+
+    links = find_links(tree.free_labels((".xml",)), tree.free_images(), is_example, lambda label, image: True)
+    sources = []
+    for whole in _sources(tree, links, "voc-boxes", choose):
+        folder = whole.labels.parent / "ImageSets" / "Main"
+        present = tree.folders.get(tree.prefix(folder), ()) if whole.name == UNSPLIT else ()
+        lists = {name: f"{name}.txt" for name in ("train", "val", "test") if f"{name}.txt" in present}
+        lists |= {"train": "trainval.txt"} if "trainval.txt" in present and lists.keys() <= {"test"} else {}
+        sources += [replace(whole, name=name, only=folder / file) for name, file in lists.items()] or [whole]
+        tree.passed_over |= {tree.prefix(folder) + name: "" for name in present if lists}
+    return sources
 
 
 def _sources(tree: Tree, links: list[Link], format_name: str, choose: Callable[[Tree, Kinds], _Choice]) -> list[Source]:

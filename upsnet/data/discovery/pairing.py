@@ -285,7 +285,7 @@ def _guesses(image: str, label: str) -> list[Files]:
         aligned += [(images, labels[:-1] + _stem(label).rpartition("/")[2]), (images, labels)]
     guesses = []
     for images, labels in aligned:
-        is_marked = images != labels and suffix_of(label) not in (".txt", ".json")
+        is_marked = images != labels and suffix_of(label) not in (".txt", ".json", ".xml")
         endings = ".*", ".*" if is_marked else suffix_of(label)
         (image_folder, image_name), (label_folder, label_name) = (
             (folder_of(text), text.rpartition("/")[2]) for text in (images, labels)

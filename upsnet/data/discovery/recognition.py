@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from upsnet.data.discovery import accounting, layouts
-from upsnet.data.discovery.label_kinds import find_label_images
+from upsnet.data.discovery.label_kinds import find_label_images, find_voc_boxes
 from upsnet.data.discovery.tree import PICTURE_WORDS, Tree, folder_of, words
 from upsnet.data.discovery.yolo_layouts import find_yolo
 from upsnet.data.filenames import absolute, loose, role_of, split_name
@@ -22,6 +22,7 @@ _FINDERS: dict[str, Callable[[Tree], list[Source]]] = {
     "voc": layouts.find_voc,
     "yolo": find_yolo,
     "label-images": find_label_images,
+    "voc-boxes": find_voc_boxes,
 }
 # The files of predictions that `predict` writes, each with the folders that go with it.
 _BARE_PREDICTIONS = {"panoptic.json": ("panoptic", "overlays"), "annotations.json": ("images",)}
@@ -32,10 +33,13 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
     sources: list[Source] = []
     is_named = (tree.root / PREDICTIONS_MARK).is_file()  # predictions count only if the root is their own folder
     stems: set[str] = set()
-    boxes: list[Source] = []  # these are read only if no format has masks
-    for row in [find_format(chosen_format)] if chosen_format else all_formats():
+    rows = [find_format(chosen_format)] if chosen_format else all_formats()
+    first_round = len(rows)
+    for number, row in enumerate(rows):  # a format that has only boxes is appended, to come after those with masks
         folders = {*map(folder_of, tree.free_images())} if sources else set()
         is_done = sources and not any(PICTURE_WORDS.isdisjoint(words(folder)) for folder in folders)
+        if number >= first_round and sources and (is_done or not tree.settings.boxes):
+            break
         if is_done and row.name != "coco":  # Cityscapes' tools add COCO files to it
             continue
         found = [
@@ -52,8 +56,8 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
         ]
         if found and row.detect:
             return found
-        if not chosen_format and all(layouts.has_only_boxes(source.labels) for source in found):
-            boxes = boxes or found
+        if not chosen_format and number < first_round and all(map(_has_only_boxes, found)):
+            rows += [row] * bool(found)
             continue
         earlier, taken = {source.name: source for source in sources}, set[str]()
         for source in found:
@@ -66,7 +70,9 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
                 is_copy = 2 * sum(not stems.isdisjoint(_names_of(path)) for path in new) >= len(new)
                 is_new_role = role_of(split_name(folder_of(min(new, default="")))) not in (None, *map(role_of, earlier))
                 is_extra = row.name == "coco" and source.name not in earlier
-                if is_copy and not is_new_role and not is_extra:
+                # VOC's lists for segmentation do not say to which split its further images belong.
+                is_of_masks = is_copy or not tree.taken.isdisjoint(images) or any(s.format == "voc" for s in sources)
+                if (number >= first_round and is_of_masks) or (is_copy and not is_new_role and not is_extra):
                     reason = f"labels in another format, which `data.format={row.name}` reads"
                     tree.passed_over |= dict.fromkeys((images | others) - tree.taken, reason)
                     continue
@@ -75,7 +81,11 @@ def find_splits(tree: Tree, chosen_format: str | None) -> list[Source]:
             sources.append(source)
             taken |= images | others
         tree.taken |= taken
-    return sources or boxes
+    return sources
+
+
+def _has_only_boxes(source: Source) -> bool:
+    return source.format == "voc-boxes" or layouts.has_only_boxes(source.labels)
 
 
 def _names_of(image: str) -> tuple[str, str]:

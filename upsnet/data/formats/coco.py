@@ -1,6 +1,8 @@
 """COCO's JSON files: panoptic, instances, or images alone."""
 
+import json
 import os
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from upsnet.io.images import Header, UnreadableImage, read_header
 
 PANOPTIC, INSTANCES, IMAGES = LAYOUTS = "coco_panoptic", "coco_instances", "coco_images"  # the richest first
 COMPARED_IMAGES = 500  # label PNGs of a split that are decoded up front; `check-data` does the rest
+MODEL_MADE = "model_made"  # a field with its mask's checksum: until someone changes the mask, only its box is a label
 _NO_MASK: tuple[Any, ...] = (None, [], [[]], {}, "")
 
 Json = dict[str, Any]
@@ -25,6 +28,10 @@ File = tuple[str | UnreadableImage, Header | UnreadableImage]  # a path and its 
 
 def read(source: Source, listing: Listing) -> None:
     read_document(source, listing, read_json(source.labels, listing.encoding))
+
+
+def mask_checksum(segmentation: Any) -> int:
+    return zlib.crc32(json.dumps(segmentation, sort_keys=True).encode())
 
 
 def read_document(source: Source, listing: Listing, content: Any, label_folder: Path | None = None) -> None:
@@ -124,12 +131,13 @@ class _Reader:
             segmentation, category = annotation.get("segmentation"), self._category(annotation, image)
             if self.normalised:
                 segmentation = shapes.scaled(segmentation, image.width, image.height)
-                if box and max(box) <= 1.01:
+                if box and max(box) <= 1.05:
                     box = box[0] * image.width, box[1] * image.height, box[2] * image.width, box[3] * image.height
-            if segmentation in _NO_MASK:
-                image.add_box(IGNORED if category is None else category, box, id=id_)
-                continue
             crowd, ignore = self._flag(annotation, "iscrowd"), category is None or self._ignores(annotation)
+            is_made = MODEL_MADE in annotation and annotation[MODEL_MADE] == mask_checksum(segmentation)
+            if is_made or segmentation in _NO_MASK:
+                image.add_box(IGNORED if category is None else category, box, ignore=crowd or ignore, id=id_)
+                continue
             used_box = image.add_segmentation(
                 IGNORED if category is None else category, segmentation, box=box, crowd=crowd, ignore=ignore, id=id_
             )
@@ -225,8 +233,10 @@ def _with_headers(paths: list[str | UnreadableImage]) -> list[File]:
 
 
 def _is_normalised(annotations: list[Json]) -> bool:
-    """Tell whether there are polygons, and all of them lie within the first pixel."""
+    """Tell whether all polygons lie within the first pixel, or all boxes where there are no masks."""
     points = (point for annotation in annotations for point in shapes.coordinates(annotation.get("segmentation")))
+    if all(annotation.get("segmentation") in _NO_MASK for annotation in annotations):
+        points = (box[2:] for box in map(_stated_box, annotations) if box)
     largest = 0.0
     for point in points:
         if (largest := max(largest, *point)) > 1.05:  # a converter's points may lie just outside the image

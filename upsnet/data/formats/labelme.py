@@ -22,7 +22,7 @@ from upsnet.data.formats import curves
 from upsnet.data.formats.class_lists import as_name
 from upsnet.data.label_images import read_embedded_mask
 from upsnet.data.listing import Listing
-from upsnet.data.records import IGNORED, NO_BOX, Source
+from upsnet.data.records import IGNORED, NO_BOX, Role, Source
 from upsnet.errors import InputError
 from upsnet.io.fields import EncodingError, as_flag, as_integer, as_key, as_number, read_json
 from upsnet.io.images import IMAGE_SUFFIXES, UnreadableImage, read_header
@@ -72,6 +72,7 @@ def read(source: Source, listing: Listing) -> None:
         reader.add(file, document, path if is_free else UnreadableImage(f"{file}: its image is missing."))
     unlabelled = [name_below(path, source.labels) for path in nearby if path not in reader.paths]
     listing.leave_out(unlabelled, "JSON file")
+    reader.settle_rectangles()
     if reader.marks_stuff:
         listing.categories[:] = [c._replace(isthing=not reader.is_stuff(c.name)) for c in listing.categories]
 
@@ -82,6 +83,7 @@ class _Reader:
         self.paths: set[str | UnreadableImage] = set()  # of the images so far
         self.votes: Counter[tuple[str, bool]] = Counter()  # objects, by label and by whether they are flagged as stuff
         self.marks_stuff = False  # some shape has the flag `stuff`, set or not
+        self.kinds: set[bool] = set()  # whether each shape so far is a rectangle that may be an object's box
 
     def document(self, file: str) -> Json | None:
         """Parse a file. Return None for one of another kind, and for a damaged one, which costs its image."""
@@ -146,9 +148,24 @@ class _Reader:
         kept = [shape for shape in drawn if not (shape.is_rectangle and is_box(shape))]
         if len(kept) < len(drawn):
             self.listing.assume("a rectangle around a shape of its own label is that object's box, and is left out")
-        if any(shape.is_rectangle for shape in kept):
-            self.listing.assume("rectangles are filled regions, as labelme reads them, and not boxes around objects")
+        self.kinds.update(shape.is_rectangle for shape in kept if shape.label not in (_VOID, _ERASER))
         return kept
+
+    def settle_rectangles(self) -> None:
+        """Take rectangles as boxes around objects if the split has no other shapes."""
+        if self.kinds == {True} and self.listing.takes_boxes:
+            self.listing.assume(
+                "rectangles are boxes around objects, as there are no other shapes (`data.masks_from_boxes=null` "
+                "fills them)"
+            )
+            for entry in self.listing.entries:
+                entry.annotations = [
+                    a._replace(shape=b"", role=Role.BOXED) if a.role == Role.MASK and not a.crowd else a
+                    for a in entry.annotations
+                ]
+            self.listing.ordered = False  # the order of boxes does not say which object is in front
+        elif True in self.kinds:
+            self.listing.assume("rectangles are filled regions, as labelme reads them, and not boxes around objects")
 
     def is_stuff(self, label: str) -> bool:
         """Decide by the majority, since a shape keeps its flags when it is given another label."""

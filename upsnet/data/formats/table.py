@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from upsnet.data.formats import cityscapes, coco, image_pairs, label_studio, labelme, mapillary, voc, yolo
+from upsnet.data.formats import cityscapes, coco, image_pairs, label_studio, labelme, mapillary, voc, voc_boxes, yolo
 from upsnet.data.label_images import LABEL_SUFFIXES
 from upsnet.data.listing import Listing
 from upsnet.data.records import Source
@@ -28,7 +28,8 @@ BUILT_IN = (
     Format("label-studio", label_studio.read),
     Format("voc", voc.read, suffixes=(".png",)),
     Format("yolo", yolo.read, suffixes=(".txt",)),
-    Format("label-images", image_pairs.read, suffixes=LABEL_SUFFIXES),  # last, as the others have such images too
+    Format("label-images", image_pairs.read, suffixes=LABEL_SUFFIXES),  # late, as the others have such images too
+    Format("voc-boxes", voc_boxes.read, suffixes=(".xml",)),
 )
 _registered: dict[str, Format] = {}
 

@@ -1,6 +1,6 @@
-"""YOLO segmentation: a text file for each image, with a line for each object.
+"""YOLO: a text file for each image, with a line for each object.
 
-A line holds a class number, then the outline's x y pairs as fractions of the image's sides.
+A line holds a class number, then an outline's x y pairs or a box's centre and size, as fractions of the image's sides.
 """
 
 import numpy as np
