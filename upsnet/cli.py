@@ -27,6 +27,7 @@ COMMANDS = {  # and their modules
     "serve": "serve",
     "export": "export",
     "check-data": "check_data",
+    "suggest": "suggest",
     "import": "import_checkpoint",
     "replay": "replay",
     "doctor": "doctor",

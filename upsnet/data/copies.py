@@ -127,6 +127,11 @@ def _compare(paths: Sequence[str]) -> Copies:
     return Copies(original, _match_frames(paths, thumbnails, usable), hashes)
 
 
+def image_hash(path: str) -> int:
+    """Return what `Copies.hashes` has for an image that is not blank. Raises `UnreadableImage`."""
+    return _hash(read_preview(path, 2 * _SIDE))
+
+
 def _hash(pixels: np.ndarray) -> int:
     """Hash [H, W, C] pixels by the sums of their rows and columns, in an order that flips and turns leave unchanged."""
     sums = (np.einsum(kept, pixels, dtype=np.float64) for kept in ("hwc->hc", "hwc->wc"))

@@ -26,7 +26,9 @@ _MOST_NAMED = 10
 
 def record_of(train: Split, earlier: Iterable[str] = ()) -> str:
     """Return the record of a split's images, together with those of `earlier` records."""
-    hashes = np.unique(np.concatenate([find_copies(train.paths(), cache_folder()).hashes, *map(_hashes, earlier)]))
+    hashes = np.unique(
+        np.concatenate([find_copies(train.paths(), cache_folder()).hashes, *map(recorded_hashes, earlier)])
+    )
     return base64.b64encode(hashes[hashes != 0].astype("<i8").tobytes()).decode()
 
 
@@ -44,7 +46,7 @@ def without_learnt(val: Split, config: DataConfig, record: str, trained: DataCon
     except InputError as error:
         log.debug("The model's own data cannot be opened, so only its record is used: %s", error)
     copies = find_copies(paths + own, cache_folder())
-    is_learnt = np.isin(copies.original[: len(paths)], copies.original[np.isin(copies.hashes, _hashes(record))])
+    is_learnt = np.isin(copies.original[: len(paths)], copies.original[np.isin(copies.hashes, recorded_hashes(record))])
     if not (names := [paths[i] for i in np.flatnonzero(is_learnt)]):
         return val
     is_asked = _is_training_split(val, config)
@@ -71,5 +73,5 @@ def _is_training_split(val: Split, config: DataConfig) -> bool:
     return any(part.index.path in training for part in val.parts)
 
 
-def _hashes(record: str) -> np.ndarray:
+def recorded_hashes(record: str) -> np.ndarray:
     return np.frombuffer(base64.b64decode(record), "<i8")
