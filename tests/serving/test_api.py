@@ -211,11 +211,13 @@ def test_a_replaced_file_is_served_and_a_broken_one_is_not(tmp_path, predictor, 
         first = state()
         weights.write_bytes(OTHER_WEIGHTS.read_bytes()[:5000])
         assert state() == first and "The earlier model stays" in caplog.text
+        assert "The earlier model stays" in server.get("/v1/model").json()["warning"]
         weights.unlink()
         assert state() == first
         shutil.copyfile(OTHER_WEIGHTS, weights)
         version, answer = state()
         assert version != first[0] and answer == upsnet.load(weights, "cpu")(PHOTOS[0]).to_json() != first[1]
+        assert not server.get("/v1/model").json()["warning"]
 
 
 def test_an_onnx_file_is_served_without_torch_and_sigterm_finishes_the_request_in_flight():

@@ -1,6 +1,7 @@
 """Label Studio's protocol, replayed against a stand-in that checks tokens as it does."""
 
 import base64
+import html
 import json
 import shutil
 from contextlib import contextmanager
@@ -132,6 +133,8 @@ def test_a_mismatch_of_classes_is_named(backend, caplog):
     assert set_up(backend, partly).is_success and [name for name, _ in masks(predict(backend, partly))] == ["car"]
     (warning,) = caplog.messages
     assert f"model's 'sky', '{MARKUP}'." in warning and "project's 'train'." in warning
+    version = set_up(backend, partly).json()["model_version"]
+    assert version.startswith(warning) and predict(backend, partly).json()["results"][0]["model_version"] == version
 
     for config, words in [
         (interface(labels='<Label value="tram"/>'), "project's 'tram'"),
@@ -141,6 +144,17 @@ def test_a_mismatch_of_classes_is_named(backend, caplog):
     ]:
         for refusal in (set_up(backend, config), predict(backend, config)):
             assert refusal.status_code == 400 and words in refusal.json()["detail"] and words in caplog.messages[-1]
+            assert words in refusal.reason_phrase
+
+
+def test_a_refusals_status_line_has_its_cause_as_one_short_line_of_harmless_html(backend):
+    labels = "".join(f'<Label value="&lt;b>{name}&#10;&#127;{"x " * 99}"/>' for name in ("Tür", "窓", *"0123456789"))
+    refusal = set_up(backend, interface(labels=labels))
+    line = refusal.reason_phrase
+    assert line.isascii() and line.isprintable() and "<" not in line and len(line) < 1000
+    assert refusal.json()["detail"].startswith(html.unescape(line)) and "and 2 more" in refusal.json()["detail"]
+    assert "Tür" in html.unescape(set_up(backend, interface(labels='<Label value="Tür"/>')).reason_phrase)
+    assert "`Host` must be" in backend.get("/label-studio/health", headers={"Host": "example.test"}).reason_phrase
 
 
 @pytest.mark.parametrize(
@@ -219,7 +233,11 @@ def test_the_version_changes_with_the_model_file_alone(studio, tmp_path):
             shutil.copyfile(source, weights)
             versions.append(set_up(backend, config).json()["model_version"])
             assert predict(backend, config, PHOTO).json()["results"][0]["model_version"] == versions[-1]
+        weights.write_bytes(b"half a file")
+        warned = set_up(backend, config).json()["model_version"]
+        assert predict(backend, config, PHOTO).json()["results"][0]["model_version"] == warned
     assert versions[0] == versions[2] != versions[1]
+    assert warned.startswith("The earlier model stays in use") and versions[0] in warned
 
 
 def test_a_bad_task_costs_the_others_nothing(backend, caplog):

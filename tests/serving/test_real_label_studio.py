@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -149,3 +150,18 @@ def test_a_long_batch_is_asked_for_task_by_task_and_a_bad_task_is_left(studio, m
             studio.post(f"/api/projects/{project}/import", json=[{"photo": "/data/local-files/?d=train/gone.jpg"}])
             studio.post("/api/ml/", json={"project": project, "url": str(server.base_url.join("/label-studio"))})
             assert len(retrieve(studio, project)) == len(PHOTOS)
+
+
+def test_people_are_shown_a_mismatch_of_classes(studio):
+    from upsnet.serving.label_studio.client import Client
+
+    with running(studio=Client(str(studio.base_url), LEGACY, Limits.bytes)) as server:
+        first, *others = server.worker.model().predictor.categories
+        model = {"url": str(server.base_url.join("/label-studio"))}
+        project = new_project(studio, "BrushLabels", [replace(first, name="tram")])
+        with pytest.raises(AssertionError, match=r"No label of the project is a class of the model.*Tram"):
+            studio.post("/api/ml/", json=model | {"project": project})
+        project = new_project(studio, "BrushLabels", others)
+        studio.post("/api/ml/", json=model | {"project": project})
+        (version,) = {prediction["model_version"] for prediction in retrieve(studio, project)}
+        assert f"no label for the model's {first.name!r}" in version and len(retrieve(studio, project)) == len(PHOTOS)

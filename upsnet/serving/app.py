@@ -13,7 +13,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
@@ -25,7 +24,7 @@ from upsnet.inference.prediction import Prediction
 from upsnet.inference.writers.tables import OBJECT_COLUMNS, as_text, object_row
 from upsnet.io.images import ImageTooLarge
 from upsnet.serving import TOKEN, schemas
-from upsnet.serving.guard import Access, Guard
+from upsnet.serving.guard import LABEL_STUDIO, Access, Guard, refusal
 from upsnet.serving.label_studio.backend import backend_routes
 from upsnet.serving.label_studio.client import Client
 from upsnet.serving.worker import Worker
@@ -34,7 +33,11 @@ from upsnet.visualization.drawing import encode
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 2.0
-_PAGE_FILES = {"/": ("page.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
+_PAGE_FILES = {  # the type of each, and the files of the package that it is made of
+    "/": ("html", "serving/page.html"),
+    "/page.js": ("javascript", "serving/page.js"),
+    "/page.css": ("css", "report/theme.css", "serving/page.css"),
+}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src blob: data:; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
@@ -69,7 +72,7 @@ def create_app(worker: Worker, access: Access, studio: Client | None = None, tol
     bearer = HTTPBearer(auto_error=False, description=f"The server's {TOKEN}")  # only describes what `Guard` checks
     app.include_router(_api_routes(worker), prefix="/v1", dependencies=[Depends(bearer)] if access.token else [])
     app.include_router(_page_routes(worker), include_in_schema=False)
-    app.include_router(backend_routes(worker, studio, tolerance), prefix="/label-studio", tags=["Label Studio"])
+    app.include_router(backend_routes(worker, studio, tolerance), prefix=LABEL_STUDIO, tags=["Label Studio"])
     return app
 
 
@@ -93,7 +96,7 @@ def _api_routes(worker: Worker) -> APIRouter:
         """Describe the model's classes and the server's limits."""
         model = worker.model()
         categories = category_records(model.predictor.categories)
-        return {"version": model.version, "categories": categories, "limits": worker.limits}
+        return {"version": model.version, "warning": model.warning, "categories": categories, "limits": worker.limits}
 
     return routes
 
@@ -101,12 +104,12 @@ def _api_routes(worker: Worker) -> APIRouter:
 def _page_routes(worker: Worker) -> APIRouter:
     routes = APIRouter()
 
-    def add_file(path: str, name: str, kind: str) -> None:
-        content = Path(__file__).with_name(name).read_bytes()
+    def add_file(path: str, kind: str, *names: str) -> None:
+        content = b"".join((Path(__file__).parents[1] / name).read_bytes() for name in names)
         routes.add_api_route(path, lambda: Response(content, headers=_PAGE_HEADERS, media_type=f"text/{kind}"))
 
-    for path, (name, kind) in _PAGE_FILES.items():
-        add_file(path, name, kind)
+    for path, parts in _PAGE_FILES.items():
+        add_file(path, *parts)
 
     @routes.post("/page/segment")
     async def segment(request: Request) -> Response:
@@ -149,6 +152,6 @@ async def _refusal(request: Request, error: Exception) -> Response:
     else:
         status = 413 if isinstance(error, ImageTooLarge) else 400 if isinstance(error, InputError) else 500
         detail = str(error)
-    if status == 500 or request.scope["path"].startswith("/label-studio"):  # which shows its users only the status
+    if status == 500 or request.scope["path"].startswith(LABEL_STUDIO):  # which hides a failed prediction
         log.error("%s", detail)
-    return JSONResponse({"detail": detail.encode(errors="backslashreplace").decode()}, status)
+    return refusal(request.scope["path"], status, detail)

@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import html
 import os
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address
@@ -14,11 +16,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from upsnet.console import printable
 from upsnet.serving import TOKEN
 
 PUBLIC = ("/health", "/", "/page.js", "/page.css")  # these need no token, as they tell nothing of the model
 STALLED_SECONDS = 30.0  # an upload that is silent for longer loses its place in the queue
 LINGER_SECONDS = 5.0
+LABEL_STUDIO = "/label-studio"  # where the ML backend's routes begin
+REASON = "upsnet-reason"  # a header, which the server also makes the phrase of the status line
+_LONGEST_REASON = 600  # characters
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,15 @@ def _token(authorization: str) -> bytes:
     return credentials.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
 
 
+def refusal(path: str, status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    """Return the answer that refuses a request. Label Studio ignores its body, and shows its status line as HTML."""
+    detail, headers = detail.encode(errors="backslashreplace").decode(), dict(headers or {})
+    if path.startswith(LABEL_STUDIO):
+        line = html.escape(printable(" ".join(detail.split()))[:_LONGEST_REASON].strip(), quote=False)
+        headers[REASON] = line.encode("ascii", "xmlcharrefreplace").decode()
+    return JSONResponse({"detail": detail}, status, headers)
+
+
 class Guard:
     """The middleware that applies an `Access`, and limits the size of a body and the pauses in it."""
 
@@ -73,8 +88,8 @@ class Guard:
         try:
             self._access.check(headers, scope["path"])
             exchange.check_size(int(headers.get("content-length", 0)))
-        except HTTPException as refusal:
-            app = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+        except HTTPException as error:
+            app = refusal(scope["path"], error.status_code, error.detail, error.headers)
         await app(scope, exchange.receive, exchange.send)
 
 

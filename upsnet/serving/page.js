@@ -28,9 +28,9 @@ function explain(error) {
 
 async function describeModel() {
   try {
-    const { categories } = await ask("v1/model");
+    const { categories, warning } = await ask("v1/model");
     $("classes").textContent = $("classes").title = categories.map((category) => category.name).join(", ");
-    say("");
+    say(warning, Boolean(warning));
     if (lastFile) segment(lastFile);
   } catch (error) {
     say(explain(error), true);

@@ -66,6 +66,7 @@ class Category(_Closed):
 
 class ModelInfo(_Closed):
     version: str = Field(description="Changes with the weights and the settings")
+    warning: str = Field(description="Empty, unless the file of weights was replaced by one that cannot be loaded")
     categories: list[Category]
     limits: Limits
 

@@ -5,13 +5,16 @@ import signal
 import socket
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from upsnet.errors import InputError
 from upsnet.serving import TOKEN
-from upsnet.serving.guard import Access
+from upsnet.serving.guard import REASON, Access
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +38,24 @@ def listen(host: str, port: int, token: str) -> tuple[socket.socket, Access]:
     return listener, Access(token, host if is_loopback else None)
 
 
+class _Connection(h11.Connection):
+    """Puts an answer's `REASON` header into its status line, which an ASGI application cannot set."""
+
+    def send(self, event: Any) -> Any:
+        if isinstance(event, h11.Response) and (reason := dict(event.headers).get(REASON.encode())):
+            event = h11.Response(status_code=event.status_code, headers=event.headers, reason=reason)
+        return super().send(event)
+
+
+class _Protocol(H11Protocol):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.conn = _Connection(h11.SERVER)
+
+
 def create_server(app: ASGIApp) -> uvicorn.Server:
-    return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, proxy_headers=False, ws="none"))
+    config = uvicorn.Config(app, http=_Protocol, ws="none", log_config=None, access_log=False, proxy_headers=False)
+    return uvicorn.Server(config)
 
 
 def serve(app: ASGIApp, listener: socket.socket, weights: Path) -> None:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TURNS = 3  # while the model runs on one image, the next is decoded and the last is encoded
+_STALE = "The earlier model stays in use, as the new one cannot be loaded."
 _MEMORY_ADVICE = "Send a smaller image, or start the server with a lower `test.size`, `test.scale` or `test.tile`."
 
 
@@ -36,6 +37,7 @@ _MEMORY_ADVICE = "Send a smaller image, or start the server with a lower `test.s
 class Model:
     predictor: Predictor
     version: str  # which changes with the weights and the settings
+    warning: str = ""  # says that its file was replaced by one that cannot be loaded
 
 
 class Worker:
@@ -58,7 +60,8 @@ class Worker:
                     self._model = self._load()
                     log.info("%s has changed. Its version is now %s.", self._weights, self._model.version)
                 except Exception as error:  # it may be half copied, and is tried again at its next change
-                    log.warning("The earlier model stays in use, as the new one cannot be loaded. %s", error)
+                    log.warning("%s %s", _STALE, error)
+                    self._model = replace(self._model, warning=_STALE)
             return self._model
 
     @contextmanager

@@ -105,9 +105,14 @@ class _Backend:
         self._recent = lru_cache(maxsize=2)(worker.predict)  # of the image that a person is clicking on
 
     def version(self, model: Model, project: Project) -> str:
-        """Return a name that changes with all that decides the regions, such as a label added to the project."""
+        """Return a name that changes with all that decides the regions, such as a label added to the project.
+
+        It also carries any warning, as it is the only text of a working backend that Label Studio shows.
+        """
         terms = json.dumps([project.image_name, project.of_class, self._tolerance]).encode()
-        return f"upsnet {model.version}-{zlib.crc32(terms):08x}"
+        name = f"upsnet {model.version}-{zlib.crc32(terms):08x}"
+        warnings = " ".join(filter(None, [model.warning, project.mismatch]))
+        return f"{warnings} ({name})" if warnings else name
 
     def results(self, batch: Batch) -> list[Any]:
         model, start = self._worker.model(), time.monotonic()

@@ -18,6 +18,7 @@ from upsnet.inference.prediction import Prediction, Segment
 from upsnet.structures.categories import Categories
 
 _TOOLS = ("brushlabels", "polygonlabels", "brush", "polygon")  # the last two take their labels from a `Labels` tag
+_MOST_LISTED = 10  # names in a mismatch, which is stored with every prediction
 
 
 class Label(NamedTuple):
@@ -116,4 +117,5 @@ def _kind(tag: Element) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names))
+    more = len(names) - _MOST_LISTED
+    return ", ".join(map(repr, names[:_MOST_LISTED])) + f" and {more} more" * (more > 0)
