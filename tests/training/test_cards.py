@@ -7,15 +7,16 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from upsnet.config import load_config
+from upsnet.config import TrainConfig, load_config
 from upsnet.config.loading import updated
 from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.opening import open_training
 from upsnet.errors import InputError
+from upsnet.model import ParameterGroup
 from upsnet.model.precision import _tf32_set_to, best_precision
 from upsnet.training import resume
-from upsnet.training.optimizer import orthogonalised
+from upsnet.training.optimizer import Optimizer
 from upsnet.training.run import with_precision
 from upsnet.weights.model_file import read_model
 
@@ -64,12 +65,13 @@ def test_muon_multiplies_in_full_float32_on_a_gpu_whatever_a_ranks_tf32_setting(
 
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            if "mm" in operator.__name__:
                 products.add((args[0].device.type, args[0].dtype, torch.backends.cuda.matmul.fp32_precision))
             return operator(*args, **kwargs or {})
 
     with _tf32_set_to(tf32), FakeTensorMode(), Watching():
-        assert orthogonalised(torch.empty(shape, device="cuda")).shape == shape
+        weights, groups = {"w": torch.empty(shape, device="cuda")}, {"w": ParameterGroup(hidden_matrix=True)}
+        Optimizer(weights, groups, TrainConfig(optimizer="muon")).update({"w": torch.empty_like(weights["w"])}, 0.1)
     assert products == {("cuda", torch.float32, "ieee")}
 
 

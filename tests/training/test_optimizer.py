@@ -5,22 +5,22 @@ import torch
 
 from upsnet.config import TrainConfig
 from upsnet.model import ParameterGroup
-from upsnet.training.optimizer import Optimizer, orthogonalised
+from upsnet.training.optimizer import Optimizer, orthogonalising_factors
 
 
-def kernel():
-    return torch.randn(8, 6, 3, 3).contiguous(memory_format=torch.channels_last)
+def kernel(outputs):
+    return torch.randn(outputs, 6, 3, 3).contiguous(memory_format=torch.channels_last)
 
 
-def after_three_steps(rule, hidden_matrix, reference):
+def after_three_steps(rule, hidden_matrix, reference, outputs=8):
     """How far we and `reference` move one kernel, which it sees as a matrix."""
     torch.manual_seed(0)
-    start = kernel()
+    start = kernel(outputs)
     ours, theirs = start.clone(), start.flatten(1).clone().requires_grad_()
     group = ParameterGroup(pretrained=False, lr_scale=1, bias=False, decays=True, hidden_matrix=hidden_matrix)
     optimizer = Optimizer({"kernel": ours}, {"kernel": group}, TrainConfig(optimizer=rule, weight_decay=0.1))
     reference = reference([theirs], lr=0.01, weight_decay=0.1)
-    for gradient in (kernel() for _ in range(3)):
+    for gradient in (kernel(outputs) for _ in range(3)):
         optimizer.update({"kernel": gradient}, 0.01)
         theirs.grad = gradient.flatten(1)
         reference.step()
@@ -39,25 +39,27 @@ def test_updates_equal_those_of_torch(optimizer, hidden_matrix, reference):
     torch.testing.assert_close(*after_three_steps(optimizer, hidden_matrix, reference))
 
 
-def test_muon_equals_that_of_torch_up_to_its_bfloat16():
+@pytest.mark.parametrize("outputs", [8, 100], ids=["wide", "tall"])
+def test_muon_equals_that_of_torch_up_to_its_bfloat16(outputs):
     def muon(weights, **rates):
         return torch.optim.Muon(weights, momentum=0.9, adjust_lr_fn="match_rms_adamw", **rates)
 
-    ours, theirs = after_three_steps("muon", True, muon)
+    ours, theirs = after_three_steps("muon", True, muon, outputs)
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
-@pytest.mark.parametrize("shape", [(16, 200), (200, 16), (64, 64), (1, 5)])
 @pytest.mark.parametrize("rank", [0, 1, 3, 64])
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
-def test_orthogonalising_through_the_gram_matrix_equals_the_plain_steps(shape, rank, scale):
+def test_orthogonalising_batches_of_gram_matrices_equals_the_plain_steps_on_each(rank, scale):
     torch.manual_seed(0)
-    matrix = scale * torch.randn(shape[0], rank) @ torch.randn(rank, shape[1])
-    plain = matrix.double() / matrix.double().norm().clamp(min=1e-30)
-    for _ in range(5):
-        gram = plain @ plain.T
-        plain = 3.4445 * plain + (2.0315 * gram @ gram - 4.775 * gram) @ plain
-    assert (orthogonalised(matrix) - plain).norm() <= 0.02 * plain.norm()
+    shapes = [(16, 200), (70, 90), (64, 64), (1, 5), (128, 130)]
+    matrices = [scale * rows * torch.randn(rows, rank) @ torch.randn(rank, columns) for rows, columns in shapes]
+    for matrix, factor in zip(matrices, orthogonalising_factors(matrices), strict=True):
+        plain = matrix.double() / matrix.double().norm().clamp(min=1e-30)
+        for _ in range(5):
+            gram = plain @ plain.T
+            plain = 3.4445 * plain + (2.0315 * gram @ gram - 4.775 * gram) @ plain
+        assert (factor @ matrix - plain).norm() <= 0.02 * plain.norm()
 
 
 def test_a_pretrained_layers_rate_is_the_product_of_its_factors():

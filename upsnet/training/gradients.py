@@ -46,6 +46,8 @@ class Gradients:
     def clear(self) -> None:
         self._filled: set[str] = set()  # the other views still hold the step before
         self._final: set[str] = set()
+        self._waiting: dict[str, Tensor] = {}  # to go into the buffer together, in one operation
+        self._waiting_values = 0
         self._sent: list[Tensor] = []
         self._own_sums: list[Tensor] = []
         self._is_last = False
@@ -54,11 +56,12 @@ class Gradients:
         """Add the gradient of a micro-batch's loss. For the last, each bucket is sent as soon as it is complete."""
         self._is_last = is_last
         loss.backward()
+        self._store_waiting()
 
     def send_the_rest(self) -> None:
         """Send the buckets that the backward pass left, with zeros for the parameters that it did not reach."""
-        for name in self.views.keys() - self._filled:
-            self.views[name].zero_()
+        if unreached := self.views.keys() - self._filled:
+            torch._foreach_zero_([self.views[name] for name in unreached])
         self._final.update(self.views)
         self._send_what_is_final()
 
@@ -76,20 +79,27 @@ class Gradients:
 
     def _collect(self, name: str, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        if name in self._filled:
-            self.views[name].add_(parameter.grad)
-        else:  # cheaper than clearing the buffer and adding to it
-            self.views[name].copy_(parameter.grad)
-            self._filled.add(name)
-        parameter.grad = None
+        self._waiting[name], parameter.grad = parameter.grad, None
+        self._waiting_values += parameter.numel()
+        if self._waiting_values >= BUCKET_VALUES:  # or they would take as much memory as the buffer
+            self._store_waiting()
         if self._is_last:
             self._final.add(name)
             self._send_what_is_final()
+
+    def _store_waiting(self) -> None:
+        """Add the waiting gradients to the buffer. A step's first are copied, which is cheaper than clearing it."""
+        for store, adds in ((torch._foreach_add_, True), (torch._foreach_copy_, False)):
+            if names := [name for name in self._waiting if (name in self._filled) == adds]:
+                store([self.views[name] for name in names], [self._waiting[name] for name in names])
+        self._filled.update(self._waiting)
+        self._waiting, self._waiting_values = {}, 0
 
     def _send_what_is_final(self) -> None:
         for number, bucket in enumerate(self._buckets[len(self._sent) :], start=len(self._sent)):
             if not bucket.names <= self._final:
                 return
+            self._store_waiting()
             if self._cluster.size > 1:
                 self._own_sums.append(bucket.values.dot(bucket.values))
             self._sent.append(bucket.values.half() if self._compress and self._cluster.size > 1 else bucket.values)

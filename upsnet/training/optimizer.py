@@ -5,7 +5,7 @@ All optimizer state exists from the start as named tensors, so saving, restoring
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from upsnet.operators.layout import in_memory_order
 
 LONGEST_WARMUP = 0.1  # as a fraction of `train.minutes`
 POLY_POWER = 0.9
+_GRAM_MULTIPLE = 64
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -81,30 +82,57 @@ class Optimizer:
 
     def _muon(self, names: list[str], weights: list[Tensor], gradients: list[Tensor], **rates: Any) -> None:
         """Take a Muon step in float32, on kernels as matrices. Torch's takes no kernels, and is slow on a CPU."""
-        beta = self._config.momentum
-        momenta = self._state("momentum", names)
-        for name, weight, gradient, momentum in zip(names, weights, gradients, momenta, strict=True):
-            ahead = gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta).view(len(self._parameters[name]), -1)
-            size = 0.2 * max(ahead.shape) ** 0.5  # that of AdamW's updates, so that one rate serves both
-            weight.mul_(1 - rates["lr"] * rates["weight_decay"])
-            weight.add_(orthogonalised(ahead).flatten(), alpha=-rates["lr"] * size)
+        beta, lr, momenta = self._config.momentum, rates["lr"], self._state("momentum", names)
+        torch._foreach_lerp_(momenta, gradients, 1 - beta)
+        ahead = torch._foreach_lerp(gradients, momenta, beta)
+        rows = [len(self._parameters[name]) for name in names]
+        updates, matrices = ([*map(_wide_matrix, flat, rows)] for flat in (ahead, weights))
+        with with_tf32(False, weights[0].device):  # the Newton-Schulz steps would blow up its rounding errors
+            for matrix, factor, update in zip(matrices, orthogonalising_factors(updates), updates, strict=True):
+                size = 0.2 * update.shape[1] ** 0.5  # that of AdamW's updates, so that one rate serves both
+                matrix.addmm_(factor, update, beta=1 - lr * rates["weight_decay"], alpha=-lr * size)
 
     def _state(self, kind: str, names: list[str]) -> list[Tensor]:
         return [in_memory_order(self.tensors[f"{kind}.{name}"]) for name in names]
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """Move a matrix's singular values to about 1, by Newton-Schulz steps on its smaller Gram matrix."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    matrix = matrix / matrix.norm().clamp(min=1e-12)
-    with with_tf32(False, matrix.device):  # the steps would blow up its rounding errors
-        gram = matrix @ matrix.T
-        product = identity = torch.eye(len(gram), device=gram.device)
-        for _ in range(5):
-            step = torch.addmm(3.4445 * identity - 4.775 * gram, gram, gram, alpha=2.0315)
-            product, gram = step @ product, step @ gram @ step
-        return product @ matrix
+def _wide_matrix(values: Tensor, rows: int) -> Tensor:
+    """View a flat tensor as a matrix of `rows`, transposed if it has fewer columns than that."""
+    matrix = values.view(rows, -1)
+    return matrix.T if rows > matrix.shape[1] else matrix
+
+
+def orthogonalising_factors(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """For each [n, m] matrix with n <= m, find the [n, n] factor that moves its singular values to about 1.
+
+    Newton-Schulz steps run on the Gram matrices. Those of like size go in one batch, padded with zeros, which change
+    nothing.
+    """
+    by_side, factors = defaultdict(list), {}
+    for number, matrix in enumerate(matrices):
+        by_side[math.ceil(len(matrix) / _GRAM_MULTIPLE) * _GRAM_MULTIPLE].append((number, matrix, len(matrix)))
+    for side, members in by_side.items():
+        grams = matrices[0].new_zeros(len(members), side, side)
+        for gram, (_, matrix, rows) in zip(grams, members, strict=True):
+            torch.mm(matrix, matrix.T, out=gram[:rows, :rows])
+        for factor, (number, _, rows) in zip(_newton_schulz(grams), members, strict=True):
+            factors[number] = factor[:rows, :rows]
+    return [factors[number] for number in range(len(matrices))]
+
+
+def _newton_schulz(grams: Tensor) -> Tensor:
+    """Return the product of five steps for [B, n, n] Gram matrices, with the division by their matrices' norms."""
+    squared_norms = grams.diagonal(dim1=1, dim2=2).sum(1).clamp_(min=1e-24)[:, None, None]
+    grams, constant = grams / squared_norms, 3.4445 * torch.eye(grams.shape[1], device=grams.device)
+
+    def step_for(grams: Tensor) -> Tensor:
+        return constant.add(grams, alpha=-4.775).baddbmm_(grams, grams, alpha=2.0315)
+
+    product = step = step_for(grams)
+    for _ in range(4):
+        step = step_for(grams := step @ grams @ step)
+        product = step @ product
+    return product * squared_norms.rsqrt()
 
 
 def fraction_done(config: TrainConfig, step: int, seconds: float) -> float:
