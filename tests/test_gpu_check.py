@@ -18,7 +18,8 @@ def test_the_rehearsal_passes_every_stage(capsys):
     assert code == 0, table
     for engine in ("torch", "Horovod"):
         assert re.search(rf"pass  train with {engine} .* 2 rank.* images/s, peak memory \d", table)
-    assert table.endswith("Passed all 11 stages.\n")
+    assert len(re.findall(r"pass  time (small|large).* [\d.]+ images/s", table)) == 4
+    assert table.endswith("Passed all 15 stages.\n")
 
 
 def test_each_kind_of_failure_fails_the_table_and_later_stages_still_run(tmp_path, capsys):

@@ -1,7 +1,8 @@
 """`make gpu-check`: the first day on a GPU machine, offline, ending in one table.
 
 It checks the kernels, compares a pass with the CPU's, trains `r50_coco` on every card with each installed engine, and
-then resumes, evaluates and predicts. The data is generated, and the backbone's weights are random.
+then resumes, evaluates and predicts. Last, it times `small` and `large` in training and in prediction. The data is
+generated, and the backbones' weights are random.
 `--device cpu` rehearses every stage with a narrow network on two CPU ranks.
 """
 
@@ -29,19 +30,23 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 
+from upsnet.config import load_config
 from upsnet.data.scenes import write_scenes
+from upsnet.model.backbones.vit import ViT
 
 ROOT = Path(__file__).resolve().parents[1]
 UPSNET = [sys.executable, "-m", "upsnet"]
 STEPS, MORE_STEPS, VAL_IMAGES = 20, 4, 4
 SIDE = 1024  # of the square scenes, which then have as many pixels as COCO's largest, 800x1333
 NARROW_SIDE, NARROW_WIDTH = 64, 8
+TIMED_STEPS, TIMED_IMAGES, PHOTO_SIDE = 60, 200, 512  # for `small` and `large`
 NARROW = [
     *(f"model.backbone.width={NARROW_WIDTH}", "model.fpn.channels=16", "model.semantic_head.channels=[8,8]"),
     *("model.rpn.anchor_sizes=[12,24,48,96,192]", "model.rpn.train_proposals=32", "model.rpn.test_proposals=32"),
     *("model.box_head.width=16", "model.box_head.sampled_rois=16", "model.mask_head.channels=8"),
     *("test.stuff_area_limit=16", "data.workers=0"),
 ]
+NARROW_VIT = "model.backbone.options={width: 64, blocks: [1]}"
 
 
 class StageFailed(Exception):
@@ -61,11 +66,11 @@ class Row(NamedTuple):
     note: str
 
 
-def write_random_resnet(path: Path, width: int) -> None:
-    """A ResNet-50 whose blocks start near the identity, so that it trains stably although its norms are frozen."""
+def write_random_resnet(path: Path, width: int, depth: int = 50) -> None:
+    """A ResNet whose blocks start near the identity, so that it trains stably although its norms are frozen."""
     generator, state = torch.Generator().manual_seed(0), {}
     with torch.device("meta"):
-        layout = torchvision.models.resnet50().state_dict()
+        layout = torchvision.models.get_model(f"resnet{depth}").state_dict()
     for name, tensor in layout.items():
         shape = [side * width // 64 if side >= 64 else side for side in tensor.shape]
         if tensor.ndim == 4:
@@ -73,6 +78,16 @@ def write_random_resnet(path: Path, width: int) -> None:
         elif tensor.ndim == 1 and not name.startswith("fc."):
             value = 0.25 if name.endswith("bn3.weight") else float(name.endswith(("weight", "var")))
             state[name] = torch.full(shape, value)
+    save_file(state, path)
+
+
+def write_random_dinov2(path: Path, recipe: str, settings: list[str]) -> None:
+    """The ViT that a recipe names, laid out as DINOv2's files are. Its blocks start near the identity."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        state = ViT(load_config(recipe, settings).model.backbone, 3).state_dict()
+    state |= {name: 0.1 * tensor for name, tensor in state.items() if ".scale" in name}
+    state["pos_embed"] = torch.cat([state["cls_token"], state["pos_embed"].flatten(0, 1)])[None]
     save_file(state, path)
 
 
@@ -114,6 +129,14 @@ class Check:
             Stage(f"resume with {engines[-1]} in float16", partial(self.resume, engines[-1], "float16"), first),
             Stage("resume with torch in bfloat16", partial(self.resume, "torch", "bfloat16"), first),
             Stage("resume compiled", self.compiled, first),
+            *(
+                stage
+                for recipe in ("small", "large")
+                for stage in (
+                    Stage(f"time {recipe}", partial(self.time_training, recipe), "generate data and weights"),
+                    Stage(f"time {recipe}'s prediction", partial(self.time_prediction, recipe), f"time {recipe}"),
+                )
+            ),
         ]
 
     def doctor(self) -> str:
@@ -139,7 +162,10 @@ class Check:
         side = NARROW_SIDE if self.rehearsal else SIDE
         write_scenes(self.folder / "scenes", train=32, val=VAL_IMAGES, size=side)
         write_random_resnet(self.folder / "resnet.safetensors", NARROW_WIDTH if self.rehearsal else 64)
-        return f"scenes of {side}x{side} pixels"
+        write_random_resnet(self.folder / "resnet18.safetensors", NARROW_WIDTH if self.rehearsal else 64, depth=18)
+        train, val, size = (8, 8, NARROW_SIDE) if self.rehearsal else (32, TIMED_IMAGES, PHOTO_SIDE)
+        write_scenes(self.folder / "photos", train=train, val=val, size=size)
+        return f"scenes of {side}x{side} and {size}x{size} pixels"
 
     def against_cpu(self) -> str:
         smaller = [] if self.rehearsal else ["data.sizes=[384]"]  # for the CPU's sake
@@ -182,6 +208,36 @@ class Check:
         if (count := sum(bool(each["segments_info"]) for each in annotations)) != VAL_IMAGES:
             raise StageFailed(f"{count} of {VAL_IMAGES} images have segments")
         return f"{count} images"
+
+    def time_training(self, recipe: str) -> str:
+        """Time a recipe on one card. Its first third of the steps, which tune the kernels, do not count."""
+        narrow = [*NARROW, NARROW_VIT] if self.rehearsal else []
+        write_random_dinov2(vit := self.folder / f"{recipe}.safetensors", recipe, narrow)
+        steps = 6 if self.rehearsal else TIMED_STEPS
+        settings = [
+            *("data.root=photos", f"output={recipe}", f"model.backbone.weights={vit.name},resnet18.safetensors"),
+            *(f"train.steps={steps}", f"train.log_every={steps // 3}", "train.validate_every=null"),
+            *("train.final_eval=false", "tune.score_threshold=false", "tune.stuff_area_limit=false"),
+        ]
+        output = self._run([*UPSNET, "train", "--cfg", recipe, *settings, *narrow])
+        if not self.rehearsal:
+            self._find("with a GPU each", output, "GPU")
+        if len(losses := self._losses(recipe)) != 3 or not all(map(math.isfinite, losses)):
+            raise StageFailed(f"its losses were {losses}")
+        lines = re.findall(r"([0-9.]+) images/s +waiting for data ([0-9]+)%", output)[-2:]
+        speed, waiting = (statistics.mean(map(float, column)) for column in zip(*lines, strict=True))
+        memory = self._find(r"peak memory ([0-9.]+ GB)", output, "peak memory")
+        return f"{speed:.1f} images/s, waiting for data {waiting:.0f}%, peak memory {memory}"
+
+    def time_prediction(self, recipe: str) -> str:
+        """Time `upsnet predict` with overlays, from the first quarter of its id maps to the last."""
+        options = ["--weights", f"{recipe}/model.safetensors", "--device", self.device, "--output", f"{recipe}-out"]
+        self._run([*UPSNET, "predict", *options, "photos/val"])
+        times = sorted(path.stat().st_mtime for path in (self.folder / f"{recipe}-out/panoptic").glob("*.png"))
+        if len(times) != (count := len([*(self.folder / "photos/val").iterdir()])):
+            raise StageFailed(f"{len(times)} of {count} images have an id map")
+        times = times[count // 4 :]
+        return f"{(len(times) - 1) / (times[-1] - times[0]):.1f} images/s, from file to file"
 
     def _train(self, engine: str, run: str, steps: int, *settings: str) -> tuple[str, list[float]]:
         """Train the run up to `steps`. Returns a note on speed and memory, and the loss of each step."""
