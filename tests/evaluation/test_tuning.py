@@ -80,7 +80,8 @@ def test_of_equally_good_area_limits_the_nearest_to_the_untuned_one_is_taken():
 def test_the_trials_are_what_predicting_with_those_settings_scores(split, settings):
     seen, predictor = set(), upsnet.load(MODEL, "cpu", settings)
     for truth in map(split.read, range(2)):
-        found = try_settings(predictor, predictor.forward(truth.image, min(THRESHOLDS)), truth, split.categories)
+        heads = predictor.forward(truth.image, min(THRESHOLDS))
+        found = try_settings(predictor, heads, truth, split.categories).finish()
         for row, column in [(0, 0), (2, 6), (3, 7), (1, 7), (5, 8), (4, 9)]:
             values = {"score_threshold": THRESHOLDS[row], "stuff_area_limit": AREA_LIMITS[column]}
             other = type(predictor)(predictor.backend, predictor.test.model_copy(update=values))

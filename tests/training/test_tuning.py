@@ -1,6 +1,7 @@
 """Thresholds that a run tunes at its end."""
 
 import pytest
+import torch
 
 import upsnet
 from tests.evaluation.helpers import RELEASE
@@ -12,7 +13,8 @@ from upsnet.data.opening import open_training
 from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
 from upsnet.inference.loading import configure
-from upsnet.training import tuning, validation
+from upsnet.model.backbones import ResNet
+from upsnet.training import scored_maps, tuning, validation
 from upsnet.weights.model_file import read_model
 
 
@@ -102,3 +104,29 @@ def test_no_scored_image_is_tuned_on(recipe, scenes, split, count):
 def test_with_no_image_to_tune_on_the_run_says_so_and_finishes(train, recipe):
     assert train("train.steps=1", "data.val_split=train", cfg=recipe).finished
     assert "not tuned" in events("tuning")[0]["message"] and stored()["test.score_threshold"] == 0.99
+
+
+@pytest.mark.parametrize("frozen", [5, 4])
+def test_a_frozen_backbone_sees_each_scored_image_once_and_no_result_changes(train, recipe, monkeypatch, frozen):
+    def score(*given):
+        scores.append(validation_pq(*given))
+        return 90 / len(scores), None, None  # so that the best model is an earlier one, and is tuned too
+
+    def counted(backbone, images):
+        seen.extend([] if torch.is_grad_enabled() else [images.numpy().tobytes()])
+        return forward(backbone, images)
+
+    def run(output, most_bytes):
+        seen.clear(), scores.clear()
+        monkeypatch.setattr(scored_maps, "MOST_BYTES", most_bytes)
+        settings = [f"model.backbone.frozen_stages={frozen}", "train.validate_every=1", "train.final_eval=true"]
+        result = train(*settings, "train.steps=2", f"output={output}", cfg=recipe)
+        tuned = [read_model(result.weights.with_name(f"{name}.safetensors")).config.test for name in ("model", "best")]
+        return len(seen), (result.metrics, tuned, [*scores])
+
+    seen, scores, validation_pq, forward = [], [], validation.validation_pq, ResNet.forward
+    monkeypatch.setattr(validation, "validation_pq", score)
+    monkeypatch.setattr(ResNet, "forward", counted)
+    (plain, wanted), (kept, found) = run("plain", 0), run("kept", 1 << 30)
+    assert found == wanted and plain > 2 * len(set(seen))
+    assert kept == (len(set(seen)) if frozen == 5 else plain)

@@ -7,7 +7,7 @@ area limits need no fusing, as a stuff segment that becomes void changes no othe
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from upsnet.data.labels import Labelled
 from upsnet.data.split import Split
 from upsnet.evaluation.metrics import is_made_up
 from upsnet.evaluation.panoptic_quality import Matching, PQStat, match_segments
-from upsnet.evaluation.ranks import Alone, Ranks, map_images
+from upsnet.evaluation.ranks import Alone, Later, Ranks, map_images
 from upsnet.inference.predictor import Predictor, as_prediction
 from upsnet.io.channels import to_rgb
 from upsnet.structures.arrays import Size, nearest_pixels, to_numpy
@@ -46,7 +46,7 @@ def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks 
     budget = config.images * IMAGE_PIXELS
     window = max(WINDOW_PIXELS, budget // max(1, len(split)))
 
-    def try_image(index: int, truth: Labelled) -> PQStat:
+    def try_image(index: int, truth: Labelled) -> Later[PQStat]:
         part = _window(predictor, truth.ids.shape[0], truth.ids.shape[1], window, index)
         truth = truth._replace(image=np.ascontiguousarray(truth.image[part]), ids=truth.ids[part])
         return try_settings(predictor, predictor.forward(truth.image, min(THRESHOLDS)), truth, split.categories)
@@ -58,8 +58,8 @@ def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks 
     return best_settings(trials, split.categories, predictor.test, config) if count else {}, count
 
 
-def try_settings(predictor: Predictor, heads: ModelOutput, truth: Labelled, categories: Categories) -> PQStat:
-    """Score one image at each threshold and area limit, giving sums [T, L, C] that add up over images.
+def try_settings(predictor: Predictor, heads: ModelOutput, truth: Labelled, categories: Categories) -> Later[PQStat]:
+    """Fuse one image at each threshold, and have it scored at each area limit, giving sums [T, L, C].
 
     `heads` must reach down to the lowest threshold. An image that the network saw shrunk is scored at that size, so
     that a large photo takes no longer.
@@ -69,14 +69,20 @@ def try_settings(predictor: Predictor, heads: ModelOutput, truth: Labelled, cate
         grid = np.ix_(*map(nearest_pixels, original, seen))
         truth = truth._replace(image=truth.image[grid], ids=truth.ids[grid])
     test = predictor.test.model_copy(update={"stuff_area_limit": 0})
-    stats = []
     segmentations = fuse_at_thresholds(predictor, heads, (truth.ids.shape[0], truth.ids.shape[1]), THRESHOLDS, test)
+    return Later(partial(_score_limits, list(segmentations), truth, categories, math.prod(original) / truth.ids.size))
+
+
+def _score_limits(segmentations: list[Segmentation], truth: Labelled, categories: Categories, shrunk: float) -> PQStat:
+    """Score T segmentations at each area limit. Each of their pixels stands for `shrunk` of the original image."""
+    stats = []
     for found, matching in match_each(segmentations, truth, categories):
         assert found.stuff_areas is not None
         areas = np.full(len(categories), np.inf)  # no limit holds for things
-        areas[: categories.num_stuff] = found.stuff_areas * (math.prod(original) / truth.ids.size)
-        areas = areas[matching.predicted_classes]
-        stats.append([astuple(matching.without(areas < limit).stat()) for limit in AREA_LIMITS])
+        areas[: categories.num_stuff] = found.stuff_areas * shrunk
+        dropped = areas[matching.predicted_classes] < np.array(AREA_LIMITS)[:, None]
+        _, firsts, of_limit = np.unique(dropped.sum(1), return_index=True, return_inverse=True)  # most drop the same
+        stats.append(np.array([[*vars(matching.without(each).stat()).values()] for each in dropped[firsts]])[of_limit])
     return PQStat(*np.moveaxis(np.array(stats), 2, 0))
 
 

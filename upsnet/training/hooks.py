@@ -14,6 +14,7 @@ from upsnet.errors import UpsnetError
 from upsnet.training.callbacks import Callbacks
 from upsnet.training.folder import RunFolder
 from upsnet.training.guard import StepVerdict
+from upsnet.training.scored_maps import ScoredMaps
 from upsnet.training.signals import Interrupted, StopRequests
 from upsnet.training.state import TrainingState
 from upsnet.training.step import StepResult
@@ -50,6 +51,7 @@ class Context:
     callbacks: Callbacks  # only the leader has any
     leaders_folder: RunFolder | None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    scored_maps: ScoredMaps = field(default_factory=ScoredMaps)
     saved_at: float = field(default_factory=time.monotonic)
     saved_step: int | None = None
 

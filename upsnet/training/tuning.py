@@ -62,7 +62,8 @@ def tune_best_model(run: Context, final: Config) -> None:
         weights = best.state if best else state.model.state_dict()  # the other ranks need only the shapes
         model = StoredModel(weights, state.config, state.categories, BEST).build().to(cluster.device)
         cluster.broadcast_tensors(model.state_dict().values())
-        final = _tuned(run, Predictor(TorchBackend(model), state.config.test, warns=False), BEST)
+        with run.scored_maps.serving(model.backbone, keeps_more=False):
+            final = _tuned(run, Predictor(TorchBackend(model), state.config.test, warns=False), BEST)
     if best:
         run.folder.rewrite_best(replace(best, config=final))
 

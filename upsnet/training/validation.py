@@ -31,13 +31,16 @@ TRIAL_IMAGES = 2  # on each rank, to time
 def predictor_for(run: Context, activity: str, test: TestConfig | None = None) -> Iterator[Predictor]:
     """Lend the model that is being trained as a predictor, for a block.
 
-    With the final settings `test` it gives warnings. Without, it uses the run's settings and gives none.
+    The final settings `test` are for the evaluation, which gives warnings, and is the last to see its images. Without
+    them it uses the run's settings and gives none.
     """
     run.cluster.watchdog.note(activity, slow=True)
+    model = run.state.model.eval()
     try:
-        yield Predictor(TorchBackend(run.state.model.eval()), test or run.state.config.test, warns=test is not None)
+        with run.scored_maps.serving(model.backbone, keeps_more=test is None):
+            yield Predictor(TorchBackend(model), test or run.state.config.test, warns=test is not None)
     finally:
-        run.state.model.train()
+        model.train()
 
 
 class Validation(Hook):
