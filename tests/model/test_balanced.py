@@ -9,10 +9,11 @@ from torch.nn import functional as F
 from torchvision.ops import box_iou, generalized_box_iou
 
 from tests.model import reference
-from tests.model.examples import BALANCED, lively_model, scene
+from tests.model.examples import BALANCED, DYNAMIC, lively_model, scene
 from tests.model.test_losses import CASES, PORTRAIT, STREET
 from upsnet.config import TestConfig
 from upsnet.model.upsnet import balanced
+from upsnet.model.upsnet.targets import Targets
 from upsnet.operators.boxes import clip, decode, grid_anchors
 from upsnet.structures.batch import Batch
 from upsnet.structures.categories import VOID
@@ -48,7 +49,7 @@ def test_paired_iou_is_torchvisions():
 def test_the_proposal_losses(sample):
     model = lively_model(*BALANCED, "model.rpn.sampled_anchors=256", "model.rpn.ignore_border_anchors=false")
     batch, _, anchors, logits, deltas = parts(model, sample)
-    picks, boxes, _ = model.rpn.mine(anchors, sample.target, logits.detach())
+    picks, boxes, _ = model.rpn.mine(anchors, Targets([sample.target]), logits.detach()[None])
     positive, negative = picks.chosen[picks.positive], picks.chosen[picks.used & ~picks.positive]
     objects = box_iou(boxes[picks.positive], sample.target.boxes).argmax(1).tolist()
     assert set(objects) == set(range(len(sample.target.boxes)))  # also the one of a single pixel
@@ -69,7 +70,7 @@ def test_the_hardest_negatives_are_taken_but_none_on_an_object_a_crowd_or_an_ign
     target = replace(STREET.target, ignored_boxes=torch.tensor([[0.0, 38, 20, 61]]))
     anchors = parts(model, STREET)[2]
     objectness = torch.randn(len(anchors), generator=torch.Generator().manual_seed(0))
-    picks, _, _ = model.rpn.mine(anchors, target, objectness)
+    picks, _, _ = model.rpn.mine(anchors, Targets([target]), objectness[None])
     centre, unlearnt = (anchors[:, :2] + anchors[:, 2:]) / 2, torch.cat([target.crowd_boxes, target.ignored_boxes])
     low, high = anchors[:, None, :2].maximum(unlearnt[:, :2]), anchors[:, None, 2:].minimum(unlearnt[:, 2:])
     covered = (high - low).clamp(min=0).prod(2).amax(1) / (anchors[:, 2:] - anchors[:, :2]).prod(1)
@@ -85,7 +86,7 @@ def test_the_hardest_negatives_are_taken_but_none_on_an_object_a_crowd_or_an_ign
 def test_the_box_losses(agnostic):
     model = lively_model(*BALANCED, "model.box_head.sampled_rois=64", f"model.class_agnostic={agnostic}")
     (batch, pyramid, *_), target = parts(model, STREET), STREET.target
-    rois = model.box_head.sample(model.rpn.propose(pyramid, batch.images.sizes, 32), batch.targets, 2)
+    rois = model.box_head.sample(model.rpn.propose(pyramid, batch.images.sizes, 32), Targets(batch.targets), 2)
     boxes = rois.boxes[0][rois.used[0]]
     (logits,), (deltas,) = model.box_head(pyramid, boxes[None])
     overlaps, objects = box_iou(boxes, target.boxes).max(1)
@@ -110,7 +111,8 @@ def test_a_rare_object_is_drawn_first_as_often_as_its_weight_says():
     sample, model = scene(64, 64, objects=[*common, (3, 40, 40, 61, 61)]), lively_model(*BALANCED)
     batch, pyramid, *_ = parts(model, sample)
     proposals = model.rpn.propose(pyramid, batch.images.sizes, 32)
-    firsts = [model.box_head.sample(proposals, [replace(sample.target, seed=n)], 2).things[0, 0] for n in range(300)]
+    draws = (Targets([replace(sample.target, seed=n)]) for n in range(300))
+    firsts = [model.box_head.sample(proposals, targets, 2).things[0, 0] for targets in draws]
     assert torch.stack(firsts).float().mean() == pytest.approx(1 / (1 + 16**0.5), abs=0.06)  # not 1 / 17
 
 
@@ -136,6 +138,30 @@ def test_losses_and_gradients_are_finite_whatever_the_labels(case):
     sum(losses.terms.values()).backward()
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     assert gradients and all(tensor.isfinite().all() for tensor in [*losses.terms.values(), *gradients])
+
+
+@pytest.mark.parametrize("settings", [(), (*BALANCED, *DYNAMIC, "model.mask_head.max_rois=3")], ids=["paper", "small"])
+def test_a_micro_batch_learns_what_its_images_do_one_by_one(settings, monkeypatch):
+    """The images pad to one size, and differ in all else that `Targets` pads. Together they are matched in chunks."""
+    pair = scene(50, 70, objects=[(4, 7, 11, 44, 40), (3, 9, 12, 46, 43)], stuff=[(1, 0, 0, 51, 30)], seed=2)
+    covered = F.pad(torch.ones(1, 28, 35, dtype=torch.int32), (9, 26, 12, 10))
+    pair = replace(pair, target=replace(pair.target, covered=covered, ignored_boxes=torch.tensor([[48.0, 2, 69, 30]])))
+    model, samples = lively_model(*settings), [pair, scene(33, 66, stuff=[(0, 0, 0, 66, 22)], seed=3), STREET]
+
+    def learnt(*micro_batches):
+        model.zero_grad()
+        sums = Counter()
+        for losses in (model.losses(Batch.collate(each)) for each in micro_batches):
+            sum(losses.terms.values()).backward()
+            sums.update({name: value.item() for name, value in (losses.terms | losses.stats).items()})
+        return sums, {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    wanted, wanted_gradients = learnt(*([sample] for sample in samples))
+    monkeypatch.setattr("upsnet.model.upsnet.sampling._PAIRS_AT_ONCE", 1)
+    found, gradients = learnt(samples)
+    assert found == pytest.approx(wanted, rel=1e-4)
+    for name, gradient in wanted_gradients.items():
+        assert (gradients[name] - gradient).norm() <= 5e-3 * gradient.norm() + 1e-6, name
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from upsnet.weights.convert.classes import COCO
 
 def answering_tolist(kind, objects):
     """Makes up the sizes that the pass asks the device for. Any other read of a missing value raises."""
-    return mock.patch.object(kind, "tolist", lambda tensor: [list(objects)] * len(tensor))
+    return mock.patch.object(kind, "tolist", lambda tensor: [max(objects)] * len(tensor))
 
 
 @pytest.mark.parametrize("settings", [(), BALANCED, DYNAMIC], ids=["paper", "balanced", "dynamic"])

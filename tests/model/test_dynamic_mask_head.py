@@ -14,6 +14,7 @@ from upsnet.inference.predictor import Predictor
 from upsnet.model.upsnet import mask_nms
 from upsnet.model.upsnet.box_head import BoxSlots
 from upsnet.model.upsnet.dynamic_mask_head import frames_of
+from upsnet.model.upsnet.targets import Targets
 from upsnet.operators.boxes import iou
 from upsnet.structures.batch import Target
 from upsnet.structures.categories import VOID
@@ -156,7 +157,7 @@ def test_two_lines_that_cross_in_one_box_are_learnt_whole_and_a_short_box_does_n
     for step in range(150):
         target = Target(ids, torch.tensor([VOID, 2, 2, 0]), boxes, boxes[:0], step, covered=covered)
         optimizer.zero_grad()
-        head.losses(pyramid, lambda: images, None, [target])[0].terms["mask_loss"].backward()
+        head.losses(pyramid, lambda: images, None, Targets([target]))[0].terms["mask_loss"].backward()
         optimizer.step()
 
     with torch.no_grad():

@@ -9,6 +9,8 @@ from torchvision.ops import box_area, box_iou
 from tests.model import reference
 from tests.model.examples import PUBLISHED, lively_model, noise, scene
 from upsnet.model.upsnet.panoptic_loss import kept_count, shuffled_objects
+from upsnet.model.upsnet.sampling import Picks
+from upsnet.model.upsnet.targets import Targets
 from upsnet.operators import Proposals
 from upsnet.operators.boxes import grid_anchors
 from upsnet.structures.batch import Batch, Images
@@ -44,18 +46,21 @@ LOSSES = "rpn_cls_loss rpn_bbox_loss cls_loss bbox_loss mask_loss fcn_loss fcn_r
 
 
 def chosen_objects(target):
-    return shuffled_objects(target)[: kept_count(len(target.boxes), 0.7)]
+    return torch.from_numpy(shuffled_objects(Targets([target])))[0, : len(target.boxes)][
+        : kept_count(len(target.boxes), 0.7)
+    ]
 
 
 def sampled_anchors(model, pyramid, target):
     grids = [level.shape[2:] for level in pyramid.with_p6()]
-    return model.rpn.sample(grid_anchors(model.rpn.shapes, grids, reference.STRIDES), target)[0]
+    picks, _ = model.rpn.sample(grid_anchors(model.rpn.shapes, grids, reference.STRIDES), Targets([target]))
+    return Picks(*(column[0] for column in picks))
 
 
 def reference_losses(model, batch):
     pyramid = model.features(*batch.images)
     proposals = model.rpn.propose(pyramid, batch.images.sizes, model.config.rpn.train_proposals)
-    rois = model.box_head.sample(proposals, batch.targets, model.categories.num_stuff)
+    rois = model.box_head.sample(proposals, Targets(batch.targets), model.categories.num_stuff)
     images = []
     for i, target in enumerate(batch.targets):
         anchors = sampled_anchors(model, pyramid, target)
@@ -137,7 +142,7 @@ def test_an_ignored_object_is_neither_foreground_nor_background():
     anchors = torch.cat(reference.all_anchors(model.config.rpn, pyramid.levels)).float()
     unaware = replace(STREET.target, boxes=STREET.target.boxes[:2])
     for target, is_drawn in [(unaware, True), (replace(unaware, ignored_boxes=ignored), False)]:
-        picks, rois = sampled_anchors(model, pyramid, target), model.box_head.sample(proposals, [target], 2)
+        picks, rois = sampled_anchors(model, pyramid, target), model.box_head.sample(proposals, Targets([target]), 2)
         assert (box_iou(ignored, anchors[picks.chosen[picks.used]]).max() > 0.3) == is_drawn
         assert (box_iou(ignored, rois.boxes[rois.used]).max() > 0.5) == is_drawn
 
@@ -186,7 +191,7 @@ def test_rois_are_sampled_by_the_rules(slots):
     positive = box_iou(target.boxes, allowed).amax(0) >= 0.5
     assert in_crowd.any()
 
-    rois = lively_model(f"model.box_head.sampled_rois={slots}").box_head.sample(proposals, [target], 2)
+    rois = lively_model(f"model.box_head.sampled_rois={slots}").box_head.sample(proposals, Targets([target]), 2)
     drawn, index = (rois.boxes[rois.used][:, None] == allowed).all(2).nonzero(as_tuple=True)
     foreground = min(int(positive.sum()), slots // 4)
     assert len(drawn) == len(index.unique()) == rois.used.sum() == min(slots, foreground + int((~positive).sum()))

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,9 +13,8 @@ from upsnet.config.model import BackboneConfig
 from upsnet.inference.views import merge_views
 from upsnet.model.backbones import ResNet
 from upsnet.model.upsnet.sampling import pick, random_keys
+from upsnet.model.upsnet.targets import Targets
 from upsnet.structures.batch import Batch, Images
-
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("depth", [18, 34, 50, 101])
@@ -172,9 +172,15 @@ def test_a_pass_of_mixed_sizes_differs_from_single_images_by_its_padding():
     assert difference((96, 65)) < 1e-5 < difference((200, 40))
 
 
-def test_random_keys_are_distinct_and_favour_no_index():
-    assert len(random_keys(300_000, 2**62, "anchors", CPU).unique()) == 300_000
-    winners = torch.stack([random_keys(10, seed, "rois", CPU).argmax() for seed in range(2000)])
+def seeded(*seeds):
+    (target,) = batch_of(1).targets
+    return Targets(replace(target, seed=seed) for seed in seeds)
+
+
+def test_random_keys_are_distinct_favour_no_index_and_depend_on_the_seed_alone():
+    many = random_keys(300_000, seeded(5, 2**62), "anchors")[1]
+    assert len(many.unique()) == 300_000 and many[:9].equal(random_keys(9, seeded(2**62), "anchors")[0])
+    winners = random_keys(10, seeded(*range(2000)), "rois").argmax(1)
     assert (winners.bincount(minlength=10) - 200).abs().max() < 55  # four standard deviations
 
 
@@ -184,7 +190,7 @@ def test_random_keys_are_distinct_and_favour_no_index():
 )
 def test_pick_fills_its_slots_without_repeats(positives, negatives, expected):
     kind = torch.tensor([1] * positives + [-1] * negatives + [0] * 3)
-    picks = pick(kind == 1, kind == -1, random_keys(len(kind), 0, "test", CPU), 16, 0.25)
+    picks = pick(kind[None] == 1, kind[None] == -1, random_keys(len(kind), seeded(0), "test"), 16, 0.25)
     chosen = picks.chosen[picks.used]
     assert kind[chosen].tolist() == [1] * expected[0] + [-1] * expected[1]
     assert len(chosen.unique()) == len(chosen)

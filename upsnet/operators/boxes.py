@@ -26,9 +26,12 @@ def area(boxes: Tensor) -> Tensor:
 
 
 def intersection(first: Tensor, second: Tensor) -> Tensor:
-    """Return the [N, M] areas that [N, 4] and [M, 4] boxes share. It is quickest with the longer list second."""
-    ax1, ay1, ax2, ay2 = first.T[:, :, None]
-    bx1, by1, bx2, by2 = second.T.contiguous()
+    """Return the [N, M] areas that [N, 4] and [M, 4] boxes share. It is quickest with the longer list second.
+
+    Here and in `iou`, both lists may have leading dimensions, such as a batch's.
+    """
+    ax1, ay1, ax2, ay2 = first[..., None].unbind(-2)
+    bx1, by1, bx2, by2 = second.transpose(-1, -2).contiguous()[..., None, :].unbind(-3)
     width = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
     height = torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
     return width.mul_(height)
@@ -37,7 +40,7 @@ def intersection(first: Tensor, second: Tensor) -> Tensor:
 def iou(first: Tensor, second: Tensor) -> Tensor:
     """Return the [N, M] IoU of [N, 4] and [M, 4] boxes, which is 0 for empty boxes."""
     shared = intersection(first, second)
-    return shared.div_((area(first).clamp(min=_TINY)[:, None] + area(second)).sub_(shared))
+    return shared.div_((area(first).clamp(min=_TINY)[..., None] + area(second)[..., None, :]).sub_(shared))
 
 
 def clip(boxes: Tensor, sizes: Tensor) -> Tensor:

@@ -68,8 +68,8 @@ class Footprints(NamedTuple):
     mask_extent: Array  # float32: and how far it reaches
 
     @classmethod
-    def of(cls, boxes: Array, size: Size, stride: int, inclusive: bool) -> Self:
-        """Lay [N, 4] boxes on a map of `size` at `stride`.
+    def of(cls, boxes: Array, size: Size | np.ndarray, stride: int, inclusive: bool) -> Self:
+        """Lay [N, 4] boxes on a map of `size`, or each on its own of [N, 2] sizes, at `stride`.
 
         A box covers the pixels whose centres it holds, and at least one. The `inclusive` boxes of published checkpoints
         snap to whole pixels instead.
@@ -82,7 +82,7 @@ class Footprints(NamedTuple):
         else:
             start = xp.minimum(xp.ceil(low - 0.5), xp.floor((low + high) / 2))
             stop = mask_stop = xp.ceil(high - 0.5)
-        limit = beside(boxes, np.array(size[::-1], np.int64))
+        limit = beside(boxes, np.array(size, np.int64)[..., ::-1].copy())
         start = xp.minimum(cast(start, "int64").clip(min=0), limit - 1)
         stop, mask_stop = cast(xp.stack([stop, mask_stop]), "int64").clip(start + 1, limit)
         if inclusive:

@@ -13,20 +13,21 @@ from upsnet.config.model import BoxHeadConfig
 from upsnet.model.layers import Derived, initialised, kaiming_uniform, normal
 from upsnet.model.upsnet.geometry import Pyramid
 from upsnet.model.upsnet.sampling import (
+    boxes_at,
     lies_inside,
     lies_on,
     match,
     pick,
     random_keys,
-    rows,
     slots_to_compute,
     sum_of_means,
 )
+from upsnet.model.upsnet.targets import Targets, padded_rows
 from upsnet.nms import padded_nms
 from upsnet.operators import Proposals
 from upsnet.operators.boxes import area, clip, decode, encode
 from upsnet.operators.cpu_layers import quick_linear
-from upsnet.structures.batch import Losses, Target
+from upsnet.structures.batch import Losses
 
 ROI_SIZE = 7
 DELTA_WEIGHTS = (10, 5)
@@ -99,28 +100,27 @@ class BoxHead(nn.Module):
     def outputs(self) -> list[nn.Module]:
         return [self.scores, self.deltas]
 
-    def sample(self, proposals: Proposals, targets: list[Target], num_stuff: int) -> Rois:
+    def sample(self, proposals: Proposals, targets: Targets, num_stuff: int) -> Rois:
         """Draw each image's regions for the loss from its proposals and its labelled boxes."""
-        images = []
-        for proposed, count, target in zip(proposals.boxes, proposals.counts, targets, strict=True):
-            own = self._from_labels(target)
-            boxes = torch.cat([own, proposed])
-            usable = torch.arange(len(boxes), device=boxes.device) < len(own) + count
-            if len(target.crowd_boxes):  # a labelled object stays, even in a crowd
-                usable[len(target.boxes) :] &= ~lies_inside(target.crowd_boxes, boxes[len(target.boxes) :])
-            matches = match(target.boxes, boxes)
-            positive = matches.iou >= FOREGROUND_IOU
-            if len(target.ignored_boxes):
-                usable &= positive | ~lies_on(target.ignored_boxes, boxes, FOREGROUND_IOU)
-            keys = self._priorities(target, matches.object, positive)
-            slots, fraction = self.config.sampled_rois, self.config.foreground_share
-            index, foreground, used = pick(positive & usable, ~positive & usable, keys, slots, fraction)
-            objects = matches.object[index]
-            things = rows(target.object_classes - num_stuff, objects)
-            images.append((boxes[index], rows(target.boxes, objects), objects, things, foreground, used))
-        return Rois(*map(torch.stack, zip(*images, strict=True)))
+        own = self._from_labels(targets)
+        boxes = padded_rows([*lists, proposed] for lists, proposed in zip(own, proposals.boxes, strict=True))
+        labelled, before_proposals = targets.on_device([targets.counts, [sum(map(len, lists)) for lists in own]])
+        place = torch.arange(boxes.shape[1], device=boxes.device)
+        usable = place < (before_proposals + proposals.counts)[:, None]
+        if targets.crowd_boxes is not None:  # a labelled object stays, even in a crowd
+            usable &= (place < labelled[:, None]) | ~lies_inside(targets.crowd_boxes, boxes)
+        matches = match(targets.boxes, boxes)
+        positive = matches.iou >= FOREGROUND_IOU
+        if targets.ignored_boxes is not None:
+            usable &= positive | ~lies_on(targets.ignored_boxes, boxes, FOREGROUND_IOU)
+        keys = self._priorities(targets, matches.object, positive)
+        slots, fraction = self.config.sampled_rois, self.config.foreground_share
+        index, foreground, used = pick(positive & usable, ~positive & usable, keys, slots, fraction)
+        objects = matches.object.gather(1, index)
+        things = (targets.object_classes.gather(1, objects) - num_stuff).clamp_(min=0)  # padding has no class
+        return Rois(boxes_at(boxes, index), boxes_at(targets.boxes, objects), objects, things, foreground, used)
 
-    def losses(self, pyramid: Pyramid, rois: Rois, targets: list[Target]) -> Losses:
+    def losses(self, pyramid: Pyramid, rois: Rois, targets: Targets) -> Losses:
         """Compute the cross-entropy of the sampled regions, and smooth L1 on the foreground's own deltas."""
         logits, deltas = self(pyramid, rois.boxes)
         labels = (rois.things + 1) * rois.foreground
@@ -155,13 +155,13 @@ class BoxHead(nn.Module):
         weight = self._reordered.of([weight], lambda: weight.unflatten(1, (-1, ROI_SIZE**2)).transpose(1, 2).flatten(1))
         return F.linear(crops.permute(0, 2, 3, 1).flatten(1), weight, self.fc1.bias)
 
-    def _from_labels(self, target: Target) -> Tensor:
-        """Return the regions that join the proposals, starting with the labelled boxes themselves."""
-        return target.boxes
+    def _from_labels(self, targets: Targets) -> list[list[Tensor]]:
+        """Return the lists of regions that join each image's proposals, starting with the labelled boxes themselves."""
+        return [[target.boxes] for target in targets]
 
-    def _priorities(self, target: Target, objects: Tensor, positive: Tensor) -> Tensor:
-        """Return int64 [R] keys; higher ones are drawn first. Each region overlaps its one of `objects` [R] most."""
-        return random_keys(len(objects), target.seed, "rois", objects.device)
+    def _priorities(self, targets: Targets, objects: Tensor, positive: Tensor) -> Tensor:
+        """Return int64 [B, R] keys; higher ones are drawn first. Each region overlaps its one of `objects` most."""
+        return random_keys(objects.shape[1], targets, "rois")
 
 
 def of_class(deltas: Tensor, things: Tensor) -> Tensor:

@@ -29,12 +29,13 @@ from upsnet.model.layers import Conv, Norm, normal
 from upsnet.model.upsnet.box_head import BoxSlots, Rois
 from upsnet.model.upsnet.geometry import LEVEL_STRIDES, Pyramid
 from upsnet.model.upsnet.mask_nms import expected_iou, is_duplicate
-from upsnet.model.upsnet.panoptic_loss import Drawn, Instances, kept_count, shuffled_objects
-from upsnet.model.upsnet.sampling import normal_noise, slots_to_compute
+from upsnet.model.upsnet.panoptic_loss import Drawn, Instances, shuffled_objects
+from upsnet.model.upsnet.sampling import boxes_at, normal_noise, slots_to_compute
+from upsnet.model.upsnet.targets import Targets
 from upsnet.operators.boxes import bin_centres, centres, clip, iou, sides
 from upsnet.operators.roi_pooling import roi_align
 from upsnet.structures.arrays import beside
-from upsnet.structures.batch import Losses, Target
+from upsnet.structures.batch import Losses
 from upsnet.structures.categories import VOID, Categories
 from upsnet.structures.outputs import Detections
 
@@ -42,6 +43,7 @@ EMBEDDING_CHANNELS = 4  # besides the colours
 MARGIN, LEAST_MARGIN = 0.12, 2  # of a frame: a fraction of the box's reach, plus pixels
 JITTER = 0.12  # the largest standard deviation of a labelled box's edges in training, as a fraction of its reach
 RIVAL_IOU = 0.5  # of two boxes, from which either object may be taken for the other
+TAUGHT_WEIGHT = 2  # of the loss of a mask whose e comes from the true one
 _GAIN = 3  # on the output layers, whose weights could not grow large enough in a few hundred steps
 _COLOR_GAIN = 0.5  # at the start
 _MEAN_SHIFTS = 2
@@ -123,24 +125,29 @@ class DynamicMaskHead(nn.Module):
         regions = self.lateral(finest) + self.coarsen(F.avg_pool2d(detail, 2))
         return FineMaps(regions, embedding, F.pixel_shuffle(is_thing, 2), images)
 
-    def forward(self, maps: FineMaps, image: int, boxes: Tensor, frames: Tensor) -> Tensor:
-        """Run the U-Net on [R, 4] boxes of one image, in their frames."""
-        side, index = max(16, self.grid // 4), torch.full_like(boxes[:, 0], image, dtype=torch.long)
+    def forward(self, maps: FineMaps, image: int | None, boxes: Tensor, frames: Tensor) -> Tensor:
+        """Run the U-Net on [R, 4] boxes in their frames. They are of one `image`, or for None equally many of each."""
+        side, count = max(16, self.grid // 4), maps.regions.shape[0]
+        if image is None:
+            index = beside(boxes, np.arange(count).repeat(len(boxes) // count))
+        else:
+            index = torch.full_like(boxes[:, 0], image, dtype=torch.long)
         crops = roi_align(maps.regions, frames, index, side, LEVEL_STRIDES[0])
         middle, half = centres(boxes).repeat(1, 2), sides(boxes).repeat(1, 2) / 2 + 1
         return self.regions(crops, _points((frames - middle) / half, side).permute(0, 3, 1, 2))
 
     def formula(
-        self, maps: FineMaps, image: int, frames: Tensor, coarse: Tensor
+        self, maps: FineMaps, image: int | None, frames: Tensor, coarse: Tensor
     ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Read the fine maps in [R, 4] frames of one image, for N objects in each, with `coarse` [R, 2N, S, S].
+        """Read the fine maps in the [R, 4] frames of `forward`, for N objects in each, with `coarse` [R, 2N, S, S].
 
         Returns `first` [R, N, G x G], and a function from the points' weights in e to the masks, both of that shape.
         """
         grid, (height, width) = self.grid, maps.is_thing.shape[2:]
         corners = torch.stack([frames[:, ::2] / width, frames[:, 1::2] / height], 2).flatten(1)
-        of_image = [values[image : image + 1] for values in (maps.is_thing, maps.embedding, maps.images)]
-        is_thing, learnt, colors = read_frames(of_image, corners, grid)
+        images = slice(None) if image is None else slice(image, image + 1)
+        read = [values[images] for values in (maps.is_thing, maps.embedding, maps.images)]
+        is_thing, learnt, colors = read_frames(read, corners, grid)
 
         def enlarged(values: Tensor) -> Tensor:
             return F.interpolate(values.contiguous(), (grid, grid), mode="bilinear").flatten(2)
@@ -163,51 +170,54 @@ class DynamicMaskHead(nn.Module):
         return partial(self._detect, self.fine_maps(pyramid, images()), sizes)
 
     def losses(
-        self, pyramid: Pyramid, images: Callable[[], Tensor], rois: Rois, targets: list[Target]
-    ) -> tuple[Losses, list[Drawn]]:
-        """Learn T, and the masks of labelled objects in their jittered boxes. The panoptic loss uses the same masks."""
-        maps, losses, chosen, drawn = self.fine_maps(pyramid, images()), [], [], []
-        for image, target in enumerate(targets):
-            objects = shuffled_objects(target)[: self.config.mask_head.max_rois]
-            boxes = _jittered(target.boxes[objects], target)
-            frames = clip(frames_of(boxes), beside(boxes, np.array(target.ids.shape)))
-            masks, loss = self._learn_masks(maps, image, target, objects, boxes, frames)
-            losses.append(loss + self._thing_loss(maps.is_thing[image], target))
-            kept = kept_count(len(target.boxes), self.config.panoptic_head.keep_fraction)
-            chosen.append(Instances.of(target, objects[:kept], frames[:kept], inclusive_boxes=False))
-            drawn.append(masks[:kept])
-        # The micro-batch's only wait for the device.
-        (pairs,) = torch.stack([each.footprints.areas.sum() for each in chosen])[None].tolist()
-        return Losses({"mask_loss": torch.stack(losses).sum()}), list(map(Drawn, chosen, drawn, pairs))
+        self, pyramid: Pyramid, images: Callable[[], Tensor], rois: Rois, targets: Targets
+    ) -> tuple[Losses, Drawn]:
+        """Learn T, and the masks of labelled objects in their jittered boxes. The panoptic loss uses the same masks.
+
+        Every image has R slots for its objects. Those that it leaves empty count for nothing.
+        """
+        maps, order = self.fine_maps(pyramid, images()), shuffled_objects(targets)[:, : self.config.mask_head.max_rois]
+        objects = targets.on_device(order)
+        labelled = boxes_at(targets.boxes, objects)
+        boxes = _jittered(labelled, targets)
+        frames = clip(frames_of(boxes.flatten(0, 1)).view_as(boxes), targets.on_device(targets.sizes[:, None]))
+        has_rival = (iou(labelled, targets.boxes) > RIVAL_IOU).sum(2) > 1
+        masks, losses = self._learn_masks(maps, targets, objects, has_rival, boxes.flatten(0, 1), frames.flatten(0, 1))
+
+        filled = np.arange(order.shape[1]) < np.array(targets.counts)[:, None]
+        shares = (filled / filled.sum(1, keepdims=True).clip(min=1)).reshape(-1, 1)
+        loss = (losses * targets.on_device(shares * [1, TAUGHT_WEIGHT], np.float32)).sum()
+        chosen = Instances.of(targets, order, frames, self.config, inclusive=False)
+        (pairs,) = chosen.footprints.areas.sum()[None].tolist()  # the micro-batch's only wait for the device
+        drawn = Drawn(chosen, masks.index_select(0, chosen.slots), pairs)
+        return Losses({"mask_loss": loss + self._thing_loss(maps.is_thing, targets)}), drawn
 
     def _learn_masks(
-        self, maps: FineMaps, image: int, target: Target, objects: Tensor, boxes: Tensor, frames: Tensor
+        self, maps: FineMaps, targets: Targets, objects: Tensor, has_rival: Tensor, boxes: Tensor, frames: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the [R, G, G] masks of [R] objects, and their loss."""
-        (height, width), (x, y) = target.ids.shape, bin_centres(frames, self.grid)
-        pixels = y.long().clamp(0, height - 1), x.long().clamp(0, width - 1)
-        wanted = target.holds(objects[:, None, None], *pixels).float()
+        """Return the [B x R, G, G] masks of [B, R] objects, and [B x R, 2] losses: theirs, and with the true e."""
+        x, y = bin_centres(frames, self.grid)
+        wanted = targets.holds(objects, *(each.unflatten(0, objects.shape) for each in (x, y))).flatten(0, 1).float()
 
         # An object with no rival teaches either output, so that both draw it.
-        fall = (wanted * (x - centres(boxes)[:, :1, None]) * (y - centres(boxes)[:, 1:, None])).sum((1, 2))
-        has_rival = (iou(target.boxes[objects], target.boxes) > RIVAL_IOU).sum(1) > 1
-        falls = fall.where(has_rival, normal_noise(len(objects), target, "outputs")) > 0
-        falling, rising = self(maps, image, boxes, frames).chunk(2, 1)
-        first, formula = self.formula(maps, image, frames, falling.where(falls[:, None, None, None], rising))
+        middle = centres(boxes)[:, :, None]
+        fall = (wanted * (x - middle[:, :1]) * (y - middle[:, 1:])).sum((1, 2)).view_as(objects)
+        falls = fall.where(has_rival, normal_noise(objects.shape[1], targets, "outputs")) > 0
+        falling, rising = self(maps, None, boxes, frames).chunk(2, 1)
+        first, formula = self.formula(maps, None, frames, falling.where(falls.view(-1, 1, 1, 1), rising))
 
         # With e from the true mask, the embedding is of use, and so is learnt, before the masks are any good.
-        masks, taught = _settled(first, formula).view_as(wanted), formula(wanted.view_as(first)).view_as(wanted)
-        return masks, _mask_loss(masks, wanted) + 2 * _mask_loss(taught, wanted)
+        with torch.no_grad():
+            weights = torch.cat([_sureness(_settled(first, formula, _MEAN_SHIFTS - 1)), wanted.view_as(first)], 1)
+        both = formula(weights).unflatten(2, wanted.shape[1:])
+        return both[:, 0], _mask_losses(both, wanted[:, None].expand_as(both), self.grid**2)
 
-    def _thing_loss(self, logits: Tensor, target: Target) -> Tensor:
-        """Compare T [1, H, W] with the labels."""
-        (height, width), classes = target.ids.shape, target.classes
-        is_thing = (classes >= self.categories.num_stuff) & (classes < len(self.categories))
-        wanted, counted = (
-            table.float().index_select(0, target.ids.flatten()).view(1, height, width)
-            for table in (is_thing, classes != VOID)
-        )
-        return _mask_loss(logits[:, :height, :width], wanted, counted)
+    def _thing_loss(self, logits: Tensor, targets: Targets) -> Tensor:
+        """Compare T [B, 1, H, W] with the labels."""
+        labels, pixels = targets.labels, targets.on_device(targets.sizes.prod(1), np.float32)
+        wanted = ((labels >= self.categories.num_stuff) & (labels < len(self.categories))).float()
+        logits = logits.squeeze(1)[:, : labels.shape[1], : labels.shape[2]]
+        return _mask_losses(logits, wanted, pixels, counted=(labels != VOID).float()).sum()
 
     def _detect(self, maps: FineMaps, sizes: Tensor, found: BoxSlots, per_class: bool) -> Detections:
         """Draw two masks for each box, lower the scores of doubtful ones, and fill the slots with the distinct ones."""
@@ -227,13 +237,13 @@ class DynamicMaskHead(nn.Module):
 
 @wrap_torch_function(lambda maps, frames, grid: (frames,))  # so that the export can put its own operator here
 def read_frames(maps: list[Tensor], frames: Tensor, grid: int) -> list[Tensor]:
-    """Read each [1, C, h, w] map bilinearly at G x G points of [R, 4] frames, giving [R, C, G x G].
+    """Read each [B, C, h, w] map bilinearly at G x G points of [R, 4] frames, giving [R, C, G x G].
 
-    The frames are in fractions of the maps' width and height.
+    The frames are in fractions of the maps' width and height, and equally many are of each image.
     """
-    points = _points(2 * frames - 1, grid).flatten(0, 1)[None]
+    points = _points(2 * frames - 1, grid).view(len(maps[0]), -1, grid, 2)
     taken = (F.grid_sample(values, points, padding_mode="border", align_corners=False) for values in maps)
-    return [each.reshape(each.shape[1], len(frames), grid * grid).transpose(0, 1) for each in taken]
+    return [each.reshape(*each.shape[:2], -1, grid * grid).transpose(1, 2).flatten(0, 1) for each in taken]
 
 
 def frames_of(boxes: Tensor) -> Tensor:
@@ -242,23 +252,28 @@ def frames_of(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[:, :2] - margin, boxes[:, 2:] + margin], 1)
 
 
-def _jittered(boxes: Tensor, target: Target) -> Tensor:
-    """Move the edges of [R, 4] labelled boxes at random, by about as much as those of detected ones are off."""
-    noise = normal_noise(5 * len(boxes), target, "edges").view(-1, 5)
-    moved = boxes + JITTER * noise[:, 4:].sigmoid() * noise[:, :4] * _reach(boxes).repeat(1, 2)
-    return torch.cat([moved[:, :2].minimum(moved[:, 2:]), moved[:, :2].maximum(moved[:, 2:])], 1)
+def _jittered(boxes: Tensor, targets: Targets) -> Tensor:
+    """Move the edges of [B, R, 4] labelled boxes at random, by about as much as those of detected ones are off."""
+    noise = normal_noise(5 * boxes.shape[1], targets, "edges").view(len(boxes), -1, 5)
+    moved = boxes + JITTER * noise[..., 4:].sigmoid() * noise[..., :4] * _reach(boxes).repeat(1, 1, 2)
+    return torch.cat([moved[..., :2].minimum(moved[..., 2:]), moved[..., :2].maximum(moved[..., 2:])], 2)
 
 
 def _reach(boxes: Tensor) -> Tensor:
-    """Return [R, 2]: what a box's errors along x and y are proportional to. A flat box errs by more than its height."""
-    return 0.7 * sides(boxes) + 0.3 * sides(boxes).amax(1, keepdim=True)
+    """Return [..., 2]: what a box's errors along x and y grow with. A flat box errs by more than its height."""
+    lengths = sides(boxes)
+    return 0.7 * lengths + 0.3 * lengths.amax(-1, keepdim=True)
 
 
-def _settled(masks: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
+def _settled(masks: Tensor, formula: Callable[[Tensor], Tensor], shifts: int = _MEAN_SHIFTS) -> Tensor:
     """Shift e to the mean over the masks' surest points, a few times over."""
-    for _ in range(_MEAN_SHIFTS):
-        masks = formula(masks.detach().sigmoid().square())
+    for _ in range(shifts):
+        masks = formula(_sureness(masks))
     return masks
+
+
+def _sureness(masks: Tensor) -> Tensor:
+    return masks.detach().sigmoid().square()
 
 
 def _points(boxes: Tensor, bins: int) -> Tensor:
@@ -271,9 +286,9 @@ def _doubled(features: Tensor) -> Tensor:
     return F.interpolate(features, scale_factor=2.0, mode="bilinear")
 
 
-def _mask_loss(logits: Tensor, wanted: Tensor, counted: Tensor | None = None) -> Tensor:
-    """Add twice the mean cross-entropy to the mean Dice loss of [R, h, w]. Only the latter minds a thin object."""
+def _mask_losses(logits: Tensor, wanted: Tensor, pixels: Tensor | int, counted: Tensor | None = None) -> Tensor:
+    """Add each of [..., h, w] masks' Dice loss to twice its cross-entropy over `pixels`. Only Dice minds a thin one."""
     found = logits.sigmoid() if counted is None else logits.sigmoid() * counted
-    dice = 1 - (2 * (found * wanted).sum((1, 2)) + 1) / ((found + wanted).sum((1, 2)) + 1)
-    cross_entropy = F.binary_cross_entropy_with_logits(logits, wanted, counted, reduction="sum")
-    return 2 * cross_entropy / max(1, logits.numel()) + dice.sum() / max(1, len(dice))
+    dice = (2 * (found * wanted).sum((-2, -1)) + 1) / ((found + wanted).sum((-2, -1)) + 1)
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, wanted, counted, reduction="none").sum((-2, -1))
+    return cross_entropy * (2 / pixels) - dice + 1

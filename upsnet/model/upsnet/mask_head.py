@@ -15,8 +15,9 @@ from upsnet.config.model import MASK_SIZE, ModelConfig
 from upsnet.model.layers import Conv, initialised, kaiming_normal
 from upsnet.model.upsnet.box_head import BoxSlots, Rois
 from upsnet.model.upsnet.geometry import Pyramid, bilinear
-from upsnet.model.upsnet.panoptic_loss import Drawn, Instances, kept_count, shuffled_objects
-from upsnet.model.upsnet.sampling import slots_to_compute
+from upsnet.model.upsnet.panoptic_loss import Drawn, Instances, shuffled_objects
+from upsnet.model.upsnet.sampling import boxes_at, slots_to_compute
+from upsnet.model.upsnet.targets import Targets
 from upsnet.operators import cpu_layers
 from upsnet.operators.boxes import bin_centres
 from upsnet.operators.cpu_layers import quick_linear
@@ -119,21 +120,20 @@ class MaskHead(nn.Module):
         )
 
     def losses(
-        self, pyramid: Pyramid, images: Callable[[], Tensor], rois: Rois, targets: list[Target]
-    ) -> tuple[Losses, list[Drawn]]:
-        """Return the mean binary cross-entropy in the sampled regions, and each image's masks for the panoptic loss."""
-        chosen = []
-        for target in targets:
-            objects = shuffled_objects(target)[: kept_count(len(target.boxes), self.config.panoptic_head.keep_fraction)]
-            chosen.append(Instances.of(target, objects, target.boxes[objects], self.config.inclusive_boxes))
-        areas = torch.stack([instances.footprints.areas.sum() for instances in chosen])
+        self, pyramid: Pyramid, images: Callable[[], Tensor], rois: Rois, targets: Targets
+    ) -> tuple[Losses, Drawn]:
+        """Return the mean binary cross-entropy in the sampled regions, and the masks for the panoptic loss."""
+        objects = targets.on_device(order := shuffled_objects(targets))
+        boxes, things = boxes_at(targets.boxes, objects), targets.object_classes.gather(1, objects) - self.num_stuff
+        chosen = Instances.of(targets, order, boxes, self.config, self.config.inclusive_boxes)
+        foreground = rois.foreground[:, : self.config.mask_head.max_rois].sum(1)
         # The micro-batch's only wait for the device.
-        counts, pairs = torch.stack([rois.foreground[:, : self.config.mask_head.max_rois].sum(1), areas]).tolist()
+        *counts, pairs = torch.cat([foreground, chosen.footprints.areas.sum()[None]]).tolist()
         sampled = [MaskRois(i, rois.boxes[i, :count], rois.things[i, :count]) for i, count in enumerate(counts)]
-        labelled = [MaskRois(i, each.boxes, each.classes - self.num_stuff) for i, each in enumerate(chosen)]
+        labelled = [MaskRois(i, boxes[i, :count], things[i, :count]) for i, count in enumerate(chosen.counts)]
         masks = self(pyramid, sampled + labelled)
         loss = reduce(torch.add, map(_image_loss, masks, rois.boxes, rois.objects, targets))
-        return Losses({"mask_loss": loss}), list(map(Drawn, chosen, masks[len(targets) :], pairs))
+        return Losses({"mask_loss": loss}), Drawn(chosen, torch.cat(masks[len(targets) :]), pairs)
 
     def fill_slots(self, pyramid: Pyramid, boxes: Tensor, things: Tensor, counts: Tensor) -> Tensor:
         """Return [B, D, 28, 28] logits for slots of [B, D, 4] boxes. Only the first `counts` [B] mean anything."""

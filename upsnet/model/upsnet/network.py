@@ -26,6 +26,7 @@ from upsnet.model.upsnet.panoptic_loss import panoptic_losses
 from upsnet.model.upsnet.pixels import Normalise
 from upsnet.model.upsnet.rpn import RPN, proposal_stats
 from upsnet.model.upsnet.semantic_head import SemanticHead
+from upsnet.model.upsnet.targets import Targets
 from upsnet.operators.boxes import clip
 from upsnet.structures.arrays import Size, beside
 from upsnet.structures.batch import Batch, Losses
@@ -113,7 +114,7 @@ class UPSNet(PanopticModel):
         return [self.backbone, self.fpn]
 
     def losses(self, batch: Batch, frozen: list[Tensor] | None = None) -> Losses:
-        config, targets, num_stuff = self.config, batch.targets, self.categories.num_stuff
+        config, targets, num_stuff = self.config, Targets(batch.targets), self.categories.num_stuff
         maps = frozen or self.backbone_maps(*batch.images, seeds=[target.seed for target in targets])
         pyramid = Pyramid(self.fpn(maps), self.geometry)
         dense = self.rpn.dense(pyramid)
@@ -122,7 +123,7 @@ class UPSNet(PanopticModel):
         rpn = self.rpn.losses(pyramid, targets, dense)
         box = self.box_head.losses(pyramid, rois, targets)
         mask, drawn = self.mask_head.losses(pyramid, partial(self._normalised, *batch.images), rois, targets)
-        logits = self.semantic_head(pyramid).unbind()
+        logits = self.semantic_head(pyramid)
         semantic = self.semantic_head.losses(logits, targets, self.geometry)
         panoptic = panoptic_losses(logits, drawn, targets, self.categories, config.panoptic_head)
         return rpn | box | mask | semantic | panoptic | proposal_stats(proposals)

@@ -8,49 +8,60 @@ where void pixels count 0. A random fraction of the objects get a channel. The l
 of such an object's pixel its channel, and that of any other thing's pixel, crowds too, is unknown.
 
 An instance's channel is 0 outside its box, so only the (instance, pixel) pairs inside boxes are computed.
-Shapes: K classes, N instances, P pixels at stride 4, Q such pairs.
+Shapes: B images, K classes, and in all of the images N instances, P pixels at stride 4 and Q such pairs.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from upsnet.config.model import PanopticHeadConfig
+from upsnet.config.model import ModelConfig, PanopticHeadConfig
 from upsnet.model.upsnet.geometry import bilinear
-from upsnet.model.upsnet.sampling import random_keys
-from upsnet.structures.batch import Losses, Target
+from upsnet.model.upsnet.sampling import host_keys, sum_of_means
+from upsnet.model.upsnet.targets import Targets
+from upsnet.structures.batch import Losses
 from upsnet.structures.categories import VOID, Categories
 from upsnet.structures.masks import Footprints
 from upsnet.structures.outputs import SEMANTIC_STRIDE, semantic_grid
 
 
 class Instances(NamedTuple):
-    """The objects of one image that get a channel."""
+    """The objects that get a channel, image after image."""
 
-    objects: Tensor  # int64 [N]
-    boxes: Tensor  # float32 [N, 4]
-    classes: Tensor  # int64 [N]
+    counts: list[int]  # in each image
+    slots: Tensor  # int64 [N]: their places among the B x R slots that they were chosen from
+    images: Tensor  # int64 [N]
+    segments: Tensor  # int64 [N]: their places in the flat `Targets.classes`
     footprints: Footprints
 
     @classmethod
-    def of(cls, target: Target, objects: Tensor, boxes: Tensor, inclusive_boxes: bool) -> Self:
-        covered = Footprints.of(boxes, semantic_grid(target.ids.shape), SEMANTIC_STRIDE, inclusive_boxes)
-        return cls(objects, boxes, target.object_classes[objects], covered)
+    def of(cls, targets: Targets, objects: np.ndarray, boxes: Tensor, config: ModelConfig, inclusive: bool) -> Self:
+        """Choose the first of each image's [B, R] `shuffled_objects`, which have these [B, R, 4] boxes."""
+        room, fraction = objects.shape[1], config.panoptic_head.keep_fraction
+        counts = [min(count, room, kept_count(count, fraction)) for count in targets.counts]
+        image, place = np.nonzero(np.arange(room) < np.array(counts)[:, None])
+        slots, images, segments = targets.on_device(
+            [image * room + place, image, image * targets.classes.shape[1] + 1 + objects[image, place]]
+        )
+        grids = np.array([*map(semantic_grid, targets.sizes)])[image]
+        covered = Footprints.of(boxes.flatten(0, 1)[slots], grids, SEMANTIC_STRIDE, inclusive)
+        return cls(counts, slots, images, segments, covered)
 
 
 class Drawn(NamedTuple):
-    """What a mask head has drawn for one image."""
+    """What a mask head has drawn."""
 
     instances: Instances
     masks: Tensor  # float32 [N, G, G]
     pairs: int  # Q, the footprints' total area
 
 
-def shuffled_objects(target: Target) -> Tensor:
-    """Return an image's objects in random order. The first `kept_count` get a channel."""
-    return random_keys(len(target.boxes), target.seed, "instances", target.boxes.device).argsort()
+def shuffled_objects(targets: Targets) -> np.ndarray:
+    """Return each image's objects in random order, and then its padding, laid out like `Targets.boxes`."""
+    keys = host_keys(targets.boxes.shape[1], targets, "instances")
+    return np.lexsort([keys, np.arange(keys.shape[1]) >= np.array(targets.counts)[:, None]])
 
 
 def kept_count(objects: int, keep_fraction: float) -> int:
@@ -58,52 +69,45 @@ def kept_count(objects: int, keep_fraction: float) -> int:
 
 
 def panoptic_losses(
-    semantic: Sequence[Tensor],
-    drawn: Sequence[Drawn],
-    targets: Sequence[Target],
-    categories: Categories,
-    config: PanopticHeadConfig,
+    semantic: Tensor, drawn: Drawn, targets: Targets, categories: Categories, config: PanopticHeadConfig
 ) -> Losses:
-    """Sum the weighted loss and the accuracy over the images. Each sequence has an entry for each image."""
-    images = zip(semantic, drawn, targets, strict=True)
-    losses, accuracies = map(torch.stack, zip(*(_image_loss(*image, categories) for image in images), strict=True))
-    return Losses({"panoptic_loss": (config.loss_weight * losses).sum()}, {"panoptic_accuracy": accuracies.sum()})
-
-
-def _image_loss(semantic: Tensor, drawn: Drawn, target: Target, categories: Categories) -> tuple[Tensor, Tensor]:
-    """Return the loss and the accuracy of one image, whose `semantic` logits are [K, H / 4, W / 4]."""
+    """Sum the weighted loss and the accuracy over the images, whose `semantic` logits are [B, K, H / 4, W / 4]."""
     instances, masks, pairs = drawn
-    (height, width), num_stuff = semantic_grid(target.ids.shape), categories.num_stuff
-    logits = semantic.permute(1, 2, 0)[:height, :width].flatten(0, 1)  # [P, K]
-    y, x = (_centres(side, logits.device) for side in target.ids.shape)
-    ids = target.ids[y[:, None], x].flatten().long()
-    classes = target.classes[ids]
+    (height, width), num_stuff = semantic_grid(targets.layers.shape[2:]), categories.num_stuff
+    logits = semantic.permute(0, 2, 3, 1)[:, :height, :width].flatten(0, 2)  # [P, K]
+    segments = _segments_of_cells(targets)
+    classes = targets.classes.take(segments)
 
     instance, places = _enumerate(instances.footprints, pairs)
-    pixel = places[:, 0].add(places[:, 1], alpha=width)
-    semantic_term = logits.flatten().index_select(0, instances.classes[instance].add(pixel, alpha=logits.shape[1]))
+    pixel = places[:, 0].add(places[:, 1], alpha=width).add_(instances.images[instance], alpha=height * width)
+    own_segment = instances.segments[instance]
+    semantic_term = logits.flatten().index_select(
+        0, targets.classes.take(own_segment).add(pixel, alpha=logits.shape[1])
+    )
     inside = semantic_term + _logits_at(masks, instances.footprints, instance, places)  # [Q]
 
-    zeros = logits.new_zeros(len(logits))
-    outside = (zeros + len(masks)).index_add_(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here
+    channels = targets.on_device(instances.counts, np.float32)[:, None].expand(-1, height * width).flatten()
+    outside = channels.index_add(0, pixel, torch.ones_like(inside), alpha=-1)  # channels that are 0 here
     zero_channel = torch.where(outside > 0, 0.0, -torch.inf)
-    strongest = zero_channel.scatter_reduce(0, pixel, semantic_term, "amax") if len(masks) else zeros
+    strongest = zero_channel.masked_fill(channels == 0, 0).scatter_reduce(0, pixel, semantic_term, "amax")
     stuff, things, unlabelled = logits.split([num_stuff, categories.num_things, logits.shape[1] - len(categories)], 1)
-    unknown = things.amax(1) - strongest if things.shape[1] else zeros - torch.inf
+    unknown = things.amax(1) - strongest if things.shape[1] else torch.full_like(outside, -torch.inf)
     dense = torch.cat([stuff, unknown[:, None], unlabelled], dim=1)  # the channels that span the whole image
 
     with torch.no_grad():
         peak = torch.maximum(dense.amax(1), zero_channel).scatter_reduce(0, pixel, inside, "amax")
-    total = (dense - peak[:, None]).exp().sum(1) + outside * (zero_channel - peak).exp()
+    total = (dense - peak[:, None]).exp().sum(1).addcmul(outside, (zero_channel - peak).exp())
     total = total.index_add(0, pixel, (inside - peak[pixel]).exp())
 
-    has_channel = torch.zeros_like(target.classes, dtype=torch.bool).index_fill(0, instances.objects + 1, True)
-    own = zeros.index_add(0, pixel, torch.where(ids[pixel] == instances.objects[instance] + 1, inside, 0))
+    has_channel = torch.zeros_like(targets.classes, dtype=torch.bool).flatten().index_fill_(0, instances.segments, True)
+    own = torch.zeros_like(outside).index_add(0, pixel, torch.where(segments[pixel] == own_segment, inside, 0))
     column = classes.clamp(0, num_stuff) + (classes == len(categories))
-    right = torch.where(has_channel[ids], own, dense.gather(1, column[:, None])[:, 0])
-    labelled = classes != VOID
-    loss = torch.where(labelled, total.log() + peak - right, 0).mean()
-    return loss, ((right >= peak) & labelled).sum() / labelled.sum().clamp(min=1)
+    right = torch.where(has_channel[segments], own, dense.gather(1, column[:, None])[:, 0])
+    labelled = (classes != VOID).view(len(targets), -1)
+    losses = torch.where(labelled, (total.log() + peak - right).view_as(labelled), 0).sum(1)
+    weights = targets.on_device([config.loss_weight / np.prod(semantic_grid(s)) for s in targets.sizes], np.float32)
+    accuracy = sum_of_means((right >= peak).view_as(labelled).float(), labelled, over=labelled)
+    return Losses({"panoptic_loss": (losses * weights).sum()}, {"panoptic_accuracy": accuracy})
 
 
 def _logits_at(masks: Tensor, covered: Footprints, instance: Tensor, pixels: Tensor) -> Tensor:
@@ -118,10 +122,18 @@ def _logits_at(masks: Tensor, covered: Footprints, instance: Tensor, pixels: Ten
     return bilinear(read, x, y, grid, grid) * (pixels < covered.mask_stop[instance]).all(1)
 
 
-def _centres(side: int, device: torch.device) -> Tensor:
-    """Return the pixel at the centre of each cell along one side of an image, or else its last."""
-    half = SEMANTIC_STRIDE // 2
-    return torch.arange(half, side + half, SEMANTIC_STRIDE, device=device).clamp_(max=side - 1)
+def _segments_of_cells(targets: Targets) -> Tensor:
+    """Return int64 [P]: the segment at the centre of each cell, or else at its last pixel, as `Instances` number it."""
+
+    def centres(sides: np.ndarray, padded: int) -> np.ndarray:
+        starts = np.arange(0, padded, SEMANTIC_STRIDE)
+        return np.where(starts < sides, np.minimum(starts + SEMANTIC_STRIDE // 2, sides - 1), starts)
+
+    (count, depth, height, width), images = targets.layers.shape, np.arange(len(targets))[:, None]
+    rows = images * depth * height + centres(targets.sizes[:, :1], height)
+    pixels = (rows[:, :, None] * width + centres(targets.sizes[:, 1:], width)[:, None]).reshape(count, -1)
+    ids = targets.layers.take(targets.on_device(pixels))
+    return (ids + targets.on_device(images * targets.classes.shape[1])).flatten()
 
 
 def _enumerate(covered: Footprints, pairs: int) -> tuple[Tensor, Tensor]:

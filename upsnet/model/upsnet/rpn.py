@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from upsnet.config.model import RpnConfig
-from upsnet.model.layers import Conv, normal
+from upsnet.model.layers import Conv, Derived, normal
 from upsnet.model.upsnet.geometry import ANCHOR_STRIDES, Pyramid
-from upsnet.model.upsnet.sampling import Picks, lies_on, match, pick, random_keys, rows, sum_of_means
+from upsnet.model.upsnet.sampling import Picks, boxes_at, lies_on, match, pick, random_keys, sum_of_means
+from upsnet.model.upsnet.targets import Targets
 from upsnet.operators import Proposals, pyramid_proposal
 from upsnet.operators.boxes import anchor_shapes, centres, encode, grid_anchors
-from upsnet.structures.batch import Losses, Target
+from upsnet.structures.batch import Losses
 
 POSITIVE_IOU, NEGATIVE_IOU = 0.7, 0.3
 
@@ -48,6 +49,7 @@ class RPN(nn.Module):
         self.deltas = PatchConv(channels, 4 * len(config.anchor_ratios), 1, init=normal(0.01))
         shapes = anchor_shapes(config.anchor_sizes, config.anchor_ratios, config.round_anchors)
         self.register_buffer("shapes", shapes, persistent=False)
+        self._laid_out: Derived[Tensor] = Derived()
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return a map's objectness logits [B, A, H, W] and deltas [B, 4A, H, W]. Patches give [B, S, A or 4A]."""
@@ -76,12 +78,11 @@ class RPN(nn.Module):
             iou_threshold=self.config.nms_threshold,
         )
 
-    def losses(self, pyramid: Pyramid, targets: list[Target], dense: Dense) -> Losses:
+    def losses(self, pyramid: Pyramid, targets: Targets, dense: Dense) -> Losses:
         """Binary cross-entropy over the sampled anchors, and smooth L1 on the deltas of the positive ones."""
         levels = pyramid.with_p6()
         anchors = self._anchors(levels)
-        samples = [(*picks, wanted) for picks, wanted in (self.sample(anchors, target) for target in targets)]
-        index, positive, used, wanted = map(torch.stack, zip(*samples, strict=True))
+        (index, positive, used), wanted = self.sample(anchors, targets)
         logits, deltas = self._at_anchors(levels, index)
         cross_entropy = F.binary_cross_entropy_with_logits(logits, positive.float(), reduction="none")
         distance = F.smooth_l1_loss(deltas, wanted, beta=1 / 9, reduction="none").sum(2)
@@ -91,25 +92,29 @@ class RPN(nn.Module):
         }
         return Losses(terms)
 
-    def sample(self, anchors: Tensor, target: Target) -> tuple[Picks, Tensor]:
-        """Return the anchors in one image's loss, and the [S, 4] deltas that they should predict."""
-        inside = self._inside(anchors, target)
-        matches = match(target.boxes, anchors * inside[:, None])  # an emptied anchor matches nothing
+    def sample(self, anchors: Tensor, targets: Targets) -> tuple[Picks, Tensor]:
+        """Return the anchors in each image's loss, and the [B, S, 4] deltas that they should predict."""
+        inside = self._inside(anchors, targets)
+        matches = match(targets.boxes, anchors * inside[..., None], marks_best=True)  # an emptied one matches nothing
         positive = (matches.iou >= POSITIVE_IOU) | matches.is_best
         negative = (matches.iou < NEGATIVE_IOU) & inside & ~positive
-        if len(target.ignored_boxes):
-            negative &= ~lies_on(target.ignored_boxes, anchors, NEGATIVE_IOU)
-        keys = random_keys(len(anchors), target.seed, "anchors", anchors.device)
+        if targets.ignored_boxes is not None:
+            negative &= ~lies_on(targets.ignored_boxes, anchors, NEGATIVE_IOU)
+        keys = random_keys(len(anchors), targets, "anchors")
         picks = pick(positive, negative, keys, self.config.sampled_anchors, positive_fraction=0.5)
-        return picks, encode(rows(target.boxes, matches.object[picks.chosen]), anchors[picks.chosen])
+        return picks, encode(boxes_at(targets.boxes, matches.object.gather(1, picks.chosen)), anchors[picks.chosen])
 
     def _anchors(self, levels: list[Tensor]) -> Tensor:
-        return grid_anchors(self.shapes, [(level.shape[2], level.shape[3]) for level in levels], ANCHOR_STRIDES)
+        grids = [(level.shape[2], level.shape[3]) for level in levels]
+        return self._laid_out.of([self.shapes], lambda: grid_anchors(self.shapes, grids, ANCHOR_STRIDES), grids)
 
-    def _inside(self, anchors: Tensor, target: Target) -> Tensor:
-        """Mark the anchors that may be sampled. One centred on the padding never is, whatever the setting."""
-        height, width = target.ids.shape
-        x1, y1, x2, y2 = (anchors if self.config.ignore_border_anchors else centres(anchors).repeat(1, 2)).unbind(1)
+    def _inside(self, anchors: Tensor, targets: Targets) -> Tensor:
+        """Mark the [B, M] anchors that may be sampled. One centred on the padding never is, whatever the setting."""
+        width, height = targets.corners[:, :, None].unbind(1)
+        if not self.config.ignore_border_anchors:
+            x, y = centres(anchors).unbind(1)
+            return (x <= width) & (y <= height)
+        x1, y1, x2, y2 = anchors.unbind(1)
         return (x1 >= 0) & (y1 >= 0) & (x2 <= width) & (y2 <= height)
 
     def _at_anchors(self, levels: list[Tensor], index: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,5 @@
 """The semantic head. Shapes: B images of H x W pixels, C channels, K classes."""
 
-from collections.abc import Sequence
-from functools import reduce
 from itertools import pairwise
 
 import torch
@@ -11,9 +9,11 @@ from torch.nn import functional as F
 from upsnet.config.model import SemanticHeadConfig
 from upsnet.model.layers import Conv, Norm, initialised, normal
 from upsnet.model.upsnet.geometry import LEVEL_STRIDES, Geometry, Pyramid, nearest
+from upsnet.model.upsnet.sampling import sum_of_means
+from upsnet.model.upsnet.targets import Targets
 from upsnet.operators import upsampled_cross_entropy
 from upsnet.operators.boxes import bin_centres
-from upsnet.structures.batch import Losses, Target
+from upsnet.structures.batch import Losses
 from upsnet.structures.categories import VOID
 from upsnet.structures.outputs import SEMANTIC_STRIDE
 
@@ -61,18 +61,20 @@ class SemanticHead(nn.Module):
     def outputs(self) -> list[nn.Module]:
         return [self.logits, *(conv.get_submodule("offset") for conv in self.convs)]
 
-    def losses(self, logits: Sequence[Tensor], targets: Sequence[Target], geometry: Geometry) -> Losses:
-        """Compute the weighted losses of each image's [K, H / 4, W / 4] logits, over its pixels, boxes and classes."""
-        weight, whole, in_boxes, dice = self.config.loss_weight, [], [], []
-        for image, target in zip(logits, targets, strict=True):
-            labels = target.classes.index_select(0, target.ids.flatten()).view_as(target.ids)
-            whole.append(weight * upsampled_cross_entropy(image, labels) / (labels != VOID).sum().clamp(min=1))
-            if self.config.roi_loss:
-                in_boxes.append(weight * ROI_LOSS_FACTOR * _roi_loss(image, labels, target.boxes, geometry))
-            if self.config.dice_weight:
-                dice.append(self.config.dice_weight * _dice_loss(image, labels))
-        terms = {"fcn_loss": whole, "fcn_roi_loss": in_boxes, "fcn_dice_loss": dice}
-        return Losses({name: reduce(torch.add, losses) for name, losses in terms.items() if losses})
+    def losses(self, logits: Tensor, targets: Targets, geometry: Geometry) -> Losses:
+        """Compute the weighted losses of [B, K, H / 4, W / 4] logits, over each image's pixels, boxes and classes."""
+        weight, labels, images = self.config.loss_weight, targets.labels, logits.unbind()
+        totals = torch.stack([*map(upsampled_cross_entropy, images, labels)])
+        terms = {"fcn_loss": weight * (totals / (labels != VOID).sum((1, 2)).clamp(min=1)).sum()}
+        if self.config.roi_loss:
+            in_boxes = [
+                _roi_loss(image, own[: len(target.ids), : target.ids.shape[1]], target.boxes, geometry)
+                for image, own, target in zip(images, labels, targets, strict=True)
+            ]
+            terms["fcn_roi_loss"] = weight * ROI_LOSS_FACTOR * torch.stack(in_boxes).sum()
+        if self.config.dice_weight:
+            terms["fcn_dice_loss"] = self.config.dice_weight * _dice_loss(logits, labels)
+        return Losses(terms)
 
 
 def _roi_loss(logits: Tensor, labels: Tensor, boxes: Tensor, geometry: Geometry) -> Tensor:
@@ -83,10 +85,10 @@ def _roi_loss(logits: Tensor, labels: Tensor, boxes: Tensor, geometry: Geometry)
 
 
 def _dice_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Average `1 - 2 |p y| / (|p| + |y|)` over the classes in [H, W] labels, at the logits' own resolution."""
-    wanted = labels[SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, None]
-    found = logits.permute(1, 2, 0)[: wanted.shape[0], : wanted.shape[1]].softmax(2) * (wanted != VOID)
-    truth = wanted == torch.arange(len(logits), device=logits.device)
-    areas = truth.sum((0, 1))
-    dice = 2 * (found * truth).sum((0, 1)) / (found.sum((0, 1)) + areas).clamp(min=1)
-    return ((1 - dice) * (areas > 0)).sum() / (areas > 0).sum().clamp(min=1)
+    """Average `1 - 2 |p y| / (|p| + |y|)` over each image's classes in [B, H, W] labels, at the logits' resolution."""
+    wanted = labels[:, SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, SEMANTIC_STRIDE // 2 :: SEMANTIC_STRIDE, None]
+    found = logits.permute(0, 2, 3, 1)[:, : wanted.shape[1], : wanted.shape[2]].softmax(3) * (wanted != VOID)
+    truth = wanted == torch.arange(logits.shape[1], device=logits.device)
+    areas = truth.sum((1, 2))
+    dice, present = 2 * (found * truth).sum((1, 2)) / (found.sum((1, 2)) + areas).clamp(min=1), areas > 0
+    return sum_of_means(1 - dice, present, over=present)
