@@ -6,6 +6,7 @@ Neither figure counts the start of the process or the first few images. Answers 
 """
 
 import json
+import operator
 import re
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from argparse import ArgumentParser
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import cycle
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import httpx2
@@ -74,21 +76,27 @@ def time_serve(model: list[str], images: list[Path], clients: int) -> tuple[floa
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--weights", required=True)
-    parser.add_argument("--count", type=int, default=64, help="how many images to run; the folder's are repeated")
+    parser.add_argument("--count", type=int, default=36, help="how many images to run; the folder's are repeated")
+    parser.add_argument("--rounds", type=int, default=2, help="taking turns evens out a machine whose speed drifts")
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("folder", type=Path, help="of images")
     parser.add_argument("settings", nargs="*", metavar="key=value")
     args = parser.parse_args()
     sources = sorted(path for path in args.folder.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES)
-    if not sources or args.count <= WARM_UP:
-        parser.error(f"give a folder with images, and a --count above {WARM_UP}")
+    if not sources or args.count <= WARM_UP or args.rounds < 1:
+        parser.error(f"give a folder with images, and a --count above {WARM_UP}, for at least one round")
     model = ["--weights", args.weights, *args.settings]
     with tempfile.TemporaryDirectory() as folder:
         numbered = zip(range(args.count), cycle(sources))
         images = [shutil.copyfile(source, Path(folder, f"{n:06}{source.suffix}")) for n, source in numbered]
-        predicted, expected = time_predict(model, images, Path(folder, "out"))
-        served, answers, health = time_serve(model, images, args.clients)
-    equal = sum(answer == wanted for answer, wanted in zip(answers, expected, strict=True))
+        rounds = []
+        for number in range(args.rounds):
+            served, answers, health = time_serve(model, images, args.clients)
+            predicted, expected = time_predict(model, images, Path(folder, f"out{number}"))
+            rounds.append((predicted, served, health, sum(map(operator.eq, answers, expected))))
+    predicted, served, health, equal = (
+        pick(column) for pick, column in zip((fmean, fmean, max, min), zip(*rounds, strict=True), strict=True)
+    )
     print(f"upsnet predict: {predicted:.2f} images/s")
     print(f"upsnet serve, {args.clients} clients: {served:.2f} images/s, which is {served / predicted:.0%}")
     print(f"Answers with the segments of `predict`: {equal} of {args.count}. Slowest /health: {health * 1000:.0f} ms")

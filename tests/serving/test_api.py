@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import shutil
 import signal
 import socket
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -267,3 +269,19 @@ def test_memory_is_flat_over_2000_requests():
             megabytes.append(psutil.Process(process.pid).memory_info().rss / 1e6)
     print("Megabytes after each 200 images:", *(f"{value:.1f}" for value in megabytes))
     assert megabytes[-1] - megabytes[1] < 10  # keeping the images or the predictions would take far more
+
+
+def test_one_thread_loads_reloads_and_runs_the_model(tmp_path, monkeypatch):
+    """A second one would have a second pool of OpenMP threads, which slows the first."""
+    from upsnet.serving import worker
+
+    def noting(function):
+        return lambda *given: threads.append(threading.get_ident()) or function(*given)
+
+    threads, weights = [], shutil.copyfile(WEIGHTS, tmp_path / "model.safetensors")
+    monkeypatch.setattr(worker, "build_predictor", noting(worker.build_predictor))
+    monkeypatch.setattr(worker.Predictor, "predict", noting(worker.Predictor.predict))
+    with running(weights) as server:
+        os.replace(shutil.copyfile(OTHER_WEIGHTS, tmp_path / "new"), weights)
+        assert server.post(SEGMENT, content=image_file()).is_success
+    assert len(threads) == 3 and len(set(threads)) == 1

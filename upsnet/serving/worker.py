@@ -46,10 +46,12 @@ class Worker:
     def __init__(self, weights: Path, device: str | None, settings: Sequence[str], limits: Limits) -> None:
         self.limits, self._weights, self._device, self._settings = limits, weights, device, settings
         self._stamp, self._loading = self._file_stamp(), threading.Lock()
-        self._model = self._load()
+        # Each thread that ran torch would start a pool of its own. Once there are more such threads than cores, OpenMP
+        # has them sleep between operations, which slows the model. So this one loads it too.
+        self._model_thread = ThreadPoolExecutor(1)
+        self._model = self._model_thread.submit(self._load).result()
         self._queued, self._turns = 0, asyncio.Semaphore(_TURNS)
         self._threads = ThreadPoolExecutor(_TURNS)
-        self._model_thread = ThreadPoolExecutor(1)  # each thread that ran torch would start a pool of its own
 
     def model(self) -> Model:
         """Return the model, after loading its file again if that has changed."""
@@ -57,7 +59,7 @@ class Worker:
             if (stamp := self._file_stamp()) not in (None, self._stamp):
                 self._stamp = stamp
                 try:
-                    self._model = self._load()
+                    self._model = self._model_thread.submit(self._load).result()
                     log.info("%s has changed. Its version is now %s.", self._weights, self._model.version)
                 except Exception as error:  # it may be half copied, and is tried again at its next change
                     log.warning("%s %s", _STALE, error)
