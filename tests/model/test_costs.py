@@ -9,9 +9,11 @@ from tests.emulation import emulated_kernels
 from tests.model.scenes import STUFF, THINGS, rectangles, tiny_model
 from tests.model.test_devices import answering_tolist
 from tests.operators.test_fusion import random_detections
-from tools.count_operations import operations
+from tools.count_operations import operations, step_operations
 from tools.host_waits import host_waits
 from upsnet.config import TestConfig, load_config
+from upsnet.data.opening import open_training
+from upsnet.data.scenes import write_scenes
 from upsnet.model.upsnet.network import UPSNet
 from upsnet.nms.backends import gpu_branch
 from upsnet.operators import deform_tiles
@@ -32,6 +34,14 @@ def test_a_training_pass_of_r50_coco_has_at_most_1300_operations():
             torch.stack(list(model.losses(batch).terms.values())).sum().backward()
     assert counted.total() <= 1300 and "rsqrt" not in counted
     assert counted["roi_align"] == counted["roi_align_backward"] == 2 + model.config.semantic_head.roi_loss
+
+
+def test_a_step_of_small_on_four_images_has_about_the_operations_of_one(tmp_path):
+    write_scenes(tmp_path, train=4, val=1, size=64)
+    sizes = ["train.batch_size=4", "train.images_per_pass=4", "data.sizes=64", "data.crop=[48,48]"]
+    config = load_config("small", [f"data.root={tmp_path}", *sizes])
+    parts = step_operations(config, open_training(config.data)[0], steps=2)
+    assert 1000 < sum(parts.values()) < 2000 and parts["Optimizer"] < 170 and parts["Gradients"] < 30
 
 
 @pytest.mark.parametrize("smooth", [False, True], ids=["resized", "smooth"])

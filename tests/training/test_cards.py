@@ -15,6 +15,7 @@ from upsnet.data.opening import open_training
 from upsnet.errors import InputError
 from upsnet.model import ParameterGroup
 from upsnet.model.precision import _tf32_set_to, best_precision
+from upsnet.structures.arrays import padded_size
 from upsnet.training import resume
 from upsnet.training.optimizer import Optimizer
 from upsnet.training.run import with_precision
@@ -81,7 +82,8 @@ def test_muon_multiplies_in_full_float32_on_a_gpu_whatever_a_ranks_tf32_setting(
         (["data.crop=[48,48]"], 2),
         (["data.crop=[48,48]", "train.batch_size=8"], 8),
         (["data.crop=[700,700]", "data.scale=20", "train.batch_size=8"], 2),
-        (["data.crop=[60,60]"], 1),  # the scale's jitter makes some samples smaller
+        (["data.crop=[60,60]"], 2),  # the scale's jitter makes some samples smaller, but all are padded to 64
+        (["data.crop=[70,70]"], 1),
         (["data.crop=null"], 1),
     ],
 )
@@ -93,7 +95,7 @@ def test_small_groups_crops_of_one_size_and_loads_in_workers_on_a_gpu_only(scene
     assert gpu.train.images_per_pass == micro_batch and 2 <= gpu.data.workers <= 4
     assert updated(gpu, {"train.images_per_pass": 1, "data.workers": 0}) == cpu
     samples = TrainingSamples(split, gpu.data, 0)
-    assert micro_batch == 1 or len({samples.draw(number)[0].image.shape for number in range(8)}) == 1
+    assert micro_batch == 1 or len({padded_size(samples.draw(n)[0].image.shape[:2], 32) for n in range(8)}) == 1
 
 
 def test_a_resumed_run_keeps_its_micro_batch_and_fits_its_workers_again(train, monkeypatch):

@@ -18,7 +18,7 @@ class TrainConfig(Section):
     """Images in one step, over all ranks."""
     images_per_pass: Count = 1
     """The micro-batch: images in one forward pass of a rank. With mixed image sizes, values over 1 change the losses
-    slightly. Accepts `auto`: on a GPU, up to a megapixel of crops if they all have one size, and otherwise 1.
+    slightly. Accepts `auto`: on a GPU, up to a megapixel of crops if all pad to one size, and otherwise 1.
 
     The images of a micro-batch are padded to the largest, and the padding reaches the global context, group norm and
     the features near the border.

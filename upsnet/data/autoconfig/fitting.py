@@ -25,6 +25,7 @@ from upsnet.data.records import spread
 from upsnet.data.split import Split
 from upsnet.io.channels import UnreadableImage, is_ordinary, range_in_use
 from upsnet.io.images import read_pixels
+from upsnet.structures.arrays import padded_size
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ MUCH_UNLABELLED = 0.15  # of the pixels
 _MEASURED_IMAGES, _MEASURED_PIXELS = 32, 50_000  # that pixel ranges are taken from; the second is per image
 _MAX_PROPOSALS = 10_000
 _MAX_WORKERS = 4
+_LEAST_SIZE_MULTIPLE = 32  # every model pads its images to a multiple of this
 _MICRO_BATCH_PIXELS = 800 * 1333  # as in one image of the paper's COCO recipe
 _TOKEN_STRIDES = (16, 32)
 _USUAL_NMS, _LENIENT_NMS, _OFTEN_ALIKE = 0.5, 0.75, 0.04
@@ -139,14 +141,14 @@ def measure_pixel_ranges(split: Split) -> list[tuple[float, float]] | None:
 
 
 def _gpu_micro_batch(config: Config, train: Split) -> int:
-    """Return 1 unless every sample fills its crop, as padding would make the losses depend on the number of ranks."""
+    """Return 1 unless every sample is padded to one size, or the losses would depend on the number of ranks."""
     data = config.data
     if data.crop is None:
         return 1
     needed = (max(data.crop),) * 2 if data.quarter_turns else data.crop
     shapes = np.unique(train.image_sizes(), axis=0).tolist()
     smallest = np.array([training_shape(shape, data, min(data.sizes), 1 / data.scale_jitter) for shape in shapes])
-    if (smallest < needed).any():
+    if any(np.less(padded_size(shape, _LEAST_SIZE_MULTIPLE), needed).any() for shape in smallest):
         return 1
     return max(1, min(config.train.batch_size, _MICRO_BATCH_PIXELS // math.prod(data.crop)))
 
