@@ -94,9 +94,8 @@ def main() -> None:
             served, answers, health = time_serve(model, images, args.clients)
             predicted, expected = time_predict(model, images, Path(folder, f"out{number}"))
             rounds.append((predicted, served, health, sum(map(operator.eq, answers, expected))))
-    predicted, served, health, equal = (
-        pick(column) for pick, column in zip((fmean, fmean, max, min), zip(*rounds, strict=True), strict=True)
-    )
+    of_predict, of_serve, slowest, alike = zip(*rounds, strict=True)
+    predicted, served, health, equal = fmean(of_predict), fmean(of_serve), max(slowest), min(alike)
     print(f"upsnet predict: {predicted:.2f} images/s")
     print(f"upsnet serve, {args.clients} clients: {served:.2f} images/s, which is {served / predicted:.0%}")
     print(f"Answers with the segments of `predict`: {equal} of {args.count}. Slowest /health: {health * 1000:.0f} ms")

@@ -64,7 +64,7 @@ class Parts:
         self._of_node: dict[int, str] = {}
 
     def __call__(self, operation: str) -> str:
-        frames, frame = [], inspect.currentframe()
+        frames, frame = list[tuple[Path, str]](), inspect.currentframe()
         while frame := frame.f_back if frame else None:
             if (file := frame.f_code.co_filename).startswith(str(PACKAGE)):
                 frames.insert(0, (Path(file).relative_to(PACKAGE), frame.f_code.co_qualname))

@@ -46,7 +46,7 @@ def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks 
     budget = config.images * IMAGE_PIXELS
     window = max(WINDOW_PIXELS, budget // max(1, len(split)))
 
-    def try_image(index: int, truth: Labelled) -> Later[PQStat]:
+    def try_image(index: int, truth: Labelled) -> PQStat | Later[PQStat]:
         part = _window(predictor, truth.ids.shape[0], truth.ids.shape[1], window, index)
         truth = truth._replace(image=np.ascontiguousarray(truth.image[part]), ids=truth.ids[part])
         return try_settings(predictor, predictor.forward(truth.image, min(THRESHOLDS)), truth, split.categories)
