@@ -74,7 +74,7 @@ def test_boxes_count_for_box_ap_and_only_masks_for_pq(tmp_path, is_box, expected
     detections = Detections(boxes.astype(np.float32), scores[1:], classes[1:], np.full((4, 28, 28), 9, np.float32))
     found, totals = Segmentation(ids, classes, scores, classes[ids - 1], detections=detections), Totals(val.categories)
     for i in range(2):
-        totals.add(_score(val, i, val.read(i), found, False, [], []).scores)
+        totals.add(_score(val, i, val.read(i), found, [], []).scores)
     for name, pq in expected.items():
         row = totals.metrics()["per_class"][name]
         assert (row["pq"], row["box_ap"], row["mask_ap"]) == (pq, 100, pq and 100) and (row["iou"] is None) == (not pq)
