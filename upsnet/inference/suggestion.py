@@ -1,7 +1,7 @@
 """Choosing the images to label next.
 
 The backbone's tokens are clustered into K kinds of patches, and an image is described by how many it has of each. A set
-of images is worth the sum over the kinds of `sqrt(share of the kind) x log(1 + patches of it in the set)`. So it pays
+of images is worth the sum over the kinds of `share of the kind x log(1 + patches of it in the set)`. So it pays
 to show what is common, and it pays less and less to show it again. Images are taken greedily, which comes within 63% of
 the best set (Nemhauser et al., 1978).
 
@@ -64,7 +64,7 @@ def suggest(
     is_labelled[: len(paths) - len(pool)] = True
     usable = is_first & histograms.any(1)
     labelled = histograms[usable & is_labelled].sum(0, dtype=float)
-    worth = np.sqrt(histograms.sum(0, dtype=float, where=usable[:, None]))
+    worth = histograms.sum(0, dtype=float, where=usable[:, None])
 
     candidates = np.flatnonzero(usable & ~is_labelled)
     shortlist, length = candidates[:0], 0
