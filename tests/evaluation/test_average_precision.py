@@ -58,3 +58,13 @@ def test_a_class_never_detected_scores_0_and_one_never_labelled_has_no_score():
     instances = [{**random_instances(np.random.default_rng(0), 0, 1)[0], "category_id": 0, "iscrowd": 0}]
     assert (precision([match(instances, [])["mask", 0]]) == 0).all()
     assert np.isnan(precision([match([], instances)["mask", 0]])).all()
+
+
+@pytest.mark.parametrize(("is_partial", "wanted"), [(False, 1 / 3), (True, 1 / 2)])
+def test_under_partial_labels_a_detection_is_false_only_on_a_labelled_object(is_partial, wanted):
+    def square(x, side, score=0):
+        mask = run_lengths(np.ones((side, side), bool), x, 0, (4, 12))
+        return {"category_id": 0, "bbox": [x, 0, side, side], "segmentation": mask, "iscrowd": 0, "score": score}
+
+    matches = match([square(0, 4)], [square(6, 4, 0.9), square(0, 2, 0.8), square(0, 4, 0.7)], is_partial)
+    assert [precision([matches[kind, 0]]).mean() for kind in ("box", "mask")] == pytest.approx([wanted] * 2)

@@ -82,3 +82,11 @@ def test_semantic_overlap_joins_instances_and_ignores_void():
     intersection, union = semantic_overlap(truth, np.array([[1, 0, 1, 0, 2, 2]]), 3)
     assert intersection.tolist() == [1, 2, 0]
     assert union.tolist() == [3, 3, 1]
+
+
+@pytest.mark.parametrize(("is_partial", "false"), [(False, [0, 2, 1]), (True, [0, 0, 1])])
+def test_under_partial_labels_an_object_is_false_only_on_a_labelled_one(is_partial, false):
+    """A car found too wide, two on the road, and a dog where a car is labelled."""
+    truth, prediction = pair([1, 1, 1, 3, 3, 3, 3, 3, 2, 2], [1, 1, 0], [1, 1, 1, 1, 2, 2, 3, 0, 4, 4], [1, 1, 1, 2])
+    stat = pq_stat(truth._replace(is_partial=is_partial), prediction)
+    assert (stat.fp.tolist(), stat.fn.tolist(), stat.iou.tolist()) == (false, [1, 1, 0], [0, 0.75, 0])

@@ -81,7 +81,7 @@ def test_the_trials_are_what_predicting_with_those_settings_scores(split, settin
     seen, predictor = set(), upsnet.load(MODEL, "cpu", settings)
     for truth in map(split.read, range(2)):
         heads = predictor.forward(truth.image, min(THRESHOLDS))
-        found = try_settings(predictor, heads, truth, split.categories).finish()
+        found = try_settings(predictor, heads, truth, split.categories).finish().stat
         for row, column in [(0, 0), (2, 6), (3, 7), (1, 7), (5, 8), (4, 9)]:
             values = {"score_threshold": THRESHOLDS[row], "stuff_area_limit": AREA_LIMITS[column]}
             other = type(predictor)(predictor.backend, predictor.test.model_copy(update=values))

@@ -97,6 +97,11 @@ class DataConfig(Section):
     skip_empty_images: bool | None = None
     """Leave out images that have no labels, as is right if they are not labelled yet. Unless set, they are kept as
     examples of nothing, but if they are many and the format cannot tell which they are, upsnet asks."""
+    partial: bool = False
+    """Not every object is labelled. Training then finds the others, and does not learn them as background. Scores do
+    not count them as false."""
+    unlabelled: Path | None = None
+    """A folder of images without labels, to learn from too. Validation images and their copies are left out of it."""
     ask: bool = True
     """Stop where the labels would teach or score something wrong on one of two readings, as when an export lacks a
     class that another has. With false, each such doubt is a warning."""

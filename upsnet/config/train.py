@@ -34,6 +34,9 @@ class TrainConfig(Section):
     init_from: Path | None = None
     """Weights to start from: a model file, a published checkpoint, a torchvision Mask R-CNN, or `maskrcnn_resnet50_fpn`
     for its COCO weights."""
+    teacher: Path | None = None
+    """A trained model of the same classes, to learn from too. It labels the images of `data.unlabelled`, or else the
+    training images a second time."""
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     """The optimiser. `muon` uses Muon for the hidden layers above the backbone, and AdamW for the rest."""
     lr: Positive = 0.02

@@ -135,7 +135,8 @@ def check_unlisted_classes(train: Split, notes: Notes) -> None:
             names = ", ".join(train.categories[class_].name for class_ in lacking[:10])
             text = (
                 f"{part.index.labels} lacks classes that another export has: {names}. If its images show any, label "
-                "them, or leave the class out with `data.drop`. If it calls them otherwise, set `data.rename`."
+                "them, set `data.partial=true`, or leave the class out with `data.drop`. If it calls them otherwise, "
+                "set `data.rename`."
             )
             expected = images[lacking[0]] * len(part.rows) / max(1, len(train) - len(part.rows))
             if expected >= _SEVERAL:

@@ -24,6 +24,7 @@ class Labelled(NamedTuple):
     crowd: np.ndarray  # bool [S]
     covered: tuple[np.ndarray, ...] = ()  # further id maps, with the parts of objects that lie beneath those in `ids`
     boxed: tuple[int, ...] = ()  # the classes that have boxes in place of masks here, so that no mask can be scored
+    is_partial: bool = False  # objects may lie where there is no label, or only one of stuff
 
     def with_ids(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
         """Apply one change to all id maps."""

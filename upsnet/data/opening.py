@@ -98,7 +98,7 @@ class Opener:
             check_class_keys([self.index(source) for source in (*sources, *val_sources)], config, parted)
         self._check_usable(sources, val_sources)
         train = self.join(sources, categories)
-        if len(self.catalogue.exports) > 1:
+        if len(self.catalogue.exports) > 1 and not config.partial:
             checks.check_unlisted_classes(train, self.notes)
         for export in self.catalogue.exports:
             for warning in export.description.warnings:
@@ -153,7 +153,9 @@ class Opener:
                     f"{part.index.labels}: these labels began as a model's predictions, and share its errors."
                 )
         repairs = dict(sum((Counter(index.repairs) for index in indexes), Counter()))
-        split = Split("+".join(map(self.catalogue.name_of, sources)), classes, parts, repairs)
+        split = Split(
+            "+".join(map(self.catalogue.name_of, sources)), classes, parts, repairs, is_partial=config.partial
+        )
         return self._without_empty_images(self._without_repeats(split))
 
     def with_notes(self, split: Split) -> Split:
@@ -337,7 +339,7 @@ class Opener:
     def _without_empty_images(self, split: Split) -> Split:
         skip, empty = self.config.skip_empty_images, [is_empty(part.index)[part.rows] for part in split.parts]
         count = sum(int(flags.sum()) for flags in empty)
-        if not count or count == len(split) or skip is False:
+        if not count or count == len(split) or skip is False or (split.is_partial and not skip):
             return split
         found = f"{count} of the {len(split)} images in {split.name} have no labels"
         if skip is None:

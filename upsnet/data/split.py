@@ -76,6 +76,7 @@ class Split:
     parts: tuple[Part, ...]
     repairs: dict[str, int]  # how many problems of each kind were met on indexing
     notes: tuple[str, ...] = ()  # the warnings given on opening the data: what was assumed, and what looks wrong
+    is_partial: bool = False  # not every object is labelled
 
     def __len__(self) -> int:
         return sum(len(part.rows) for part in self.parts)
@@ -129,7 +130,7 @@ class Split:
         def meaning(class_: int) -> tuple[str, bool] | int:
             return (self.categories[class_].name, self.categories[class_].isthing) if class_ >= 0 else class_
 
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(b"partial" * self.is_partial)
         for part in (*self.parts, *(part.instances for part in self.parts if part.instances)):
             reading, used = part.reading, [usage.segments > 0 for usage in part.index.usage]
             meanings = [meaning(class_) for class_ in (*reading.classes[used].tolist(), reading.unlabelled)]
@@ -176,7 +177,8 @@ class Split:
         segments = part.reading.segments(entry, mark_ignored, with_covered)
         boxes = {part.reading.class_of(a) for a in entry.annotations if a.role == Role.BOXED and not a.shape}
         boxed = self.boxed_classes | self._without_masks({c for c in boxes if c >= 0}, set(segments.classes.tolist()))
-        return Labelled(image, segments.ids, segments.classes, segments.crowd, segments.covered, tuple(sorted(boxed)))
+        labels = segments.ids, segments.classes, segments.crowd, segments.covered
+        return Labelled(image, *labels, tuple(sorted(boxed)), self.is_partial)
 
     def instances(self, i: int) -> list[dict[str, Any]] | None:
         """Return the whole, overlapping masks of an image's things, or None where the id map is the only truth.

@@ -61,13 +61,20 @@ def labelled_instances(truth: Labelled, categories: Categories) -> list[Record]:
     ]
 
 
-def match(truth: list[Record], detected: list[Record]) -> Matches:
-    """Pair the labelled and the detected instances of one image. There is no limit on the number of detections."""
+def match(truth: list[Record], detected: list[Record], is_partial: bool = False) -> Matches:
+    """Pair the labelled and the detected instances of one image. There is no limit on the number of detections.
+
+    Under partial labels, a detection that matches nothing is false only if most of it lies on labelled objects.
+    """
     matches = {}
     ranked = sorted(detected, key=lambda instance: -instance["score"])
     for index in {instance["category_id"] for instance in truth + detected}:
         labelled, found = ([item for item in items if item["category_id"] == index] for items in (truth, ranked))
         scores = np.array([item["score"] for item in found])
+        is_unknown = np.full(len(found), is_partial)
+        if is_partial and found and truth:
+            masks = ([item["segmentation"] for item in items] for items in (found, truth))
+            is_unknown = coco_mask.iou(*masks, np.ones(len(truth), bool)).sum(1) <= 0.5  # as crowds, they give shares
         for kind, field in KINDS.items():
             crowd = np.array([item["iscrowd"] or (kind == "mask" and "boxed" in item) for item in labelled], bool)
             ious = coco_mask.iou([item[field] for item in found], [item[field] for item in labelled], crowd)
@@ -78,7 +85,7 @@ def match(truth: list[Record], detected: list[Record]) -> Matches:
             matches[kind, index] = {
                 "dtScores": scores,
                 "dtMatches": hits,
-                "dtIgnore": on_crowd & ~hits,
+                "dtIgnore": (on_crowd | is_unknown) & ~hits,
                 "gtIgnore": crowd,
             }
     return matches

@@ -43,6 +43,10 @@ _ID_MAPS_ONLY = (
     "An ONNX file gives only id maps, so AP, mIoU and other score thresholds are left out. For those, evaluate the "
     ".safetensors file."
 )
+_PARTIAL = (
+    "Not every object is labelled (`data.partial`), so one that is found where there is no label does not count as "
+    "false, and the scores may be too high. If these images are labelled in full, evaluate with `data.partial=false`."
+)
 # A model is scored as it predicts, unless the experiment sets these.
 _MODELS_OWN = {"test.smooth_outlines", "test.find_scale", "test.raise_caps"}
 
@@ -192,7 +196,8 @@ def _score(
         stats = [matching.stat(), *(other.stat() for _, other in match_each(others, truth, categories))]
         if found.detections is not None:
             instances = split.instances(index)
-            matches = match(labelled_instances(truth, categories) if instances is None else instances, detected)
+            instances = labelled_instances(truth, categories) if instances is None else instances
+            matches = match(instances, detected, truth.is_partial)
             matches = {key: each for key, each in matches.items() if key[0] == "box" or key[1] not in truth.boxed}
         if found.semantic is not None:
             overlap = semantic_overlap(truth, found.semantic, len(categories))
@@ -234,8 +239,8 @@ def _collect(
             "images": len(split) - len(problems),
             "unreadable": len(problems) + split.repairs.get(UNREADABLE, 0),  # some were left out on opening it
             "problems": problems,
-            "notes": [*split.notes, _ID_MAPS_ONLY] if backend.is_exported else split.notes,
-            "advice": None if backend.config.learn_unlabelled else unlabelled_advice(unlabelled),
+            "notes": [*split.notes, *[_ID_MAPS_ONLY] * backend.is_exported, *[_PARTIAL] * split.is_partial],
+            "advice": None if backend.config.learn_unlabelled or split.is_partial else unlabelled_advice(unlabelled),
         }
         metrics = as_stored(identity.as_record() | facts | figures)
         if metrics["images"]:  # an evaluation of nothing must not displace a real one
@@ -253,7 +258,7 @@ def _log_outcome(metrics: Record, split: Split, folder: Path) -> None:
     if metrics["advice"]:
         log.info("%s", metrics["advice"])
     if split.labelled:
-        log.info("%s", summary(metrics))
+        log.info("%s", summary(metrics) + f". {_PARTIAL}" * split.is_partial)
     else:
         log.info("%s has no labels to score against. A benchmark's server takes %s.", split.name, folder / SUBMISSION)
     log.info("The results are in %s", folder)

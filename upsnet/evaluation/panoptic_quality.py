@@ -85,6 +85,7 @@ class Matching:
     matches: Pairs  # those of one class with an IoU over a half: the true positives
     false_negatives: np.ndarray  # bool [T]
     false_positives: np.ndarray  # bool [P]
+    strays: np.ndarray  # bool [P]: things that lie mostly where no thing is labelled
 
     def without(self, dropped: np.ndarray) -> Self:
         """Return the matching that results if the predicted segments marked in bool [P] become void."""
@@ -136,9 +137,15 @@ def match_segments(truth: Labelled, prediction: Prediction) -> Matching:
     excused = on_void + _sums(p, overlap * (same_class & np.isin(t, [*last_crowds.values()])), len(on_void))
     false_positives = (predicted_area > 0) & (2 * excused <= predicted_area)
     false_positives[matches.predicted] = False
+    num_stuff = prediction.categories.num_stuff
+    on_things = _sums(p, overlap * (truth.classes[t] >= num_stuff), len(on_void))
+    strays = (prediction.classes >= num_stuff) & (2 * on_things <= predicted_area)
+    strays[matches.predicted] = False
+    if truth.is_partial:
+        false_positives &= ~strays
     matching = Matching(
         *(len(prediction.categories), truth.classes, prediction.classes, true_area, predicted_area, on_void),
-        *(pairs, matches, false_negatives, false_positives),
+        *(pairs, matches, false_negatives, false_positives, strays),
     )
     return matching.without(np.isin(prediction.classes, truth.boxed)) if truth.boxed else matching
 

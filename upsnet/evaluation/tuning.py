@@ -8,7 +8,7 @@ area limits need no fusing, as a stuff segment that becomes void changes no othe
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,28 +38,48 @@ _DECODING_COST = 1 / 16  # of a pixel of the file, against one that the network 
 Settings = dict[str, Any]  # by their dotted keys
 
 
-def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks | None = None) -> tuple[Settings, int]:
-    """Return the best settings on a bounded sample of a split's images, and the number of those images.
+class Trial(NamedTuple):
+    """What one image shows."""
+
+    stat: PQStat  # [T, L, C]
+    matched_scores: list[float]  # of the things that match a label, at the lowest threshold
+    stray_scores: list[float]  # and of those that lie where no thing is labelled
+
+
+class Tuned(NamedTuple):
+    settings: Settings
+    images: int  # that were tuned on
+    # The objects that score above the median of the labelled ones that were found: with a label, and with none.
+    sure_labelled: int
+    sure_unlabelled: int
+
+
+def tune(predictor: Predictor, split: Split, config: TuneConfig, cluster: Ranks | None = None) -> Tuned:
+    """Find the best settings on a bounded sample of a split's images.
 
     Every rank must call it, and gets the same result, whatever the number of ranks.
     """
     budget = config.images * IMAGE_PIXELS
     window = max(WINDOW_PIXELS, budget // max(1, len(split)))
 
-    def try_image(index: int, truth: Labelled) -> PQStat | Later[PQStat]:
+    def try_image(index: int, truth: Labelled) -> Trial | Later[Trial]:
         part = _window(predictor, truth.ids.shape[0], truth.ids.shape[1], window, index)
         truth = truth._replace(image=np.ascontiguousarray(truth.image[part]), ids=truth.ids[part])
         return try_settings(predictor, predictor.forward(truth.image, min(THRESHOLDS)), truth, split.categories)
 
-    trials, count = PQStat.empty(len(split.categories)), 0
+    trials, count, matched, strays = PQStat.empty(len(split.categories)), 0, list[float](), list[float]()
     for outcome in map_images(try_image, split, _sample(predictor, split, budget, window), cluster or Alone()):
-        if isinstance(outcome, PQStat):
-            trials, count = trials + outcome, count + 1
-    return best_settings(trials, split.categories, predictor.test, config) if count else {}, count
+        if isinstance(outcome, Trial):
+            trials, count = trials + outcome.stat, count + 1
+            matched += outcome.matched_scores
+            strays += outcome.stray_scores
+    settings = best_settings(trials, split.categories, predictor.test, config) if count else {}
+    median = np.median(matched or 1)
+    return Tuned(settings, count, *(int(np.sum(scores > median)) for scores in (matched, strays)))
 
 
-def try_settings(predictor: Predictor, heads: ModelOutput, truth: Labelled, categories: Categories) -> Later[PQStat]:
-    """Fuse one image at each threshold, and have it scored at each area limit, giving sums [T, L, C].
+def try_settings(predictor: Predictor, heads: ModelOutput, truth: Labelled, categories: Categories) -> Later[Trial]:
+    """Fuse one image at each threshold, and have it scored at each area limit.
 
     `heads` must reach down to the lowest threshold. An image that the network saw shrunk is scored at that size, so
     that a large photo takes no longer.
@@ -73,17 +93,20 @@ def try_settings(predictor: Predictor, heads: ModelOutput, truth: Labelled, cate
     return Later(partial(_score_limits, list(segmentations), truth, categories, math.prod(original) / truth.ids.size))
 
 
-def _score_limits(segmentations: list[Segmentation], truth: Labelled, categories: Categories, shrunk: float) -> PQStat:
+def _score_limits(segmentations: list[Segmentation], truth: Labelled, categories: Categories, shrunk: float) -> Trial:
     """Score T segmentations at each area limit. Each of their pixels stands for `shrunk` of the original image."""
-    stats = []
+    stats: list[np.ndarray] = []
     for found, matching in match_each(segmentations, truth, categories):
         assert found.stuff_areas is not None
+        if not stats:
+            matched = matching.matches.predicted[found.classes[matching.matches.predicted] >= categories.num_stuff]
+            scores = found.scores[matched].tolist(), found.scores[matching.strays].tolist()
         areas = np.full(len(categories), np.inf)  # no limit holds for things
         areas[: categories.num_stuff] = found.stuff_areas * shrunk
         dropped = areas[matching.predicted_classes] < np.array(AREA_LIMITS)[:, None]
         _, firsts, of_limit = np.unique(dropped.sum(1), return_index=True, return_inverse=True)  # most drop the same
         stats.append(np.array([[*vars(matching.without(each).stat()).values()] for each in dropped[firsts]])[of_limit])
-    return PQStat(*np.moveaxis(np.array(stats), 2, 0))
+    return Trial(PQStat(*np.moveaxis(np.array(stats), 2, 0)), *scores)
 
 
 def fuse_at_thresholds(

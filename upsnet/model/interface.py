@@ -27,12 +27,19 @@ class PanopticModel(nn.Module, ABC):
 
     @abstractmethod
     def forward(
-        self, pixels: Tensor, sizes: Tensor, test: TestConfig, for_ap: bool = False, with_instances: bool = True
+        self,
+        pixels: Tensor,
+        sizes: Tensor,
+        test: TestConfig,
+        for_ap: bool = False,
+        with_instances: bool = True,
+        frozen: list[Tensor] | None = None,
     ) -> ModelOutput:
         """Find the semantic logits and the instances of [B, H, W, C] pixels.
 
         Each image lies top left, and has its (height, width) of the [B, 2] `sizes`. `for_ap` adds the detections that
         AP is scored on. The shapes of the results follow from those of the inputs, so a GPU never waits for the host.
+        `frozen` are the images' `frozen_features`, if they were kept.
         """
 
     @abstractmethod

@@ -138,6 +138,7 @@ def _render(
         group_rows=group_rows(metrics) if metrics else {},
         main_charts=_main_charts(steps, events, headline),
         small_charts=_small_charts(steps),
+        doubts=[event["message"] for event in events if event.get("kind") == "unlabelled_objects"][-1:],
         events=_group_events(events + unreadable),
         examples=_examples(results) if results else {},
         **facts,

@@ -20,7 +20,8 @@ class Target:
     """The labels of one image after augmentation.
 
     In `ids`, 0 is void, 1..N are the objects in the order of `boxes`, and crowds and stuff follow. For a model
-    that learns unlabelled pixels, those are a last segment, whose class is one past the categories.
+    that learns unlabelled pixels, those are a last segment, whose class is one past the categories. In partial labels
+    they are one too, with the class VOID.
     """
 
     ids: Tensor  # int32 [H, W], not padded
@@ -32,6 +33,7 @@ class Target:
     ignored_boxes: Tensor = field(default_factory=lambda: torch.zeros(0, 4))
     # int32 [L, H, W]: the ids of the objects that lie beneath those in `ids`, where labels overlap
     covered: Tensor = field(default_factory=lambda: torch.zeros(0, 0, 0, dtype=torch.int32))
+    is_partial: bool = False  # objects may lie where there is no label, or only one of stuff
 
     def holds(self, objects: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         """Check whether the whole masks of `objects`, counted from 0, hold these pixels. All three broadcast."""
@@ -45,7 +47,7 @@ class Target:
 
     def map(self, move: Callable[[Tensor], Tensor]) -> Self:
         tensors = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, seed=self.seed, **tensors)
+        return replace(self, seed=self.seed, is_partial=self.is_partial, **tensors)
 
 
 @dataclass(frozen=True)

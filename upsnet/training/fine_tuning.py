@@ -20,7 +20,7 @@ CARRIED_KEYS = (
     *("data.encoding", "data.holdout", "data.label_values", "data.label_frame", "data.class_names", "data.rename"),
     *("data.drop", "data.ignore", "data.connected_parts", "data.stuff", "data.background", "data.crowds_as_objects"),
     *("data.skip_empty_images", "data.flip", "data.vertical_flip", "data.quarter_turns", "data.rotation"),
-    *("data.brightness", "data.contrast", "data.color", "data.blur", "data.noise"),
+    *("data.brightness", "data.contrast", "data.color", "data.blur", "data.noise", "data.partial"),
 )
 
 

@@ -77,7 +77,8 @@ class RunFolder:
     def remember(self, train: Split, state: TrainingState) -> None:
         """Have the model files record these training images, and those that the weights have learnt before."""
         if state.config.data.copies != "scored":
-            files = [state.config.train.init_from, *([self.model, self.best] if state.progress.step else [])]
+            sources = state.config.train.init_from, state.config.train.teacher
+            files = [*sources, *([self.model, self.best] if state.progress.step else [])]
             self._learnt = record_of(train, (model.learnt for model in map(source_model, files) if model))
 
     def rewind(self, step: int) -> None:

@@ -50,6 +50,7 @@ class Context:
     requests: StopRequests
     callbacks: Callbacks  # only the leader has any
     leaders_folder: RunFolder | None
+    unlabelled: Split | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     scored_maps: ScoredMaps = field(default_factory=ScoredMaps)
     saved_at: float = field(default_factory=time.monotonic)

@@ -52,6 +52,8 @@ class Loop:
             _report_skipped(self._run, micro_batches, verdict)
         else:
             state.update(result.gradient_norm)
+        if state.teacher:
+            state.teacher.follow(progress.updates, self._run.cluster)
         state.guard.remember(verdict, progress.step, result.metrics["loss"])
         progress.step += 1
         progress.seconds += result.status.seconds
@@ -117,12 +119,13 @@ def _count_unreadable(run: Context, micro_batches: list[MicroBatch]) -> None:
     met = dict.fromkeys(problem for problems in run.cluster.allgather(own) for problem in problems)
     new = [problem for problem in met if problem not in progress.unreadable]
     count = len(progress.unreadable) + len(new)
-    if count > math.ceil(allowed * len(run.train)):
+    images = len(run.train) + len(run.unlabelled or ())
+    if count > math.ceil(allowed * images):
         progress.unreadable = []  # they may be mended by the time the run resumes
         run.save_checkpoint()
         run.cluster.barrier()
         raise InputError(
-            f"{count} of the {len(run.train)} training images are unreadable, over `data.max_unreadable`={allowed}. "
+            f"{count} of the {images} training images are unreadable, over `data.max_unreadable`={allowed}. "
             f"`upsnet check-data` lists them all; mend them and run again to resume. The latest: {[*met][-1]}"
         )
     progress.unreadable += new

@@ -22,18 +22,22 @@ from upsnet.model.precision import in_precision, with_tf32
 from upsnet.structures.batch import Batch
 from upsnet.training.bad_steps import BadStepRecords, read_bad_step
 from upsnet.training.tuning import split_for_tuning
+from upsnet.training.unlabelled import open_unlabelled
 from upsnet.weights.model_file import read_model
 
 log = logging.getLogger(__name__)
 
 
 def replay(path: Path, overrides: Sequence[str] = ()) -> str:
-    """Rerun a recorded step, and say where it first goes wrong. `overrides` are for data that has moved."""
+    """Rerun a recorded step, and say where it first goes wrong. `overrides` are for data that has moved.
+
+    A record holds no teacher, so the step has its images' own labels and none that a teacher added.
+    """
     record = read_bad_step(path)
     config = override(record.config, overrides)
-    train, _ = split_for_tuning(*open_training(config.data), config)
-    (train,) = with_made_masks([train], config.data, choose_device())
-    samples = ReusedSamples(train, config)
+    whole, val = open_training(config.data)
+    (train,) = with_made_masks([split_for_tuning(whole, val, config)[0]], config.data, choose_device())
+    samples = ReusedSamples(train, config, open_unlabelled(config, whole, val))
     weights, device = read_model(_find_weights(path.parent / record.weights)), choose_device()
     for fault in record.faults:
         for numbers in fault.micro_batches:

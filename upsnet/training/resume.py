@@ -24,7 +24,9 @@ from upsnet.weights.initial import adopt_conventions
 
 log = logging.getLogger(__name__)
 _ANEW = "Choose another `output` to start anew; `train.init_from` can carry a model's weights over."
-_PATH_KEYS = {"data.root", "data.train_labels", "data.train_images", "data.val_labels", "data.val_images"}
+_PATH_KEYS = {
+    f"data.{name}" for name in ("root", "train_labels", "train_images", "val_labels", "val_images", "unlabelled")
+}
 # Keys that may differ from host to host. The data is compared by its identity, and not by its paths.
 _LOCAL_KEYS = {*_PATH_KEYS, "output", "data.encoding", "data.workers", "data.cache_megabytes"}
 _BOOKKEEPING_KEYS = {
@@ -113,9 +115,10 @@ def check_ranks_agree(cluster: Cluster, config: Config, data: DataIdentity) -> N
 
 
 def _check_source_is_elsewhere(config: Config, folder: RunFolder) -> None:
-    source = config.train.init_from and config.train.init_from.expanduser().resolve()
-    if source in [path.resolve() for path in (folder.model, folder.best, *folder.bad_steps.weights())]:
-        raise InputError(f"`train.init_from`: {config.train.init_from} is a file that this run would replace. {_ANEW}")
+    written = [path.resolve() for path in (folder.model, folder.best, *folder.bad_steps.weights())]
+    for key, source in {"init_from": config.train.init_from, "teacher": config.train.teacher}.items():
+        if source and source.expanduser().resolve() in written:
+            raise InputError(f"`train.{key}`: {source} is a file that this run would replace. {_ANEW}")
 
 
 def _with_derived_values(config: Config, checkpoint: Checkpoint) -> Config:
@@ -174,8 +177,8 @@ def _check_fits(state: TrainingState, checkpoint: Checkpoint, changed: Mapping[s
     # A step's samples and its place in the schedule are both counted in batches.
     if shapes[0] != shapes[1] or changed.keys() & {"train.batch_size", "train.optimizer"}:
         raise InputError(
-            f"{checkpoint.path} cannot be resumed with other frozen stages, another optimizer or another batch size "
-            f"({_listed(changed)}). {own_settings} {_ANEW}"
+            f"{checkpoint.path} cannot be resumed with other frozen stages, another optimizer or another batch size, "
+            f"nor can it begin or end self-training ({_listed(changed)}). {own_settings} {_ANEW}"
         )
 
 

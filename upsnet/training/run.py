@@ -38,6 +38,7 @@ from upsnet.training.standard_callbacks import standard_callbacks
 from upsnet.training.state import DataIdentity, TrainingState
 from upsnet.training.trackers import check_trackers
 from upsnet.training.tuning import split_for_tuning, tune_best_model, tuned_config
+from upsnet.training.unlabelled import open_unlabelled
 from upsnet.training.validation import Validation, predictor_for
 from upsnet.visualization.colors import Color, class_colors
 from upsnet.weights.initial import check_start
@@ -119,7 +120,17 @@ class Trainer:
         self.colors = cluster.broadcast(self.colors)
         self.state.categories = _recolored(self.train, self.colors).categories
         val = None if self.val is None else _recolored(self.val, self.colors)
-        context = Context(self.state, cluster, self.train, val, self.tuning, self.requests, self.callbacks, self.folder)
+        context = Context(
+            self.state,
+            cluster,
+            self.train,
+            val,
+            self.tuning,
+            self.requests,
+            self.callbacks,
+            self.folder,
+            self.unlabelled,
+        )
         validation = Validation(context, val) if val is not None and val.labelled else None
         hooks = [Reporting(context), Saving(context), Stopping(context), validation, Resizing(context)]
         try:
@@ -163,12 +174,14 @@ class Trainer:
             check_trackers(self.config.train.trackers)
         train, self.val = open_training(self.config.data)
         self.train, self.tuning = split_for_tuning(train, self.val, self.config)
-        self.data = DataIdentity(self.train.identity, None if self.val is None else self.val.identity)
+        self.unlabelled = open_unlabelled(self.config, train, self.val)
+        identity = self.train.identity + (self.unlabelled.identity if self.unlabelled else "")
+        self.data = DataIdentity(identity, None if self.val is None else self.val.identity)
         self._has_data = True
 
     def _loader(self, state: TrainingState) -> Loader:
         self.cluster.watchdog.note("starting its loader", slow=True)
-        samples = ReusedSamples(self.train, state.config)
+        samples = ReusedSamples(self.train, state.config, self.unlabelled)
         config = state.config if "data.workers" in self.config.auto else self.config  # hosts may state their own
         workers = config.data.workers if state.should_continue else 0
         return Loader(samples, workers, pin_memory=self.cluster.device.type == "cuda")

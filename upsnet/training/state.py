@@ -15,6 +15,7 @@ from upsnet.structures.categories import Categories
 from upsnet.training.gradients import Gradients
 from upsnet.training.guard import Guard, Health
 from upsnet.training.optimizer import Optimizer, backbone_lr_fraction, fraction_done, learning_rate, trainable
+from upsnet.training.teacher import teacher_of
 from upsnet.weights.initial import initialise
 
 
@@ -57,6 +58,7 @@ class TrainingState:
         with self._seeded():
             self.model = build_model(config.model, categories).to(cluster.device).train()
         self.metric_names = ("loss", *self.model.metric_names)
+        self.teacher = teacher_of(self.model, config)
         self.optimizer = Optimizer(trainable(self.model), self.model.parameter_groups(), config.train)
         self.gradients = Gradients(trainable(self.model), cluster, config.train.compress_gradients)
         self.progress = Progress()
@@ -81,6 +83,11 @@ class TrainingState:
         return not self.is_finished and not self.guard.diverged
 
     @property
+    def is_taught(self) -> bool:
+        """Whether a teacher takes part in the next step."""
+        return self.teacher is not None and self.teacher.has_begun(self.progress.updates, self.fraction_done)
+
+    @property
     def lr(self) -> float:
         progress = self.progress
         return learning_rate(self.config.train, progress.step, progress.seconds) * progress.health.lr_factor
@@ -97,16 +104,17 @@ class TrainingState:
         self.progress.updates += 1
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the model's and the optimizer's tensors, not copied, under their names in a checkpoint."""
-        return {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()} | self.optimizer.tensors
+        """Return the model's, optimizer's and teacher's tensors, not copied, under their names in a checkpoint."""
+        own = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
+        return own | self.optimizer.tensors | (self.teacher.tensors if self.teacher else {})
 
     def start_afresh(self) -> None:
         """Go to step 0 with the initial weights. This may download them, so only the leader calls it."""
         with self._seeded():
             model = build_model(self.config.model, self.categories)
             initialise(model, self.config)
-        zeros = dict.fromkeys(self.optimizer.tensors, torch.zeros(()))
-        self.restore({f"model.{name}": tensor for name, tensor in model.state_dict().items()} | zeros, Progress())
+        zeros = dict.fromkeys(self.tensors(), torch.zeros(()))  # a teacher copies the model at its first update
+        self.restore(zeros | {f"model.{name}": tensor for name, tensor in model.state_dict().items()}, Progress())
 
     def restore(self, saved: Mapping[str, Tensor], progress: Progress) -> None:
         for name, tensor in self.tensors().items():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from upsnet.config import TrainConfig
 from upsnet.data.dataset.loader import Loader, plan_micro_batches
-from upsnet.data.dataset.reuse import Reuse
+from upsnet.data.dataset.reuse import TAUGHT, Reuse
 from upsnet.distributed.cluster import Cluster
 from upsnet.errors import UpsnetError, is_out_of_memory
 from upsnet.model import PanopticModel
@@ -69,7 +69,8 @@ class Stepper:
         """Run this rank's micro-batches of the batch that follows `step` steps, and start the gradient's allreduce."""
         state, loader, cluster, config = self._state, self._loader, self._cluster, self._state.config.train
         count = len(plan_micro_batches(config, step, cluster.rank, cluster.size))
-        ahead = range(step, step + 1 + math.ceil(loader.depth / max(1, count)))
+        first = step + TAUGHT * state.is_taught
+        ahead = range(first, first + 1 + math.ceil(loader.depth / max(1, count)))
         plan = [numbers for each in ahead for numbers in plan_micro_batches(config, each, cluster.rank, cluster.size)]
         micro_batches = []
         state.gradients.clear()
@@ -107,7 +108,10 @@ class Stepper:
         state, config, device = self._state, self._state.config.train, self._cluster.device
         with with_tf32(config.tf32, device), self._compiled.in_use():
             with in_precision(config.precision, device):
-                losses = state.model.losses(batch, self._frozen_features.of(batch, numbers))
+                frozen = self._frozen_features.of(batch, numbers)
+                if state.teacher and state.is_taught:
+                    batch, frozen = state.teacher.complete(batch, frozen), state.teacher.students_view(batch, frozen)
+                losses = state.model.losses(batch, frozen)
             loss = torch.stack(list(losses.terms.values())).sum()
             state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), is_last=is_last)
         named = {"loss": loss, **losses.terms, **losses.stats}

@@ -20,6 +20,7 @@ from upsnet.weights.model_file import StoredModel
 log = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 0.1  # of the training images
+FEWEST_STRAYS, MANY_STRAYS = 10, 0.3  # unlabelled objects that put the labels in doubt; the second is per labelled one
 
 
 def split_for_tuning(train: Split, val: Split | None, config: Config) -> tuple[Split, Split]:
@@ -27,7 +28,7 @@ def split_for_tuning(train: Split, val: Split | None, config: Config) -> tuple[S
     files = _files(train)
     unscored = np.ones(len(train), bool) if val is None else ~np.isin(files, _files(val))
     order, count = sampling_order(train), min(config.tune.images, int(MOST_HELD_OUT * len(train)))
-    if config.tune.is_on and config.tune.holdout:
+    if _is_tuned(config) and config.tune.holdout:
         names = files & 0xFFFFFFFF  # augmented copies of a photo share one, and stay together
         held_out = np.isin(names, names[order[unscored[order]][:count]])
         if held_out.any() and not held_out.all():
@@ -41,7 +42,7 @@ def split_for_tuning(train: Split, val: Split | None, config: Config) -> tuple[S
 
 def tuned_config(run: Context) -> Config:
     """Return the run's config with thresholds tuned for its present weights. Every rank must call this."""
-    if not (run.state.is_finished and run.state.config.tune.is_on):
+    if not (run.state.is_finished and _is_tuned(run.state.config)):
         return run.state.config
     with predictor_for(run, f"tuning {MODEL}") as predictor:
         return _tuned(run, predictor, MODEL)
@@ -53,7 +54,7 @@ def tune_best_model(run: Context, final: Config) -> None:
     `final` has the values of the last weights, which serve if those are the best.
     """
     state, cluster = run.state, run.cluster
-    if not state.config.tune.is_on:
+    if not _is_tuned(state.config):
         return
     best = run.folder.read(run.folder.best) if cluster.is_leader else None
     is_earlier = best is not None and best.checksum != tensor_checksum(state.model.state_dict())
@@ -68,9 +69,14 @@ def tune_best_model(run: Context, final: Config) -> None:
         run.folder.rewrite_best(replace(best, config=final))
 
 
+def _is_tuned(config: Config) -> bool:
+    """Partial labels cannot show what a low threshold costs."""
+    return config.tune.is_on and not config.data.partial
+
+
 def _tuned(run: Context, predictor: Predictor, file: str) -> Config:
     config = run.state.config
-    settings, images = tune(predictor, run.tuning, config.tune, run.cluster)
+    settings, images, labelled, unlabelled = tune(predictor, run.tuning, config.tune, run.cluster)
     if run.cluster.is_leader:
         if settings:
             message = f"Tuned {file} on {images} images of {run.tuning.name}: {_listed(settings)}."
@@ -80,6 +86,14 @@ def _tuned(run: Context, predictor: Predictor, file: str) -> Config:
             message = f"{file} is not tuned, as every image of {run.tuning.name} is unreadable or a validation image."
         log.log(logging.INFO if settings else logging.WARNING, "%s", message)
         run.folder.record(run.state.progress.step, "tuning", message, file=file, settings=settings)
+        log.debug("It is sure of %d objects that have a label, and of %d that have none.", labelled, unlabelled)
+        if file == MODEL and min(labelled, unlabelled) >= FEWEST_STRAYS and unlabelled >= MANY_STRAYS * labelled:
+            message = (
+                f"In {images} of its own training images, the model is sure of {unlabelled} objects that have no "
+                f"label, beside {labelled} that have one. If not every object is labelled, set `data.partial=true`."
+            )
+            log.warning("%s", message)
+            run.folder.record(run.state.progress.step, "unlabelled_objects", message)
     return updated(config, settings)
 
 

@@ -57,7 +57,9 @@ def fit_to_data(config: Config, train: Split, on_gpu: bool = False) -> Config:
             "train.sample_reuse": lambda c: 2 if _has_frozen_backbone(c) else 1,
         },
     )
-    if not config.model.learn_unlabelled and (advice := unlabelled_advice(train.unlabelled_fraction)):
+    if not (config.model.learn_unlabelled or train.is_partial) and (
+        advice := unlabelled_advice(train.unlabelled_fraction)
+    ):
         log.warning("%s", advice)
     last: Rules = {
         "train.images_per_pass": lambda c: _gpu_micro_batch(c, train) if on_gpu else 1,
@@ -86,7 +88,7 @@ def unlabelled_advice(fraction: float) -> str | None:
 
 
 def _learns_unlabelled(split: Split) -> bool:
-    learns = split.unlabelled_fraction >= MUCH_UNLABELLED
+    learns = not split.is_partial and split.unlabelled_fraction >= MUCH_UNLABELLED
     if learns:
         percent = f"{split.unlabelled_fraction:.0%}"
         log.info(

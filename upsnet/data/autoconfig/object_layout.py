@@ -14,6 +14,7 @@ from upsnet.structures.batch import ANCHOR_STRIDES
 
 _STRIDES = np.array(ANCHOR_STRIDES)
 _MAX_BOXES = 2000  # that sizes after resizing are measured on
+_MOST_UNLABELLED = 200  # objects that room is made for in one window, where not all are labelled
 _TRIED_IMAGES, _TRIED_CROPS = 256, 16  # the second is per image
 
 
@@ -22,6 +23,7 @@ class ObjectLayout:
 
     def __init__(self, split: Split) -> None:
         table = split.segment_table()
+        self._is_partial = split.is_partial
         self.shapes = split.image_sizes()  # [images, 2]: heights and widths
         self.counts = np.bincount(table.image[table.is_object], minlength=len(split))  # with or without a box
         known = table.is_object & (table.boxes[:, 2] > table.boxes[:, 0])
@@ -39,11 +41,19 @@ class ObjectLayout:
         return boxes[(boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0]
 
     def busy(self, config: DataConfig, window: tuple[int, int] | None = None) -> int:
-        """Count the objects in a busy image, or in a busy window of this height and width after resizing."""
+        """Count the objects in a busy image, or in a busy window of this height and width after resizing.
+
+        Partial labels do not tell, so there it is at least as many as would cover half of it.
+        """
         counts = self.counts[self.counts > 0]
         most = int(np.percentile(counts, 99, method="higher")) if len(counts) else 0
         tried = self._objects_in_windows(config, window, on_objects=True) if window else ()
-        return min(most, int(np.percentile(tried, 99, method="higher"))) if len(tried) else most
+        most = min(most, int(np.percentile(tried, 99, method="higher"))) if len(tried) else most
+        if self._is_partial and len(boxes := self.training_boxes(config)):
+            sides = np.median(self.shapes * resize_factors(self.shapes, config)[:, None], axis=0)
+            room = np.minimum(sides, window or sides).prod() / np.median(box_sides(boxes)) ** 2
+            most = max(most, min(int(room / 2), _MOST_UNLABELLED))
+        return most
 
     def empty_fraction(self, config: DataConfig, crop: tuple[int, int] | None) -> float:
         """Return the fraction of random crops of this height and width, or of whole images, that hold no object."""

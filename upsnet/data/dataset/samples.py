@@ -83,8 +83,9 @@ def _target(labelled: Labelled, num_stuff: int, unlabelled: int, seed: int) -> T
     classes, crowd = np.append(VOID, labelled.classes)[regions.values], np.append(False, labelled.crowd)[regions.values]
     segments = arrange(regions, classes, crowd, regions.values, num_stuff)
     ids, all_classes = segments.ids, np.append(VOID, segments.classes)
-    if unlabelled != VOID:
-        ids, all_classes = np.where(labelled.ids, ids, np.int32(len(all_classes))), np.append(all_classes, unlabelled)
+    if unlabelled != VOID or labelled.is_partial:
+        ids = np.where(labelled.ids, ids, np.int32(len(all_classes)))
+        all_classes = np.append(all_classes, VOID if labelled.is_partial else unlabelled)
     boxes, ignored = regions.boxes[segments.thing_regions], regions.boxes[(classes == VOID) & crowd]
     is_crowd = segments.crowd[: len(boxes)]
     new_ids = np.zeros(1 + len(labelled.classes), np.int32)
@@ -102,4 +103,5 @@ def _target(labelled: Labelled, num_stuff: int, unlabelled: int, seed: int) -> T
         seed=seed,
         ignored_boxes=torch.from_numpy(ignored),
         covered=torch.from_numpy(covered),
+        is_partial=labelled.is_partial,
     )

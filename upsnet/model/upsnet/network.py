@@ -64,9 +64,15 @@ class UPSNet(PanopticModel):
         self.to(memory_format=torch.channels_last)
 
     def forward(
-        self, pixels: Tensor, sizes: Tensor, test: TestConfig, for_ap: bool = False, with_instances: bool = True
+        self,
+        pixels: Tensor,
+        sizes: Tensor,
+        test: TestConfig,
+        for_ap: bool = False,
+        with_instances: bool = True,
+        frozen: list[Tensor] | None = None,
     ) -> ModelOutput:
-        pyramid = self.features(pixels, sizes)
+        pyramid = Pyramid(self.fpn(frozen), self.geometry) if frozen else self.features(pixels, sizes)
         semantic = self.semantic_head(pyramid)
         if not (with_instances and self.categories.num_things):
             none = Detections.none(len(sizes), 0).map(partial(beside, sizes))

@@ -69,7 +69,7 @@ TEST_KEYS_ADDED_IN_0_3: Record = {
     "test.keep_overlaps": False,
 }
 _ADDED_IN_0_3: Record = {"data.copies": "unscored", "data.encoding": None, "data.connected_parts": []}
-_ADDED_IN_0_3 |= {"data.masks_from_boxes": None}
+_ADDED_IN_0_3 |= {"data.masks_from_boxes": None, "data.partial": False, "data.unlabelled": None, "train.teacher": None}
 _ADDED_IN_0_3 |= {"model.mask_head.kind": "paper", "model.mask_head.grid": 64} | TEST_KEYS_ADDED_IN_0_3
 
 
