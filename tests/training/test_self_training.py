@@ -20,6 +20,7 @@ from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
 from upsnet.evaluation.tuning import Tuned
 from upsnet.model.upsnet.network import UPSNet
+from upsnet.storage.integrity import tensor_checksum
 from upsnet.training import teacher, tuning
 from upsnet.training.unlabelled import open_unlabelled
 from upsnet.weights.model_file import read_model
@@ -93,6 +94,19 @@ def test_a_taught_run_resumes_exactly(train, pool, tmp_path, monkeypatch, settin
     while not (result := train(*settings, "output=resumed", callbacks=[Stop()])).finished:
         pass
     assert_identical(load_file(result.weights), whole)
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_only_under_partial_labels_does_a_teacher_learn_from_its_student(train, pool, monkeypatch, is_partial):
+    seen, complete = set(), teacher.Teacher.complete
+
+    def watched(self, *arguments):
+        seen.add(tensor_checksum(self.tensors))
+        return complete(self, *arguments)
+
+    monkeypatch.setattr(teacher.Teacher, "complete", watched)
+    train("train.steps=6", "train.validate_every=null", f"data.unlabelled={pool}", f"data.partial={is_partial}")
+    assert len(seen) == (3 if is_partial else 1)
 
 
 def test_ranks_are_taught_as_one_process_is(new_workplace, pool):

@@ -1,7 +1,8 @@
 """A teacher labels what people have not, just before each sample is learnt.
 
 For `data.partial` and `data.unlabelled`, a run first learns from its labels alone, and is then taught by a moving
-average of its own model. With `train.teacher`, a stored model teaches from the start.
+average of its own model. Only under partial labels does that go on moving. With `train.teacher`, a stored model teaches
+from the start.
 
 Shapes: C classes.
 """
@@ -57,7 +58,7 @@ class Teacher:
         """Check whether it teaches a model that has come so far."""
         return True
 
-    def follow(self, updates: int, cluster: Cluster) -> None:
+    def follow(self, updates: int, has_begun: bool, cluster: Cluster) -> None:
         """Learn from the model after a step, when it has had so many `updates`. Every rank must call this."""
 
     @torch.no_grad()
@@ -110,7 +111,9 @@ class MovingTeacher(Teacher):
         return updates > 0 and (is_warm or fraction_done >= LABELS_ALONE)
 
     @torch.no_grad()
-    def follow(self, updates: int, cluster: Cluster) -> None:
+    def follow(self, updates: int, has_begun: bool, cluster: Cluster) -> None:
+        if has_begun and updates > 1 and not self._config.data.partial:
+            return  # it would learn its own false objects back from the model, ever more surely
         own, students = (tuple(trainable(model).values()) for model in (self._model, self._student))
         torch._foreach_lerp_(own, students, 1 / max(1, MEMORY * updates))
         if self._config.data.partial:
