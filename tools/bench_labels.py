@@ -1,13 +1,13 @@
 """Train `small` on fewer or cheaper labels, made from a fully labelled data set, and score it on the full ones.
 
-    python tools/bench_labels.py ROOT all boxes third random:10 unlabelled:10 --output OUT train.steps=200
+    python tools/bench_labels.py ROOT all boxes third random:10 suggested:10 --output OUT train.steps=200
 
 all           the labels as they are
 boxes         each thing's box, without its mask
 third         a random third of the things, with `data.partial=true`
 random:N      N images at random
 suggested:N   the N images that `upsnet suggest` chooses
-unlabelled:N  the images of `random:N`, and the others as `data.unlabelled`
+unlabelled:N  the images of `random:N`, and the others as `data.unlabelled`; give a `train.teacher`
 
 A seed chooses the labels and seeds the run. Runs that OUT holds already are not repeated.
 """

@@ -20,7 +20,7 @@ from upsnet.data.scenes import write_scenes
 from upsnet.errors import InputError
 from upsnet.evaluation.tuning import Tuned
 from upsnet.model.upsnet.network import UPSNet
-from upsnet.storage.integrity import tensor_checksum
+from upsnet.structures.categories import VOID
 from upsnet.training import teacher, tuning
 from upsnet.training.unlabelled import open_unlabelled
 from upsnet.weights.model_file import read_model
@@ -34,7 +34,7 @@ def pool(tmp_path_factory):
 
 
 def chosen(scenes, folder, *settings):
-    config = load_config(TINY, [f"data.root={scenes}", f"data.unlabelled={folder}", *settings])
+    config = load_config(TINY, [f"data.root={scenes}", f"data.unlabelled={folder}", "train.teacher=model", *settings])
     return sorted(Path(path).name for path in open_unlabelled(config, *open_training(config.data)).files)
 
 
@@ -67,10 +67,8 @@ def test_a_folder_without_images_is_refused(scenes, tmp_path, name, cause):
         chosen(scenes, tmp_path / name)
 
 
-@pytest.mark.parametrize(
-    "settings", [("model.backbone.frozen_stages=5", "train.sample_reuse=2"), ("data.partial=true",)]
-)
-def test_a_taught_run_resumes_exactly(train, pool, tmp_path, monkeypatch, settings):
+@pytest.mark.parametrize("settings", [("model.backbone.frozen_stages=5", "train.sample_reuse=2"), ()])
+def test_a_taught_run_resumes_exactly(train, tmp_path, monkeypatch, settings):
     monkeypatch.setattr("upsnet.training.run.check_start", lambda config: None)
     monkeypatch.setattr(teacher, "TYPICAL_SCORE", 0.05)  # so that a model which knows nothing finds objects
     monkeypatch.setattr(teacher, "MEMORY", 0.5)
@@ -78,12 +76,10 @@ def test_a_taught_run_resumes_exactly(train, pool, tmp_path, monkeypatch, settin
     monkeypatch.setattr(
         UPSNet, "losses", lambda model, batch, *rest: learnt.append(batch) or losses(model, batch, *rest)
     )
-    settings = (*settings, f"data.unlabelled={pool}", "train.steps=10", "train.validate_every=null")
+    settings = (*settings, "data.partial=true", "train.steps=10", "train.validate_every=null")
     whole = load_file(train(*settings).weights)
-    of_pool = [Path(batch.names[0]).parent == pool for batch in learnt]
-    alone = 4 if "data.partial=true" in settings else 5  # twice the warm-up, or half of the run
-    assert of_pool == [False, False] * alone + [False, True] * (10 - alone)
-    assert sum(len(batch.targets[0].boxes) for batch, is_new in zip(learnt, of_pool, strict=True) if is_new) > 0
+    has_stuff = [int(batch.targets[0].classes[-1]) != VOID for batch in learnt]  # a teacher lists each class anew
+    assert has_stuff == [False] * 8 + [True] * 12
     assert not any(name.startswith("teacher") for name in whole)
 
     class Stop:
@@ -96,33 +92,25 @@ def test_a_taught_run_resumes_exactly(train, pool, tmp_path, monkeypatch, settin
     assert_identical(load_file(result.weights), whole)
 
 
-@pytest.mark.parametrize("is_partial", [False, True])
-def test_only_under_partial_labels_does_a_teacher_learn_from_its_student(train, pool, monkeypatch, is_partial):
-    seen, complete = set(), teacher.Teacher.complete
-
-    def watched(self, *arguments):
-        seen.add(tensor_checksum(self.tensors))
-        return complete(self, *arguments)
-
-    monkeypatch.setattr(teacher.Teacher, "complete", watched)
-    train("train.steps=6", "train.validate_every=null", f"data.unlabelled={pool}", f"data.partial={is_partial}")
-    assert len(seen) == (3 if is_partial else 1)
+def test_unlabelled_images_need_a_teacher(train, pool):
+    with pytest.raises(InputError, match=r"`data.unlabelled` needs .*`train.teacher`"):
+        train(f"data.unlabelled={pool}")
 
 
-def test_ranks_are_taught_as_one_process_is(new_workplace, pool):
+def test_ranks_are_taught_as_one_process_is(new_workplace):
     settings = ["train.batch_size=4", "train.optimizer=sgd", "train.lr=0.01", "train.steps=3", "train.warmup_steps=1"]
-    settings += ["data.partial=true", f"data.unlabelled={pool}"]
+    settings += ["data.partial=true"]
     alone, several = new_workplace(), new_workplace("torch")
-    alone.train(*settings, "data.workers=1").expect().says("Learning from 5 unlabelled images")
+    alone.train(*settings, "data.workers=1").expect()
     several.train(*settings, ranks=3).expect().says("identical on all 3 ranks")
     assert any(name.startswith("teacher.") for name in alone.state())
     torch.testing.assert_close(several.state(), alone.state(), rtol=1e-4, atol=1e-5)
 
 
-def test_self_training_cannot_be_added_to_a_run(train, pool):
+def test_self_training_cannot_be_added_to_a_run(train):
     train("train.steps=2")
-    with pytest.raises(InputError, match=r"self-training.*data.unlabelled.*train.init_from"):
-        train("train.steps=4", f"data.unlabelled={pool}")
+    with pytest.raises(InputError, match=r"self-training.*data.partial.*train.init_from"):
+        train("train.steps=4", "data.partial=true")
 
 
 def test_partial_labels_are_not_tuned_on_and_their_scores_say_so(train):

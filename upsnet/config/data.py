@@ -101,7 +101,7 @@ class DataConfig(Section):
     """Not every object is labelled. Training then finds the others, and does not learn them as background. Scores do
     not count them as false."""
     unlabelled: Path | None = None
-    """A folder of images without labels, to learn from too. Validation images and their copies are left out of it."""
+    """A folder of images for `train.teacher` to label. Validation images and their copies are left out of it."""
     ask: bool = True
     """Stop where the labels would teach or score something wrong on one of two readings, as when an export lacks a
     class that another has. With false, each such doubt is a warning."""

@@ -53,7 +53,7 @@ class Loop:
         else:
             state.update(result.gradient_norm)
         if state.teacher:
-            state.teacher.follow(progress.updates, state.is_taught, self._run.cluster)
+            state.teacher.follow(progress.updates, self._run.cluster)
         state.guard.remember(verdict, progress.step, result.metrics["loss"])
         progress.step += 1
         progress.seconds += result.status.seconds

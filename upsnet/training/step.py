@@ -110,7 +110,7 @@ class Stepper:
             with in_precision(config.precision, device):
                 frozen = self._frozen_features.of(batch, numbers)
                 if state.teacher and state.is_taught:
-                    batch, frozen = state.teacher.complete(batch, frozen), state.teacher.students_view(batch, frozen)
+                    batch = state.teacher.complete(batch, frozen)
                 losses = state.model.losses(batch, frozen)
             loss = torch.stack(list(losses.terms.values())).sum()
             state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), is_last=is_last)

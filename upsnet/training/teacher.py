@@ -1,8 +1,7 @@
 """A teacher labels what people have not, just before each sample is learnt.
 
-For `data.partial` and `data.unlabelled`, a run first learns from its labels alone, and is then taught by a moving
-average of its own model. Only under partial labels does that go on moving. With `train.teacher`, a stored model teaches
-from the start.
+For `data.partial`, a run first learns from its labels alone, and is then taught by a moving average of its own model.
+With `train.teacher`, a stored model teaches from the start.
 
 Shapes: C classes.
 """
@@ -20,8 +19,6 @@ from upsnet.config import Config, TestConfig
 from upsnet.distributed.cluster import Cluster
 from upsnet.errors import InputError
 from upsnet.model import PanopticModel
-from upsnet.model.upsnet.sampling import uniform_noise
-from upsnet.model.upsnet.targets import Targets
 from upsnet.structures.arrays import to_numpy
 from upsnet.structures.batch import Batch
 from upsnet.structures.outputs import ModelOutput
@@ -29,11 +26,10 @@ from upsnet.training.optimizer import trainable
 from upsnet.training.pseudo_labels import DOUBTFUL, SURE, with_objects, with_stuff
 from upsnet.weights.model_file import read_model
 
-LABELS_ALONE = 0.5  # of the run; an earlier teacher knows no rare class yet, and teaches them away
+LABELS_ALONE = 0.5  # of the run, at most
 MEMORY = 1 / 20  # of the steps so far, over which the teacher averages the model
 TYPICAL_SCORE = 0.5  # of an object, until labelled ones say otherwise
-HIDDEN_CHANNELS = 0.15  # of a frozen backbone's maps, which only the teacher sees
-_WARMUPS_ALONE = 2  # under partial labels; in any longer, the model would learn the unlabelled objects as background
+_WARMUPS_ALONE = 2  # in any longer, the model would learn the unlabelled objects as background
 _STEPS_AVERAGED = 10  # for the typical scores
 _LOWEST_SCORE = 0.03  # where few objects are labelled, all score low at first
 _LIKE_SCALES = 0.15  # a stored teacher takes samples as they are if its scale is within this fraction of theirs
@@ -42,7 +38,7 @@ _LIKE_SCALES = 0.15  # a stored teacher takes samples as they are if its scale i
 def teacher_of(model: PanopticModel, config: Config) -> "Teacher | None":
     if config.train.teacher:
         return StoredTeacher(model, config)
-    return MovingTeacher(model, config) if config.data.partial or config.data.unlabelled else None
+    return MovingTeacher(model, config) if config.data.partial else None
 
 
 class Teacher:
@@ -58,7 +54,7 @@ class Teacher:
         """Check whether it teaches a model that has come so far."""
         return True
 
-    def follow(self, updates: int, has_begun: bool, cluster: Cluster) -> None:
+    def follow(self, updates: int, cluster: Cluster) -> None:
         """Learn from the model after a step, when it has had so many `updates`. Every rank must call this."""
 
     @torch.no_grad()
@@ -78,10 +74,6 @@ class Teacher:
                 self._matched += matched
         return replace(batch, targets=targets).to(self._device)
 
-    def students_view(self, batch: Batch, frozen: list[Tensor] | None) -> list[Tensor] | None:
-        """Return the `frozen_features` that the student learns a micro-batch from."""
-        return frozen
-
     def _look(self, batch: Batch, frozen: list[Tensor] | None) -> ModelOutput:
         raise NotImplementedError
 
@@ -93,42 +85,29 @@ class Teacher:
 class MovingTeacher(Teacher):
     """If a third of a class's objects are labelled, a model scores each of them at about a third.
 
-    So under `data.partial`, the teacher judges what it finds by how it scores the labelled objects of the same class.
+    So the teacher judges what it finds by how it scores the labelled objects of the same class.
     """
 
     def __init__(self, student: PanopticModel, config: Config) -> None:
         frozen = [tensor for tensor in student.state_dict(keep_vars=True).values() if not tensor.requires_grad]
         model = deepcopy(student, {id(tensor): tensor for tensor in frozen}).eval()
-        lowest = _LOWEST_SCORE if config.data.partial else DOUBTFUL * TYPICAL_SCORE
-        super().__init__(model, student, config.test, lowest)
+        super().__init__(model, student, config.test, _LOWEST_SCORE)
         self._config = config
         self._scores = torch.zeros(self._matched.shape, device=self._device)  # the sum and the count of each class
         self.tensors = {f"teacher.{name}": weight.detach() for name, weight in trainable(model).items()}
         self.tensors["teacher_scores"] = self._scores
 
     def has_begun(self, updates: int, fraction_done: float) -> bool:
-        is_warm = self._config.data.partial and updates >= _WARMUPS_ALONE * self._config.train.warmup_steps > 0
+        is_warm = updates >= _WARMUPS_ALONE * self._config.train.warmup_steps > 0
         return updates > 0 and (is_warm or fraction_done >= LABELS_ALONE)
 
     @torch.no_grad()
-    def follow(self, updates: int, has_begun: bool, cluster: Cluster) -> None:
-        if has_begun and updates > 1 and not self._config.data.partial:
-            return  # it would learn its own false objects back from the model, ever more surely
+    def follow(self, updates: int, cluster: Cluster) -> None:
         own, students = (tuple(trainable(model).values()) for model in (self._model, self._student))
         torch._foreach_lerp_(own, students, 1 / max(1, MEMORY * updates))
-        if self._config.data.partial:
-            matched = torch.from_numpy(sum(cluster.allgather(self._matched))).to(self._scores)
-            self._scores.mul_(1 - 1 / _STEPS_AVERAGED).add_(matched)
+        matched = torch.from_numpy(sum(cluster.allgather(self._matched))).to(self._scores)
+        self._scores.mul_(1 - 1 / _STEPS_AVERAGED).add_(matched)
         self._matched[:] = 0
-
-    def students_view(self, batch: Batch, frozen: list[Tensor] | None) -> list[Tensor] | None:
-        """Apply dropout to whole channels of the unlabelled images, as a model learns little from its own answers."""
-        if not frozen or self._config.data.partial:
-            return frozen
-        targets = Targets(batch.targets)
-        hidden = targets.on_device([[HIDDEN_CHANNELS * target.is_partial] for target in targets], np.float32)
-        kept = (uniform_noise(each.shape[1], targets, f"map {level}") > hidden for level, each in enumerate(frozen))
-        return [each * (own / (1 - hidden)).to(each)[:, :, None, None] for each, own in zip(frozen, kept, strict=True)]
 
     def _look(self, batch: Batch, frozen: list[Tensor] | None) -> ModelOutput:
         return self._model(*batch.images, self._test, frozen=frozen)

@@ -29,6 +29,11 @@ def open_unlabelled(config: Config, train: Split, val: Split | None) -> Unlabell
     """
     if config.data.unlabelled is None:
         return Unlabelled.of(train, train.paths(), train.image_sizes()) if config.train.teacher else None
+    if not config.train.teacher:
+        raise InputError(
+            "`data.unlabelled` needs a trained model to label its images, as a model gains nothing from its own "
+            "answers. Give a stronger one as `train.teacher`, or choose images to label with `upsnet suggest`."
+        )
     folder, splits = config.data.unlabelled.expanduser(), [val, train] if val else [train]
     inputs, labels = find_inputs([folder], config.output), _label_folders(splits)
     images = [each.location for each in inputs.media if not each.is_video]
