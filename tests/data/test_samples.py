@@ -46,7 +46,7 @@ def test_a_sample_depends_on_its_number_and_the_seed_alone(scenes, settings):
     copy = pickle.loads(pickle.dumps(samples))
     assert [fields(copy.draw(number)[0]) for number in reversed(range(14))] == forwards[::-1]
     assert [samples.name(number) for number in range(14)] == [sample[0] for sample in forwards]
-    assert len({sample[-3] for sample in forwards}) == 14
+    assert len({samples.draw(number)[0].target.seed for number in range(14)}) == 14
     assert fields(TrainingSamples(scenes, config, seed=4).draw(0)[0]) != forwards[0]
 
 

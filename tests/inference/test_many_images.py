@@ -1,6 +1,7 @@
 """Ranks give the files of one process, a killed command goes on to the same files, and memory stays flat."""
 
 import gc
+import io
 import os
 import shutil
 import signal
@@ -186,6 +187,10 @@ def bytes_held_while_predicting(weights, folder):
     stand_in(monkeypatch)
 
     def measure():
+        # A text file holds the strings of its last 8 kB, so their number would depend on the length of the paths.
+        for each in gc.get_objects():
+            if type(each) is io.TextIOWrapper and not each.closed:
+                each.flush()
         gc.collect()
         # Python's caches fill too: that of attributes, with names made in our frames, and others elsewhere.
         getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()

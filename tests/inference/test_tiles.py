@@ -41,7 +41,7 @@ def seen_in(ids, thing=1, score=0.9):
 
 def joined(by_tile, tiling, per_class):
     """`by_tile` has a list of detections for each tile."""
-    columns = zip(*(vars(found).values() for tile in by_tile for found in tile), strict=True)
+    columns = zip(*(found.columns for tile in by_tile for found in tile), strict=True)
     counts = [sum(map(len, tile)) for tile in by_tile]
     return join(Detections(*map(torch.cat, columns)).map(to_numpy), counts, tiling, per_class)
 
