@@ -7,7 +7,7 @@ import torch
 from upsnet.structures.batch import Target
 from upsnet.structures.categories import VOID
 from upsnet.structures.outputs import Detections
-from upsnet.training.pseudo_labels import DOUBTFUL, SURE, with_objects, with_stuff
+from upsnet.training.pseudo_labels import DOUBTFUL, LEVELS, SURE, typical_scores, with_objects, with_stuff
 from upsnet.weights.convert.classes import numbered
 
 CATEGORIES, SIDE = numbered(2, 2), 24
@@ -49,11 +49,22 @@ def test_objects_are_judged_by_their_own_class_and_labels_stand(typical):
     after, matched = with_objects(before, found, np.array([0, 0, 1, typical]), CATEGORIES)
     assert after.boxes.tolist() == [[2, 2, 8, 8], [7, 2, 17, 8]] and after.object_classes.tolist() == [CAR, DOG]
     assert after.ignored_boxes.tolist() == [[10, 10, 16, 14]]
-    assert matched.tolist() == [[0, 0, 0.6, 0], [0, 0, 1, 0]]
+    assert matched.sum(2).tolist() == [[0, 0, 1, 0], [0, 0, 0, 3]]
+    assert matched[0, CAR] @ LEVELS == pytest.approx(0.6, rel=0.1)
     wanted = before.classes[before.ids]
     wanted[2:8, 8:17], wanted[10:14, 10:16] = DOG, VOID
     assert after.classes[after.ids].equal(wanted)
     assert whole_mask(after, 0).equal(before.ids == 1) and whole_mask(after, 1).sum() == 60
+
+
+def test_a_class_whose_false_objects_outnumber_its_labels_is_taught_only_at_its_best():
+    counts, (low, high) = np.zeros((2, 3, len(LEVELS))), (15, 25)
+    counts[0, :2, low], counts[0, :2, high] = 30, 10
+    counts[1, :2] = 2 * counts[0, :2]  # a third is labelled
+    counts[1, 1, low : high - 2] += 200
+    easy, hard, unseen = SURE * typical_scores(counts, prior=0.5)
+    assert easy < 1.2 * LEVELS[low] and hard == pytest.approx(LEVELS[high - 2])
+    assert unseen == pytest.approx(SURE * 0.5)
 
 
 def test_any_detections_leave_labelled_things_and_give_tight_boxes():

@@ -3,7 +3,7 @@
 Labels always stand. An object that the model is sure of joins them, and one that it doubts is ignored, so that it is
 learnt neither as an object nor as background.
 
-Shapes: K semantic channels, C classes, N labelled objects.
+Shapes: K semantic channels, C classes, L levels of scores, N labelled objects.
 """
 
 from dataclasses import replace
@@ -18,6 +18,7 @@ from upsnet.structures.outputs import SEMANTIC_STRIDE, Detections
 
 SURE, DOUBTFUL = 0.8, 0.3  # scores, as fractions of the class's typical score
 SURE_STUFF = 0.7  # a probability
+LEVELS = np.geomspace(0.03, 0.95, 40)  # where few objects are labelled, all score low at first
 _MATCH_IOU = 0.5
 _MOST_SHARED = 0.3  # of a new object's pixels, with those before it
 
@@ -27,13 +28,13 @@ def with_objects(
 ) -> tuple[Target, np.ndarray]:
     """Add the objects that were `found` and are not labelled, judged by each class's `typical` score [C].
 
-    Also returns [2, C]: the summed scores of the labelled objects that were found, and their number.
+    Also returns [2, C, L]: how many labelled and unlabelled objects were found at each of the score `LEVELS`.
     """
     ids, classes, count = target.ids.numpy(), target.classes.numpy(), len(target.boxes)
     is_settled = (classes >= categories.num_stuff) & (classes < len(categories))
     taken, areas = is_settled[ids] | (ids == 0), np.bincount(ids.ravel(), minlength=len(classes))
     added, beneath = np.zeros((2, *ids.shape), np.int32)  # new ids, or -1 to ignore
-    scores = np.zeros(len(classes))  # of the labelled objects
+    counts, is_found = np.zeros((2, len(categories), len(LEVELS))), np.zeros(len(classes), bool)
     new_classes, boxes, doubtful = [], [target.boxes], [target.ignored_boxes]
     for frame, score, class_, logits in zip(found.boxes, found.scores, found.classes, found.mask_logits, strict=True):
         mask, left, top = binary_mask(logits, frame, ids.shape)
@@ -43,11 +44,16 @@ def with_objects(
         y, x = rows + top, columns + left
         shared = np.bincount(ids[y, x], minlength=len(classes))
         is_same = (shared > _MATCH_IOU * (len(y) + areas - shared)) & (classes == class_)
+        level = np.searchsorted(LEVELS[1:], score)
         if is_same[1 : 1 + count].any():
-            scores[is_same] = scores[is_same].clip(min=score)
+            counts[0, class_, level] += not is_found[is_same].all()
+            is_found |= is_same
             continue
         is_free = ~taken[y, x]
-        if score < DOUBTFUL * typical[class_] or is_free.mean() < 1 - _MOST_SHARED:
+        if is_free.mean() < 1 - _MOST_SHARED:
+            continue
+        counts[1, class_, level] += 1
+        if score < DOUBTFUL * typical[class_]:
             continue
         box, id_ = torch.tensor([[x.min(), y.min(), x.max() + 1, y.max() + 1]], dtype=torch.float32), -1
         if score < SURE * typical[class_]:
@@ -65,8 +71,18 @@ def with_objects(
         ignored_boxes=torch.cat(doubtful),
         covered=torch.stack([*target.covered, torch.from_numpy(beneath)]) if beneath.any() else target.covered,
     )
-    own = classes[scores > 0]
-    return completed, np.stack([np.bincount(own, each, len(categories)) for each in (scores[scores > 0], None)])
+    return completed, counts
+
+
+def typical_scores(counts: np.ndarray, prior: float) -> np.ndarray:
+    """Return [C]: the mean score of the labelled objects in the `counts` of `with_objects`, or more in a hard class.
+
+    There false objects score as high, and would be learnt ever more surely. So nothing is `SURE` below the score with
+    the highest `recall^2 / detections`, which stands in for F1 where only positives are labelled (Lee and Liu, 2003).
+    """
+    labelled, unlabelled = np.flip(np.flip(counts, 2).cumsum(2), 2)  # from each level up
+    best = LEVELS[(labelled**2 / (labelled + unlabelled + 1)).argmax(1)]
+    return np.maximum((counts[0] @ LEVELS + prior) / (labelled[:, 0] + 1), best / SURE)
 
 
 def with_stuff(target: Target, semantic: torch.Tensor, categories: Categories, learns_void: bool) -> Target:

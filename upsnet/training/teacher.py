@@ -23,15 +23,14 @@ from upsnet.structures.arrays import to_numpy
 from upsnet.structures.batch import Batch
 from upsnet.structures.outputs import ModelOutput
 from upsnet.training.optimizer import trainable
-from upsnet.training.pseudo_labels import DOUBTFUL, SURE, with_objects, with_stuff
+from upsnet.training.pseudo_labels import DOUBTFUL, LEVELS, SURE, typical_scores, with_objects, with_stuff
 from upsnet.weights.model_file import read_model
 
 LABELS_ALONE = 0.5  # of the run, at most
 MEMORY = 1 / 20  # of the steps so far, over which the teacher averages the model
 TYPICAL_SCORE = 0.5  # of an object, until labelled ones say otherwise
 _WARMUPS_ALONE = 2  # in any longer, the model would learn the unlabelled objects as background
-_STEPS_AVERAGED = 10  # for the typical scores
-_LOWEST_SCORE = 0.03  # where few objects are labelled, all score low at first
+_STEPS_AVERAGED = 20  # for the typical scores
 _LIKE_SCALES = 0.15  # a stored teacher takes samples as they are if its scale is within this fraction of theirs
 
 
@@ -47,7 +46,7 @@ class Teacher:
     def __init__(self, model: PanopticModel, student: PanopticModel, test: TestConfig, lowest_score: float) -> None:
         self._model, self._student, self._device = model, student, next(student.parameters()).device
         self._test = test.model_copy(update={"score_threshold": lowest_score, "class_thresholds": {}})
-        self._matched = np.zeros((2, len(model.categories)))  # of `with_objects`, on this rank since the last update
+        self._matched = np.zeros((2, len(model.categories), len(LEVELS)))  # on this rank, since the last update
         self.tensors: dict[str, Tensor] = {}
 
     def has_begun(self, updates: int, fraction_done: float) -> bool:
@@ -91,9 +90,9 @@ class MovingTeacher(Teacher):
     def __init__(self, student: PanopticModel, config: Config) -> None:
         frozen = [tensor for tensor in student.state_dict(keep_vars=True).values() if not tensor.requires_grad]
         model = deepcopy(student, {id(tensor): tensor for tensor in frozen}).eval()
-        super().__init__(model, student, config.test, _LOWEST_SCORE)
+        super().__init__(model, student, config.test, float(LEVELS[0]))
         self._config = config
-        self._scores = torch.zeros(self._matched.shape, device=self._device)  # the sum and the count of each class
+        self._scores = torch.zeros(self._matched.shape, device=self._device)  # recent counts of `with_objects`
         self.tensors = {f"teacher.{name}": weight.detach() for name, weight in trainable(model).items()}
         self.tensors["teacher_scores"] = self._scores
 
@@ -113,8 +112,7 @@ class MovingTeacher(Teacher):
         return self._model(*batch.images, self._test, frozen=frozen)
 
     def _typical_scores(self) -> np.ndarray:
-        sums, counts = to_numpy(self._scores)
-        return (sums + TYPICAL_SCORE) / (counts + 1)
+        return typical_scores(to_numpy(self._scores), TYPICAL_SCORE)
 
 
 class StoredTeacher(Teacher):
