@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import upsnet
 from tests.training.jobs import ROOT, assert_identical
 from upsnet.config.loading import updated
+from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.errors import InputError
 from upsnet.io.images import read_pixels
 from upsnet.io.resizing import resize
@@ -68,6 +69,13 @@ def test_it_teaches_from_the_first_step_and_the_run_resumes_exactly(train, tmp_p
 
     assert not train(*settings, "output=resumed", callbacks=[Stop()]).finished
     assert_identical(load_file(train(*settings, "output=resumed").weights), whole)
+
+
+def test_images_that_are_labelled_twice_count_once_towards_the_unreadable(train, monkeypatch):
+    draw = TrainingSamples.draw
+    monkeypatch.setattr(TrainingSamples, "draw", lambda *words: (draw(*words)[0], ["a is damaged", "b is damaged"]))
+    with pytest.raises(InputError, match="2 of the 12 training images are unreadable"):
+        train(f"train.teacher={MODEL}", "train.steps=2")
 
 
 def test_a_teacher_of_other_classes_is_refused(train):

@@ -8,6 +8,7 @@ from signal import Signals
 from typing import NoReturn
 
 from upsnet.data.split import Split
+from upsnet.data.unlabelled import Unlabelled
 from upsnet.distributed.cluster import Cluster
 from upsnet.distributed.failure import RankLost
 from upsnet.errors import UpsnetError
@@ -50,7 +51,7 @@ class Context:
     requests: StopRequests
     callbacks: Callbacks  # only the leader has any
     leaders_folder: RunFolder | None
-    unlabelled: Split | None = None
+    unlabelled: Unlabelled | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     scored_maps: ScoredMaps = field(default_factory=ScoredMaps)
     saved_at: float = field(default_factory=time.monotonic)

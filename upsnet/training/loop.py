@@ -119,7 +119,7 @@ def _count_unreadable(run: Context, micro_batches: list[MicroBatch]) -> None:
     met = dict.fromkeys(problem for problems in run.cluster.allgather(own) for problem in problems)
     new = [problem for problem in met if problem not in progress.unreadable]
     count = len(progress.unreadable) + len(new)
-    images = len(run.train) + len(run.unlabelled or ())
+    images = len({*run.train.paths(), *run.unlabelled.files}) if run.unlabelled else len(run.train)
     if count > math.ceil(allowed * images):
         progress.unreadable = []  # they may be mended by the time the run resumes
         run.save_checkpoint()

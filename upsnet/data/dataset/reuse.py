@@ -2,8 +2,6 @@
 
 With `train.sample_reuse=k`, every k-th step takes new samples. Each step between repeats the samples of an earlier one
 in the same places, and so on the same ranks. Which step that is follows from the step's number alone.
-
-Steps that a teacher takes part in are numbered from `TAUGHT` on. In those, every other image is an unlabelled one.
 """
 
 import random
@@ -14,7 +12,6 @@ from upsnet.data.dataset.samples import TrainingSamples
 from upsnet.data.split import Split
 from upsnet.structures.batch import Sample
 
-TAUGHT = 1 << 32  # added to a step's number; with `train.minutes`, only the clock says from which step on
 _WINDOW_SAMPLES = 96  # how many new samples come between a sample's first use and its last
 
 
@@ -30,7 +27,6 @@ class Reuse:
     def source(self, number: int) -> int:
         """Return the sample of the plain stream that is trained on as `number`."""
         step, place = divmod(number, self.config.batch_size)
-        step %= TAUGHT
         newest, turn = divmod(step, self.config.sample_reuse)
         source = newest - turn * self._window // max(1, self.config.sample_reuse - 1)
         if source < 0:  # the run is younger than the window
@@ -39,27 +35,20 @@ class Reuse:
 
     def oldest_source(self, number: int) -> int:
         """Return the lowest sample of the plain stream that is still needed from `number` on."""
-        step = number // self.config.batch_size % TAUGHT
-        return (step // self.config.sample_reuse - self._window) * self.config.batch_size
+        return (number // self.config.batch_size // self.config.sample_reuse - self._window) * self.config.batch_size
 
 
 class ReusedSamples(TrainingSamples):
     """Each use of a sample has the same pixels, but draws other anchors, RoIs and instances."""
 
-    def __init__(self, split: Split, config: Config, unlabelled: Split | None = None) -> None:
+    def __init__(self, split: Split, config: Config) -> None:
         super().__init__(split, config.data, config.train.seed, config.model)
         self._reuse = Reuse(config.train)
-        self._unlabelled = TrainingSamples(unlabelled, config.data, self.seed, self.model) if unlabelled else None
 
     def name(self, number: int) -> str:
-        return TrainingSamples.name(*self._source(number))
+        return super().name(self._reuse.source(number))
 
     def draw(self, number: int) -> tuple[Sample, list[str]]:
-        sample, problems = TrainingSamples.draw(*self._source(number))
-        seed = sample.target.seed ^ self._reuse.source(number) ^ number
-        return replace(sample, target=replace(sample.target, seed=seed)), problems
-
-    def _source(self, number: int) -> tuple[TrainingSamples, int]:
-        """Return the plain stream that a sample comes from, and its number there."""
-        source, is_taught = self._reuse.source(number), number >= TAUGHT * self._reuse.config.batch_size
-        return (self._unlabelled, source // 2) if self._unlabelled and is_taught and source % 2 else (self, source)
+        source = self._reuse.source(number)
+        sample, problems = super().draw(source)
+        return replace(sample, target=replace(sample.target, seed=sample.target.seed ^ source ^ number)), problems
