@@ -78,7 +78,7 @@ def typical_scores(counts: np.ndarray, prior: float) -> np.ndarray:
     """Return [C]: the mean score of the labelled objects in the `counts` of `with_objects`, or more in a hard class.
 
     There false objects score as high, and would be learnt ever more surely. So nothing is `SURE` below the score with
-    the highest `recall^2 / detections`, which stands in for F1 where only positives are labelled (Lee and Liu, 2003).
+    the highest `recall^2 / detections`, which stands in for F1 where only positives are labelled.
     """
     labelled, unlabelled = np.flip(np.flip(counts, 2).cumsum(2), 2)  # from each level up
     best = LEVELS[(labelled**2 / (labelled + unlabelled + 1)).argmax(1)]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from upsnet.config import TrainConfig
 from upsnet.data.dataset.loader import Loader, plan_micro_batches
-from upsnet.data.dataset.reuse import TAUGHT, Reuse
+from upsnet.data.dataset.reuse import Reuse
 from upsnet.distributed.cluster import Cluster
 from upsnet.errors import UpsnetError, is_out_of_memory
 from upsnet.model import PanopticModel
@@ -69,8 +69,7 @@ class Stepper:
         """Run this rank's micro-batches of the batch that follows `step` steps, and start the gradient's allreduce."""
         state, loader, cluster, config = self._state, self._loader, self._cluster, self._state.config.train
         count = len(plan_micro_batches(config, step, cluster.rank, cluster.size))
-        first = step + TAUGHT * state.is_taught
-        ahead = range(first, first + 1 + math.ceil(loader.depth / max(1, count)))
+        ahead = range(step, step + 1 + math.ceil(loader.depth / max(1, count)))
         plan = [numbers for each in ahead for numbers in plan_micro_batches(config, each, cluster.rank, cluster.size)]
         micro_batches = []
         state.gradients.clear()

@@ -2,6 +2,8 @@
 
 With `train.sample_reuse=k`, every k-th step takes new samples. Each step between repeats the samples of an earlier one
 in the same places, and so on the same ranks. Which step that is follows from the step's number alone.
+
+Where a teacher has unlabelled images, every other sample is one of them.
 """
 
 import random
@@ -41,14 +43,19 @@ class Reuse:
 class ReusedSamples(TrainingSamples):
     """Each use of a sample has the same pixels, but draws other anchors, RoIs and instances."""
 
-    def __init__(self, split: Split, config: Config) -> None:
+    def __init__(self, split: Split, config: Config, unlabelled: Split | None = None) -> None:
         super().__init__(split, config.data, config.train.seed, config.model)
         self._reuse = Reuse(config.train)
+        self._unlabelled = TrainingSamples(unlabelled, config.data, self.seed, self.model) if unlabelled else None
 
     def name(self, number: int) -> str:
-        return super().name(self._reuse.source(number))
+        return TrainingSamples.name(*self._stream_of(self._reuse.source(number)))
 
     def draw(self, number: int) -> tuple[Sample, list[str]]:
         source = self._reuse.source(number)
-        sample, problems = super().draw(source)
+        sample, problems = TrainingSamples.draw(*self._stream_of(source))
         return replace(sample, target=replace(sample.target, seed=sample.target.seed ^ source ^ number)), problems
+
+    def _stream_of(self, source: int) -> tuple[TrainingSamples, int]:
+        """Return the plain stream that a sample comes from, and its number there."""
+        return (self._unlabelled, source // 2) if self._unlabelled and source % 2 else (self, source)
