@@ -58,6 +58,17 @@ def test_it_chooses_varied_images_and_no_copies(tmp_path, suggest, caplog, monke
     assert len(suggest(tmp_path, "--count", 99)) == 14 and "broken.jpg" in caplog.text and "Only 14" in caplog.text
 
 
+def test_a_blank_background_counts_for_little_however_common_it_is(tmp_path, suggest, monkeypatch):
+    monkeypatch.setattr(suggestion, "KINDS", 8)
+    rng = np.random.default_rng(0)
+    for n in range(12):
+        image = np.zeros((240, 240, 3), np.uint8) + np.linspace(0, 1, 240)[:, None, None] * [9, 0, -9] + 20
+        if n >= 10:
+            image += rng.integers(0, 200, (240, 240, 1)) * [0, 1, 0]
+        save_image(tmp_path / f"{'busy' if n >= 10 else 'blank'} {n}.png", image.astype(np.uint8) + np.uint8(n))
+    assert "busy" in suggest(tmp_path, "--count", 1)[0].rpartition("/")[2]
+
+
 def test_folders_of_no_use(tmp_path, suggest, caplog):
     assert suggest(tmp_path / "missing", "--count", 1, code=2) == [] and "no such file" in caplog.text
     assert suggest(tmp_path, "--count", 1, code=2) == [] and "holds no images" in caplog.text

@@ -1,9 +1,9 @@
 """Choosing the images to label next.
 
 The backbone's tokens are clustered into K kinds of patches, and an image is described by how many it has of each. A set
-of images is worth the sum over the kinds of `share of the kind x log(1 + patches of it in the set)`. So it pays
-to show what is common, and it pays less and less to show it again. Images are taken greedily, which comes within 63% of
-the best set (Nemhauser et al., 1978).
+of images is worth the sum over the kinds of `sqrt(count x contrast of the kind) x log(1 + patches of it in the set)`. So
+it pays to show what is common, unless it is blank, and it pays less and less to show it again. Images are taken
+greedily, which comes within 63% of the best set (Nemhauser et al., 1978).
 
 Shapes: N images of T tokens with C channels. An image takes K bytes of memory, and its path.
 """
@@ -41,7 +41,7 @@ from upsnet.weights.model_file import StoredModel, read_model, read_tensors
 
 log = logging.getLogger(__name__)
 
-SIDE = 240  # at which the backbone sees an image: 225 tokens, so that a count of them fits a byte
+SIDE, _PATCH = 240, 16  # pixels of an image and of a token: 225 tokens, so that a count of them fits a byte
 KINDS = 256
 _CLUSTERED_IMAGES, _ROUNDS = 128, 10  # of k-means
 _BATCH = 8
@@ -57,14 +57,14 @@ def suggest(
     model, pool = read_model(weights.expanduser()) if weights else None, _images_in(folders)
     own = _labelled_by(model) if model else []
     paths = [*spread(own, _MOST_LABELLED), *pool]
-    histograms, hashes = describe(paths, Tokens(backbone, choose_device(device)))
+    histograms, contrasts, hashes = describe(paths, Tokens(backbone, choose_device(device)))
     is_first = np.zeros(len(paths), bool)
     is_first[np.unique(hashes, return_index=True)[1]] = True
     is_labelled = np.isin(hashes, recorded_hashes(model.learnt if model else ""))
     is_labelled[: len(paths) - len(pool)] = True
     usable = is_first & histograms.any(1)
     labelled = histograms[usable & is_labelled].sum(0, dtype=float)
-    worth = histograms.sum(0, dtype=float, where=usable[:, None])
+    worth = np.sqrt(contrasts * histograms.sum(0, dtype=float, where=usable[:, None]))
 
     candidates = np.flatnonzero(usable & ~is_labelled)
     shortlist, length = candidates[:0], 0
@@ -99,12 +99,13 @@ class Tokens:
         return F.normalize(features.flatten(2).mT, dim=2)
 
 
-def describe(paths: Sequence[str], tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
-    """Return how many patches of each kind the images have, uint8 [N, K], and their hashes [N].
+def describe(paths: Sequence[str], tokens: Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return how many patches of each kind the images have, uint8 [N, K], each kind's contrast [K], and the hashes [N].
 
     An unreadable image is named, and has no patches.
     """
     histograms, hashes = np.zeros((len(paths), KINDS), np.uint8), np.zeros(len(paths), np.int64)
+    contrasts, of_patches = np.zeros(KINDS), dict[int, np.ndarray]()
 
     def read(i: int) -> np.ndarray:
         pixels, hashes[i] = read_pixels(paths[i]), image_hash(paths[i])
@@ -116,7 +117,7 @@ def describe(paths: Sequence[str], tokens: Tokens) -> tuple[np.ndarray, np.ndarr
             if isinstance(image, UnreadableImage):
                 log.warning("Leaving out %s", image)
             else:
-                images[i] = image
+                images[i], of_patches[i] = image, _contrasts(image)
         bar.advance(len(positions))
         return dict(zip(images, tokens(list(images.values())), strict=True)) if images else {}
 
@@ -129,8 +130,15 @@ def describe(paths: Sequence[str], tokens: Tokens) -> tuple[np.ndarray, np.ndarr
                 centres = k_means(torch.cat(list(waiting.values())), KINDS)
             while centres is not None and waiting:
                 i, own = waiting.popitem()
-                histograms[i] = (own @ centres.T).argmax(1).bincount(minlength=KINDS).cpu().numpy()
-    return histograms, hashes
+                kinds = (own @ centres.T).argmax(1).cpu().numpy()
+                histograms[i] = np.bincount(kinds, minlength=KINDS)
+                contrasts += np.bincount(kinds, of_patches.pop(i), KINDS)
+    return histograms, contrasts / histograms.sum(0).clip(min=1), hashes
+
+
+def _contrasts(image: np.ndarray) -> np.ndarray:
+    """Return [T]: the standard deviation of each patch's pixels, in grey levels."""
+    return image.reshape(SIDE // _PATCH, _PATCH, -1, _PATCH, 3).std((1, 3)).mean(2).ravel()
 
 
 def k_means(vectors: Tensor, count: int) -> Tensor:
