@@ -86,11 +86,19 @@ def step_operations(config: Config, split: Split, steps: int) -> dict[str, float
     def made_up(tensor: torch.Tensor) -> Any:
         return (torch.ones_like(tensor, device="cpu") if tensor.is_meta else tensor).numpy().tolist()
 
+    def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """Take a GPU's fused kernel. Torch would spell the formula out for tensors that hold no values."""
+        return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
+
     config, cluster = fit_to_data(config, split, True), Cluster(mock.Mock(), torch.device("meta"))
     state = TrainingState(config, split.categories, DataIdentity("", None), cluster)
     stepper = Stepper(state, Loader(ReusedSamples(split, config), 0, pin_memory=False), cluster)
     total, status = Counter[str](), RankStatus(*[0] * len(RankStatus._fields))
-    with gpu_branch(mock.Mock()), mock.patch.object(torch.Tensor, "tolist", made_up):
+    with (
+        gpu_branch(mock.Mock()),
+        mock.patch.object(torch.Tensor, "tolist", made_up),
+        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attention),
+    ):
         for step in range(1 + steps):
             with operations(Parts()) as counted:
                 state.update(stepper.allreduce(stepper.accumulate(step), status).gradient_norm)

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from upsnet.config.model import BackboneConfig
 from upsnet.config.section import Count, OneOrMany, Section
 from upsnet.model.backbones.base import Backbone, ParameterGroup, frozen_layers, parse_options
-from upsnet.model.layers import FusedLinear
+from upsnet.model.layers import Derived, FusedLinear
+from upsnet.operators.layout import autocast_dtype, needs_gradient
 
 PATCH = 14  # pixels
 TRAINED_GRID = 37  # rows and columns of the position embedding
@@ -84,6 +85,7 @@ class ViT(Backbone):
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, width))  # with its position embedding added
         self.register_tokens = nn.Parameter(0.02 * torch.randn(4, width)) if options.registers else None
         self.pos_embed = nn.Parameter(0.02 * torch.randn(TRAINED_GRID, TRAINED_GRID, width))
+        self._resized: Derived[Tensor] = Derived()
         self.patch_embed = nn.Conv2d(image_channels, width, PATCH, PATCH)
         self.blocks = nn.ModuleList(Block(width) for _ in range(self.read_blocks[-1]))
         self.norm = nn.LayerNorm(width, 1e-6)
@@ -123,11 +125,15 @@ class ViT(Backbone):
 
         The resizing is two matrix products, whose gradient is the same in every run on a GPU too.
         """
-        antialias = self.options.registers  # as each kind of model was trained
-        down, across = (
-            bicubic_weights(TRAINED_GRID, side, antialias, self.pos_embed.device) for side in (rows, columns)
-        )
-        return across @ (down @ self.pos_embed.flatten(1)).unflatten(1, (TRAINED_GRID, -1))
+        learnt, antialias = self.pos_embed, self.options.registers  # as each kind of model was trained
+
+        def resized() -> Tensor:
+            down, across = (bicubic_weights(TRAINED_GRID, side, antialias, learnt.device) for side in (rows, columns))
+            return across @ (down @ learnt.flatten(1)).unflatten(1, (TRAINED_GRID, -1))
+
+        if needs_gradient(learnt):
+            return resized()
+        return self._resized.of([learnt], resized, (rows, columns, autocast_dtype(learnt)))
 
 
 def bicubic_weights(old: int, size: int, antialias: bool, device: torch.device) -> Tensor:
