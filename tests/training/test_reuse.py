@@ -12,7 +12,7 @@ from upsnet.data.autoconfig.fitting import fit_to_data
 from upsnet.data.dataset.reuse import Reuse
 from upsnet.data.opening import open_training
 from upsnet.model.upsnet.network import UPSNet
-from upsnet.training.step import FrozenFeatures
+from upsnet.training.step import ReuseCache
 from upsnet.weights.convert.classes import numbered
 
 FROZEN = ("model.backbone.frozen_stages=5", "train.sample_reuse=3", "train.steps=9", "train.validate_every=null")
@@ -59,7 +59,7 @@ def test_kept_maps_save_passes_and_change_no_weight(frozen_run, monkeypatch, tmp
     assert any(not tensor.equal(kept[name]) for name, tensor in stopped.items())
     assert_identical(frozen_run("output=resumed")[0], kept)
 
-    monkeypatch.setattr(FrozenFeatures, "of", lambda *_: None)
+    monkeypatch.setattr(ReuseCache, "of", lambda *_: None)
     computed, passes = frozen_run("output=plain")
     assert passes == 18
     assert_identical(computed, kept)

@@ -18,6 +18,7 @@ from upsnet.model.upsnet.network import UPSNet
 from upsnet.operators.boxes import iou
 from upsnet.structures.batch import Batch, Sample, Target
 from upsnet.structures.categories import VOID
+from upsnet.training.step import ReuseCache
 from upsnet.training.teacher import StoredTeacher
 from upsnet.weights.model_file import read_model
 
@@ -69,6 +70,16 @@ def test_it_teaches_from_the_first_step_and_the_run_resumes_exactly(train, tmp_p
 
     assert not train(*settings, "output=resumed", callbacks=[Stop()]).finished
     assert_identical(load_file(train(*settings, "output=resumed").weights), whole)
+
+
+def test_the_teacher_sees_a_reused_sample_once_which_changes_no_weight(train, monkeypatch):
+    looks, look = [], StoredTeacher._look
+    monkeypatch.setattr(StoredTeacher, "_look", lambda *words: looks.append(1) or look(*words))
+    settings = [f"train.teacher={MODEL}", "train.steps=4", "train.sample_reuse=2"]
+    kept, count = load_file(train(*settings).weights), len(looks)
+    monkeypatch.setattr(ReuseCache, "of", lambda *_: None)
+    assert_identical(load_file(train(*settings, "output=plain").weights), kept)
+    assert len(looks) - count == 2 * count > 0
 
 
 def test_images_that_are_labelled_twice_count_once_towards_the_unreadable(train, monkeypatch):

@@ -1,8 +1,8 @@
 """Choosing the images to label next.
 
 The backbone's tokens are clustered into K kinds of patches, and an image is described by how many it has of each. A set
-of images is worth the sum over the kinds of `sqrt(count x contrast of the kind) x log(1 + patches of it in the set)`. So
-it pays to show what is common, unless it is blank, and it pays less and less to show it again. Images are taken
+of images is worth the sum over the kinds of `sqrt(count x contrast of the kind) x log(1 + patches of it in the set)`.
+So it pays to show what is common, unless it is blank, and it pays less and less to show it again. Images are taken
 greedily, which comes within 63% of the best set (Nemhauser et al., 1978).
 
 Shapes: N images of T tokens with C channels. An image takes K bytes of memory, and its path.

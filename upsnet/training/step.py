@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,10 @@ from upsnet.distributed.cluster import Cluster
 from upsnet.errors import UpsnetError, is_out_of_memory
 from upsnet.model import PanopticModel
 from upsnet.model.precision import in_precision, with_tf32
-from upsnet.structures.batch import Batch
+from upsnet.structures.batch import Batch, Target
 from upsnet.training.state import TrainingState
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class Stepper:
 
     def __init__(self, state: TrainingState, loader: Loader, cluster: Cluster) -> None:
         self._state, self._loader, self._cluster = state, loader, cluster
-        self._frozen_features = FrozenFeatures(state.model, state.config.train)
+        self._frozen_features: ReuseCache[list[Tensor] | None] = ReuseCache(state.config.train)
+        self._taught_targets: ReuseCache[list[Target]] = ReuseCache(state.config.train)
         self._compiled = CompiledModules(state.model, state.config.train.compile)
         self._is_first = True  # the first step imports, compiles and tunes, which must not count as a hang
 
@@ -107,36 +110,44 @@ class Stepper:
         state, config, device = self._state, self._state.config.train, self._cluster.device
         with with_tf32(config.tf32, device), self._compiled.in_use():
             with in_precision(config.precision, device):
-                frozen = self._frozen_features.of(batch, numbers)
-                if state.teacher and state.is_taught:
-                    batch = state.teacher.complete(batch, frozen)
-                losses = state.model.losses(batch, frozen)
+                frozen = self._frozen_features.of(batch, numbers, state.model.frozen_features)
+                losses = state.model.losses(self._taught(batch, numbers, frozen), frozen)
             loss = torch.stack(list(losses.terms.values())).sum()
             state.gradients.add(loss * (state.guard.loss_scale / config.batch_size), is_last=is_last)
         named = {"loss": loss, **losses.terms, **losses.stats}
         return torch.stack([named[name].detach() for name in state.metric_names])
 
+    def _taught(self, batch: Batch, numbers: range, frozen: list[Tensor] | None) -> Batch:
+        """Let the teacher complete the labels. A stored one never changes, so it sees a reused sample only once."""
+        if not ((teacher := self._state.teacher) and self._state.is_taught):
+            return batch
+        if self._state.config.train.teacher and (
+            kept := self._taught_targets.of(batch, numbers, lambda new: teacher.complete(new, frozen).targets)
+        ):
+            targets = [replace(old, seed=new.seed) for old, new in zip(kept, batch.targets, strict=True)]
+            return replace(batch, targets=targets)
+        return teacher.complete(batch, frozen)
 
-class FrozenFeatures:
-    """A cache of a frozen backbone's features, for the samples that `train.sample_reuse` brings back.
+
+class ReuseCache(Generic[T]):
+    """What a frozen network has computed, for the samples that `train.sample_reuse` brings back.
 
     It only saves time. What it lacks, as after a resume, is computed again and comes out the same.
     """
 
-    def __init__(self, model: PanopticModel, config: TrainConfig) -> None:
-        self._model, self._reuse = model, Reuse(config)
-        self._is_useful = config.sample_reuse > 1
-        self._kept: dict[tuple[tuple[int, ...], tuple[str, ...]], list[Tensor] | None] = {}
+    def __init__(self, config: TrainConfig) -> None:
+        self._reuse, self._is_useful = Reuse(config), config.sample_reuse > 1
+        self._kept: dict[tuple[tuple[int, ...], tuple[str, ...]], T] = {}
 
-    def of(self, batch: Batch, numbers: range) -> list[Tensor] | None:
-        """Return the features of the micro-batch with these sample numbers, or None if they cannot be reused."""
+    def of(self, batch: Batch, numbers: range, compute: Callable[[Batch], T]) -> T | None:
+        """Return `compute` of the micro-batch with these sample numbers, or None if samples are not reused."""
         if not self._is_useful:
             return None
         oldest = self._reuse.oldest_source(numbers[0])
-        self._kept = {key: maps for key, maps in self._kept.items() if key[0][0] >= oldest}
+        self._kept = {key: value for key, value in self._kept.items() if key[0][0] >= oldest}
         key = tuple(map(self._reuse.source, numbers)), tuple(batch.names)  # an unreadable image changes the names
         if key not in self._kept:
-            self._kept[key] = self._model.frozen_features(batch)
+            self._kept[key] = compute(batch)
         return self._kept[key]
 
 
