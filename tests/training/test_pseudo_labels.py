@@ -7,7 +7,7 @@ import torch
 from upsnet.structures.batch import Target
 from upsnet.structures.categories import VOID
 from upsnet.structures.outputs import Detections
-from upsnet.training.pseudo_labels import DOUBTFUL, LEVELS, SURE, score_thresholds, with_objects, with_stuff
+from upsnet.training.pseudo_labels import DOUBTFUL, LEVELS, SURE, typical_scores, with_objects, with_stuff
 from upsnet.weights.convert.classes import numbered
 
 CATEGORIES, SIDE = numbered(2, 2), 24
@@ -46,7 +46,7 @@ def test_objects_are_judged_by_their_own_class_and_labels_stand(typical):
         ([10, 16, 16, 20], faint, DOG),
     )
     before = labels()
-    after, matched = with_objects(before, found, np.outer([DOUBTFUL, SURE], [0, 0, 1, typical]), CATEGORIES)
+    after, matched = with_objects(before, found, np.array([0, 0, 1, typical]), CATEGORIES)
     assert after.boxes.tolist() == [[2, 2, 8, 8], [7, 2, 17, 8]] and after.object_classes.tolist() == [CAR, DOG]
     assert after.ignored_boxes.tolist() == [[10, 10, 16, 14]]
     assert matched.sum(2).tolist() == [[0, 0, 1, 0], [0, 0, 0, 3]]
@@ -57,29 +57,14 @@ def test_objects_are_judged_by_their_own_class_and_labels_stand(typical):
     assert whole_mask(after, 0).equal(before.ids == 1) and whole_mask(after, 1).sum() == 60
 
 
-def test_a_class_whose_false_objects_outnumber_its_labels_is_only_ignored_at_its_best():
+def test_a_class_whose_false_objects_outnumber_its_labels_is_taught_only_at_its_best():
     counts, (low, high) = np.zeros((2, 3, len(LEVELS))), (15, 25)
     counts[0, :2, low], counts[0, :2, high] = 30, 10
     counts[1, :2] = 2 * counts[0, :2]  # a third is labelled
     counts[1, 1, low : high - 2] += 200
-    (_, ignored, unseen), (easy, hard, never) = score_thresholds(counts)
-    assert easy < 1.2 * LEVELS[low] and ignored == pytest.approx(LEVELS[high - 2])
-    assert unseen == pytest.approx(SURE * 0.5) and hard == never == np.inf
-
-
-@pytest.mark.parametrize("unlabelled", [0, 2, 14])
-@pytest.mark.parametrize(("found", "missed", "is_taught"), [(30, 5, True), (30, 60, False), (1, 0, False)])
-def test_a_class_is_taught_once_most_of_its_labels_are_found_whatever_share_they_are(
-    unlabelled, found, missed, is_taught
-):
-    counts = np.zeros((2, 1, len(LEVELS)))
-    counts[:, 0, 20], counts[0, 0, 0] = (found, unlabelled * found), missed
-    assert (score_thresholds(counts)[1, 0] < 1) == is_taught
-
-
-def test_a_missed_label_counts_at_the_lowest_score():
-    _, matched = with_objects(labels(), detections(([2, 2, 8, 8], 0.9, DOG)), np.ones((2, 4)), CATEGORIES)
-    assert matched[0, CAR, 0] == matched.sum() == 1
+    easy, hard, unseen = SURE * typical_scores(counts, prior=0.5)
+    assert easy < 1.2 * LEVELS[low] and hard == pytest.approx(LEVELS[high - 2])
+    assert unseen == pytest.approx(SURE * 0.5)
 
 
 def test_any_detections_leave_labelled_things_and_give_tight_boxes():
@@ -88,7 +73,7 @@ def test_any_detections_leave_labelled_things_and_give_tight_boxes():
         corners = random.integers(-2, SIDE, (8, 2))
         boxes = np.hstack([corners, corners + random.integers(1, 9, (8, 2))]).astype(np.float32)
         found = Detections(boxes, random.random(8), random.integers(2, 4, 8), random.normal(1, 2, (8, 4, 4)))
-        after, _ = with_objects(before, found, np.outer([0.2, 0.5], np.ones(4)), CATEGORIES)
+        after, _ = with_objects(before, found, np.full(4, 0.6), CATEGORIES)
         is_settled = before.ids <= 2
         assert after.classes[after.ids][is_settled].equal(before.classes[before.ids][is_settled])
         assert (after.ids == 1).equal(before.ids == 1) and after.ids.dtype == torch.int32

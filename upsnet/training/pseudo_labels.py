@@ -19,19 +19,16 @@ from upsnet.structures.outputs import SEMANTIC_STRIDE, Detections
 SURE, DOUBTFUL = 0.8, 0.3  # scores, as fractions of the class's typical score
 SURE_STUFF = 0.7  # a probability
 LEVELS = np.geomspace(0.03, 0.95, 40)  # where few objects are labelled, all score low at first
-_TYPICAL_SCORE = 0.5  # of an object, until labelled ones say otherwise
-_LEAST_RECALL, _MISSES_AT_FIRST = 0.4, 3  # from which a class counts as learnt; so one lucky object does not count
 _MATCH_IOU = 0.5
 _MOST_SHARED = 0.3  # of a new object's pixels, with those before it
 
 
 def with_objects(
-    target: Target, found: Detections, thresholds: np.ndarray, categories: Categories
+    target: Target, found: Detections, typical: np.ndarray, categories: Categories
 ) -> tuple[Target, np.ndarray]:
-    """Add the objects that were `found` and are not labelled, given each class's doubtful and sure score [2, C].
+    """Add the objects that were `found` and are not labelled, judged by each class's `typical` score [C].
 
-    Also returns [2, C, L]: how many labelled and unlabelled objects were found at each of the score `LEVELS`. The
-    labelled ones that were missed count at the lowest.
+    Also returns [2, C, L]: how many labelled and unlabelled objects were found at each of the score `LEVELS`.
     """
     ids, classes, count = target.ids.numpy(), target.classes.numpy(), len(target.boxes)
     is_settled = (classes >= categories.num_stuff) & (classes < len(categories))
@@ -56,17 +53,16 @@ def with_objects(
         if is_free.mean() < 1 - _MOST_SHARED:
             continue
         counts[1, class_, level] += 1
-        if score < thresholds[0, class_]:
+        if score < DOUBTFUL * typical[class_]:
             continue
         box, id_ = torch.tensor([[x.min(), y.min(), x.max() + 1, y.max() + 1]], dtype=torch.float32), -1
-        if score < thresholds[1, class_]:
+        if score < SURE * typical[class_]:
             doubtful.append(box)
         else:
             boxes.append(box)
             new_classes.append(class_)
             beneath[y[~is_free], x[~is_free]] = id_ = count + len(new_classes)
         added[y[is_free], x[is_free]], taken[y, x] = id_, True
-    np.add.at(counts[0, :, 0], classes[1 : 1 + count][~is_found[1 : 1 + count]], 1)
     completed = replace(
         target,
         ids=torch.from_numpy(np.where(added, added.clip(min=0), ids + np.int32(len(new_classes)) * (ids > count))),
@@ -78,19 +74,15 @@ def with_objects(
     return completed, counts
 
 
-def score_thresholds(counts: np.ndarray) -> np.ndarray:
-    """Return each class's doubtful and sure score [2, C], from the `counts` of `with_objects`.
+def typical_scores(counts: np.ndarray, prior: float) -> np.ndarray:
+    """Return [C]: the mean score of the labelled objects in the `counts` of `with_objects`, or more in a hard class.
 
-    They follow the mean score of its labelled objects. But false objects would be learnt ever more surely, so nothing
-    is sure below the score with the highest `recall^2 / detections`, which stands in for F1 where only positives are
-    labelled. At that score the precision is about the recall, so where that is low, nothing is sure at all.
+    There false objects score as high, and would be learnt ever more surely. So nothing is `SURE` below the score with
+    the highest `recall^2 / detections`, which stands in for F1 where only positives are labelled.
     """
     labelled, unlabelled = np.flip(np.flip(counts, 2).cumsum(2), 2)  # from each level up
-    best = 1 + (labelled**2 / (labelled + unlabelled + 1))[:, 1:].argmax(1)
-    mean = (counts[0, :, 1:] @ LEVELS[1:] + _TYPICAL_SCORE) / (labelled[:, 1] + 1)
-    sure = np.maximum(SURE * mean, LEVELS[best])
-    is_learnt = labelled[np.arange(len(best)), best] > _LEAST_RECALL * (labelled[:, 0] + _MISSES_AT_FIRST)
-    return np.where(is_learnt, [DOUBTFUL / SURE * sure, sure], [sure, np.full_like(sure, np.inf)])
+    best = LEVELS[(labelled**2 / (labelled + unlabelled + 1)).argmax(1)]
+    return np.maximum((counts[0] @ LEVELS + prior) / (labelled[:, 0] + 1), best / SURE)
 
 
 def with_stuff(target: Target, semantic: torch.Tensor, categories: Categories, learns_void: bool) -> Target:

@@ -23,13 +23,14 @@ from upsnet.structures.arrays import to_numpy
 from upsnet.structures.batch import Batch
 from upsnet.structures.outputs import ModelOutput
 from upsnet.training.optimizer import trainable
-from upsnet.training.pseudo_labels import DOUBTFUL, LEVELS, SURE, score_thresholds, with_objects, with_stuff
+from upsnet.training.pseudo_labels import DOUBTFUL, LEVELS, SURE, typical_scores, with_objects, with_stuff
 from upsnet.weights.model_file import read_model
 
 LABELS_ALONE = 0.5  # of the run, at most
 MEMORY = 1 / 20  # of the steps so far, over which the teacher averages the model
+TYPICAL_SCORE = 0.5  # of an object, until labelled ones say otherwise
 _WARMUPS_ALONE = 2  # in any longer, the model would learn the unlabelled objects as background
-_STEPS_AVERAGED = 20  # for the thresholds
+_STEPS_AVERAGED = 20  # for the typical scores
 _LIKE_SCALES = 0.15  # a stored teacher takes samples as they are if its scale is within this fraction of theirs
 
 
@@ -60,12 +61,12 @@ class Teacher:
         """Fill in the partial labels of a micro-batch. `frozen` are the student's `frozen_features` of it."""
         if not any(target.is_partial for target in batch.targets):
             return batch
-        output, thresholds, categories = self._look(batch, frozen), self._thresholds(), self._model.categories
+        output, typical, categories = self._look(batch, frozen), self._typical_scores(), self._model.categories
         targets = list(batch.targets)
         for image, target in enumerate(targets):
             if target.is_partial:
                 found = output.instances[image].above().map(to_numpy)
-                target, matched = with_objects(target.map(Tensor.cpu), found, thresholds, categories)
+                target, matched = with_objects(target.map(Tensor.cpu), found, typical, categories)
                 targets[image] = with_stuff(
                     target, output.semantic[image], categories, self._student.config.learn_unlabelled
                 )
@@ -75,8 +76,8 @@ class Teacher:
     def _look(self, batch: Batch, frozen: list[Tensor] | None) -> ModelOutput:
         raise NotImplementedError
 
-    def _thresholds(self) -> np.ndarray:
-        """Return [2, C]: the scores from which it doubts an object of each class, and from which it is sure."""
+    def _typical_scores(self) -> np.ndarray:
+        """Return [C]: what it scores a real object of each class."""
         raise NotImplementedError
 
 
@@ -110,8 +111,8 @@ class MovingTeacher(Teacher):
     def _look(self, batch: Batch, frozen: list[Tensor] | None) -> ModelOutput:
         return self._model(*batch.images, self._test, frozen=frozen)
 
-    def _thresholds(self) -> np.ndarray:
-        return score_thresholds(to_numpy(self._scores))
+    def _typical_scores(self) -> np.ndarray:
+        return typical_scores(to_numpy(self._scores), TYPICAL_SCORE)
 
 
 class StoredTeacher(Teacher):
@@ -131,7 +132,7 @@ class StoredTeacher(Teacher):
         if len({(each.image_channels, each.pixel_ranges is None) for each in (stored.config.model, config.model)}) > 1:
             raise InputError(f"{problem} images of other channels or another depth. Train a teacher on this data.")
         test = stored.config.test
-        self._sure = np.array([test.class_thresholds.get(name, test.score_threshold) for name, _ in ours])
+        self._thresholds = np.array([test.class_thresholds.get(name, test.score_threshold) for name, _ in ours])
         self._factor = (test.trained_scale or config.test.trained_scale or 1) / (config.test.trained_scale or 1)
         super().__init__(stored.build(), student, test, DOUBTFUL / SURE * test.lowest_threshold)
         self._model.to(self._device)
@@ -148,5 +149,5 @@ class StoredTeacher(Teacher):
         instances = replace(output.instances, boxes=output.instances.boxes / self._factor)
         return ModelOutput(semantic, sizes, instances)
 
-    def _thresholds(self) -> np.ndarray:
-        return np.outer([DOUBTFUL / SURE, 1], self._sure)
+    def _typical_scores(self) -> np.ndarray:
+        return self._thresholds / SURE
