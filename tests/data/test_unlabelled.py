@@ -74,6 +74,6 @@ def test_drawing_a_sample_leaves_opencv_s_threads(tmp_path):
 def test_what_is_unlabelled_decides_unless_the_recipe_is_the_paper_s(tmp_path):
     assert fitted(tmp_path, 10)[0].model.learn_unlabelled
     for recipe in EXPERIMENTS.glob("*.yaml"):
-        config, is_for_any_data = load_config(recipe), recipe.stem in ("small", "small_r18", "large", "demo")
+        config, is_for_any_data = load_config(recipe), recipe.stem in ("small", "small_r18", "fast", "large", "demo")
         assert ("model.learn_unlabelled" in config.auto) == is_for_any_data, recipe
         assert not config.model.learn_unlabelled

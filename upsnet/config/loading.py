@@ -78,7 +78,7 @@ def given_keys(experiment: str | Path, overrides: Overrides = ()) -> set[str]:
 
 def users_keys(experiment: str | Path, overrides: Overrides = ()) -> set[str]:
     """Return the keys that the overrides or any file set, but for the shipped recipes that are meant for any data."""
-    general = {EXPERIMENTS / f"{name}.yaml" for name in ("small", "small_r18", "large")}
+    general = {EXPERIMENTS / f"{name}.yaml" for name in ("small", "small_r18", "large", "fast")}
     own = (layer for layer in _layers(experiment, overrides) if Path(layer.source).resolve() not in general)
     return {key for layer in own for key in layer.values}
 
