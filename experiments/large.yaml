@@ -23,4 +23,5 @@ train:
   backbone_delay: 0.03
   warmup_steps: 200
   checkpoint_every: 2000
+test: {precision: float32}
 tune: {holdout: true, images: 400}

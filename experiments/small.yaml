@@ -56,4 +56,5 @@ test:
   nms_threshold: auto
   max_instances: auto
   stuff_area_limit: 2048
+  precision: mixed
 tune: {score_threshold: true, stuff_area_limit: true}

@@ -221,3 +221,8 @@ def test_a_stored_config_outlives_any_of_its_keys(monkeypatch):
 def test_a_key_that_is_auto_does_not_follow_another():
     assert "test.max_size" in load_config("small", ["test.size=512"]).auto
     assert load_config("small_r18", ["test.size=400"]).test.max_size == 666
+
+
+def test_bfloat16_is_the_default_only_for_the_recipe_whose_scores_are_known_to_hold():
+    mixed = {path.stem for path in EXPERIMENTS.glob("*.yaml") if load_config(path).test.precision != "float32"}
+    assert mixed == {"small", "fast"}  # which has no transformer for it to change
