@@ -27,6 +27,7 @@ from upsnet.storage.integrity import file_checksum
 PARTS = ("ranks", "count")
 RELEASES = Path(__file__).parents[1] / "tests/release"
 TINY_MODEL, SCENES = RELEASES / "0.2.0/model.onnx", RELEASES / "0.1.0/scenes/val"
+LEAST_WORK = ("test.size=32", "test.max_size=32", "test.max_instances=2", "model.rpn.test_proposals=8")
 
 
 class Run(NamedTuple):
@@ -70,11 +71,13 @@ def ranks(args: argparse.Namespace, work: Path) -> None:
 
 def count(args: argparse.Namespace, work: Path) -> None:
     (images := work / "tiny").mkdir()
+    export = [sys.executable, "-m", "upsnet", "export", "--weights", str(RELEASES / "0.2.0/finished/model.safetensors")]
+    subprocess.run([*export, "--output", str(model := work / "model.onnx"), *LEAST_WORK], check=True)
     random, runs, counts = np.random.default_rng(0), [], (args.tiny // 10, args.tiny)
     for start, stop in itertools.pairwise((0, *counts)):
         for number in range(start, stop):
             cv2.imwrite(str(images / f"{number:07d}.jpg"), random.integers(0, 256, (16, 16, 3), np.uint8))
-        runs.append(predict(TINY_MODEL, images, work / f"out{stop}", "--format", args.format))
+        runs.append(predict(model, images, work / f"out{stop}", "--format", args.format))
     print("\n| Images | Whole command, s | First result to last, s | Peak memory, MB |\n|---|---|---|---|")
     for number, run in zip(counts, runs, strict=True):
         print(f"| {number:,} | {run.seconds:.1f} | {run.working:.1f} | {run.megabytes:.0f} |")
