@@ -32,7 +32,7 @@ from upsnet.inference.predictor import Predictor
 from upsnet.io.channels import UnreadableImage, to_rgb
 from upsnet.io.images import read_pixels
 from upsnet.io.resizing import resize
-from upsnet.model.backbones.vit import ViT
+from upsnet.model.backbones.vit import MAP_STRIDE, ViT
 from upsnet.storage import cache_folder
 from upsnet.structures.arrays import spans
 from upsnet.weights.convert.backbones import convert_dinov2
@@ -41,7 +41,7 @@ from upsnet.weights.model_file import StoredModel, read_model, read_tensors
 
 log = logging.getLogger(__name__)
 
-SIDE, _PATCH = 240, 16  # pixels of an image and of a token: 225 tokens, so that a count of them fits a byte
+SIDE = 240  # at which the backbone sees an image: 225 tokens, so that a count of them fits a byte
 KINDS = 256
 _CLUSTERED_IMAGES, _ROUNDS = 128, 10  # of k-means
 _BATCH = 8
@@ -138,7 +138,7 @@ def describe(paths: Sequence[str], tokens: Tokens) -> tuple[np.ndarray, np.ndarr
 
 def _contrasts(image: np.ndarray) -> np.ndarray:
     """Return [T]: the standard deviation of each patch's pixels, in grey levels."""
-    return image.reshape(SIDE // _PATCH, _PATCH, -1, _PATCH, 3).std((1, 3)).mean(2).ravel()
+    return image.reshape(SIDE // MAP_STRIDE, MAP_STRIDE, -1, MAP_STRIDE, 3).std((1, 3)).mean(2).ravel()
 
 
 def k_means(vectors: Tensor, count: int) -> Tensor:
