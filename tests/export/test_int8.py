@@ -15,6 +15,7 @@ from upsnet.cli import main
 from upsnet.errors import InputError
 from upsnet.export import exporter, int8
 from upsnet.export.check import CheckFailedError, agreeing_pixels, check_int8_file, trial_images
+from upsnet.export.graph import FLOAT, OPSET
 from upsnet.io.images import read_pixels
 from upsnet.weights.model_file import read_model
 from upsnet.weights.onnx_file import Session, file_content, read_exported
@@ -74,6 +75,27 @@ def test_a_file_that_was_calibrated_on_a_blank_image_fails_the_check(stored, exa
     (file := tmp_path / "m.onnx").write_bytes(file_content(graph, stored.config, stored.categories, {}))
     with pytest.raises(CheckFailedError, match="against the model's"):
         check_int8_file(file, stored, images)
+
+
+def test_each_filter_keeps_its_sum_so_that_a_smooth_image_sees_little_of_the_rounding():
+    weight = np.random.default_rng(0).normal(size=(8, 16, 3, 3)).astype(np.float32)
+    integers, steps = int8._integers(weight)
+    errors = integers - weight / steps[:, None, None, None]
+    assert np.abs(errors).max() < 1 and np.abs(errors.sum((2, 3))).max() < 0.501
+
+
+@pytest.mark.parametrize(("ending", "lowest"), [("Relu", -2), ("Neg", -100)])
+def test_no_range_is_spent_on_what_the_relu_after_a_sum_erases(ending, lowest):
+    make, pixels = onnx.helper.make_node, np.float32([0, 2]).repeat(16).reshape(2, 16, 1, 1)
+    weights = [numpy_helper.from_array(-50 * np.eye(16, dtype=np.float32)[..., None, None], "weight")]
+    nodes = [make("Conv", ["image", "weight"], ["branch"]), make("Add", ["branch", "image"], ["sum"])]
+    nodes.append(make(ending, ["sum"], ["output"]))
+    image, output = (onnx.helper.make_tensor_value_info(name, FLOAT, pixels.shape) for name in ("image", "output"))
+    graph = onnx.helper.make_graph(nodes, "block", [image], [output], weights)
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", OPSET)], ir_version=9)
+    _, rounded, partners = int8._convolutions(nodes, {"weight": weights[0]})
+    step, zero = int8._calibrated(model, rounded, partners, [pixels])["branch"]
+    assert -step * zero == pytest.approx(lowest, rel=1e-3)
 
 
 def test_a_dead_filter_keeps_its_bias():

@@ -8,6 +8,7 @@ ONNX Runtime's own quantiser wants a preparation that removes the named values a
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import permutations
 
 import numpy as np
 import onnx
@@ -34,10 +35,10 @@ def quantised(model: onnx.ModelProto, images: Sequence[np.ndarray]) -> onnx.Mode
         if node.op_type == "Identity" and node.input[0] in weights:
             weights[node.output[0]] = weights[node.input[0]]
     products = {node.name for node in backbone if _is_linear_layer(node, weights)}
-    convolutions, rounded = _convolutions(backbone, weights)
+    convolutions, rounded, partners = _convolutions(backbone, weights)
     if not (products or convolutions):
         raise InputError("This model's backbone has no layer that gains from `--int8`. Leave it out.")
-    scalings = _calibrated(model, rounded, images) if rounded else {}
+    scalings = _calibrated(model, rounded, partners, images) if rounded else {}
 
     graph = Graph("int8")
     for node in nodes:
@@ -65,10 +66,13 @@ def _is_linear_layer(node: NodeProto, weights: dict[str, onnx.TensorProto]) -> b
     return len(shape) == 2 and shape[0] >= 4 * _LEAST_CHANNELS  # which spares the position embedding
 
 
-def _convolutions(nodes: list[NodeProto], weights: dict[str, onnx.TensorProto]) -> tuple[set[str], list[str]]:
-    """Choose the convolutions that lead only to ReLUs and sums. Return their names, and the values to round.
+def _convolutions(
+    nodes: list[NodeProto], weights: dict[str, onnx.TensorProto]
+) -> tuple[set[str], list[str], dict[str, str]]:
+    """Choose the convolutions that lead only to ReLUs and sums. Any other step takes floats, and converting there and
+    back costs what int8 saves.
 
-    Any other step takes floats, and converting there and back costs what int8 saves.
+    Returns their names, the values to round, and the partner of each value that is only added to it before a ReLU.
     """
     readers = defaultdict(list)
     for node in nodes:
@@ -80,7 +84,7 @@ def _convolutions(nodes: list[NodeProto], weights: dict[str, onnx.TensorProto]) 
         following = readers[node.output[0]]
         return (following[0] if [each.op_type for each in following] == ["Relu"] else node).output[0]
 
-    chosen, rounded = set(), dict[str, None]()
+    chosen, rounded, partners = set(), dict[str, None](), {}
     for node in nodes:
         if node.op_type == "Conv" and all(name in weights for name in node.input[1:]):
             following = {each.op_type for each in readers[node.output[0]]}
@@ -89,10 +93,14 @@ def _convolutions(nodes: list[NodeProto], weights: dict[str, onnx.TensorProto]) 
                 rounded |= dict.fromkeys([node.input[0], activated(node)])
         elif node.op_type == "Add" and all(name in rounded for name in node.input):
             rounded[activated(node)] = None
-    return chosen, list(rounded)
+            if activated(node) != node.output[0]:
+                partners |= {own: other for own, other in permutations(node.input) if len(readers[own]) == 1}
+    return chosen, list(rounded), partners
 
 
-def _calibrated(model: onnx.ModelProto, names: list[str], images: Sequence[np.ndarray]) -> dict[str, Scaling]:
+def _calibrated(
+    model: onnx.ModelProto, names: list[str], partners: dict[str, str], images: Sequence[np.ndarray]
+) -> dict[str, Scaling]:
     """Choose for each named value the scaling that covers all that it is on the images."""
     graph = Graph("range")
     ends = [Value(graph, name, FLOAT).reduce(kind).described([]) for name in names for kind in ("Min", "Max")]
@@ -100,6 +108,8 @@ def _calibrated(model: onnx.ModelProto, names: list[str], images: Sequence[np.nd
     session = Session(model.SerializeToString() + probe.SerializeToString())  # which are read as one
     found = np.array([session(image=np.ascontiguousarray(image))[-len(ends) :] for image in images])
     low, high = found[:, ::2].min(0, initial=0), found[:, 1::2].max(0, initial=1e-6)
+    for own, other in partners.items():  # the ReLU erases whatever the partner cannot lift above 0
+        low[names.index(own)] = max(low[names.index(own)], -high[names.index(other)])
     steps = (high - low) / 255
     zeros = (-low / steps).round().astype(np.uint8)
     return {name: (np.array(step), np.array(zero)) for name, step, zero in zip(names, steps, zeros, strict=True)}
@@ -131,10 +141,16 @@ def _add_convolution(
 
 
 def _integers(weight: np.ndarray, least_steps: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Round [O, ...] weights to int8, and return those with the float32 step [O] of each output's."""
-    rows = weight.reshape(len(weight), -1)
-    steps = np.maximum(np.abs(rows).max(1) / LARGEST_WEIGHT, least_steps).clip(min=1e-12).astype(np.float32)
-    return (rows / steps[:, None]).round().astype(np.int8).reshape(weight.shape), steps
+    """Round [O, C, ...] weights to int8, and return those with the float32 step [O] of each output's.
+
+    Each tap of a filter makes up for the error of those before it. Neighbouring pixels are alike, so the errors cancel.
+    """
+    filters = weight.reshape(*weight.shape[:2], -1).astype(np.float64)
+    steps = np.maximum(np.abs(filters).max((1, 2)) / LARGEST_WEIGHT, least_steps).clip(min=1e-12)
+    integers = np.diff((filters / steps[:, None, None]).cumsum(2).round(), prepend=0)
+    return integers.clip(-LARGEST_WEIGHT, LARGEST_WEIGHT).astype(np.int8).reshape(weight.shape), steps.astype(
+        np.float32
+    )
 
 
 def _copy(node: NodeProto) -> NodeProto:
