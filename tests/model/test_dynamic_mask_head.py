@@ -11,12 +11,12 @@ from tests.model.scenes import batch_of, tiny_model
 from upsnet.config import TestConfig
 from upsnet.inference.backends.pytorch import TorchBackend
 from upsnet.inference.predictor import Predictor
-from upsnet.model.upsnet import mask_nms
+from upsnet.model.upsnet import dynamic_mask_head, mask_nms
 from upsnet.model.upsnet.box_head import BoxSlots
 from upsnet.model.upsnet.dynamic_mask_head import frames_of
 from upsnet.model.upsnet.targets import Targets
 from upsnet.operators.boxes import iou
-from upsnet.structures.batch import Target
+from upsnet.structures.batch import Images, Target
 from upsnet.structures.categories import VOID
 from upsnet.structures.masks import binary_mask
 from upsnet.structures.outputs import Detections
@@ -42,6 +42,21 @@ def one_box(*corners):
     """Return two slots, of which one is filled."""
     boxes = torch.tensor([[corners, [0] * 4]], dtype=torch.float32)
     return BoxSlots(boxes, torch.tensor([[0.9, 0]]), torch.zeros(1, 2, dtype=torch.long), torch.tensor([1]))
+
+
+@pytest.mark.parametrize("threshold", [0, 0.2, 0.999])
+@torch.no_grad()
+def test_a_box_is_drawn_once_for_both_lists_of_detections(threshold, monkeypatch):
+    model, test = lively_model(*DYNAMIC), TestConfig(score_threshold=threshold, max_instances=20)
+    images, drawn = Images.stack([noise(60, 90), noise(64, 70)]), []
+    model.mask_head.regions.register_forward_hook(lambda _, crops, __: drawn.append(len(crops[0])))
+    found, once = model(*images, test, for_ap=True), sum(drawn)
+    monkeypatch.setattr(dynamic_mask_head, "reads_for_free", lambda _: False)
+    wanted, twice = model(*images, test, for_ap=True), sum(drawn) - once
+    assert once < twice or not found.instances.scores.any()
+    assert wanted.for_ap.scores.any(1).all()
+    torch.testing.assert_close(found.for_ap.columns, wanted.for_ap.columns, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(found.instances.columns, model(*images, test).instances.columns, atol=0, rtol=0)
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ from upsnet.model.upsnet.box_head import BoxSlots, Rois
 from upsnet.model.upsnet.geometry import LEVEL_STRIDES, Pyramid
 from upsnet.model.upsnet.mask_nms import expected_iou, is_duplicate
 from upsnet.model.upsnet.panoptic_loss import Drawn, Instances, shuffled_objects
-from upsnet.model.upsnet.sampling import boxes_at, normal_noise, slots_to_compute
+from upsnet.model.upsnet.sampling import boxes_at, normal_noise, reads_for_free, slots_to_compute
 from upsnet.model.upsnet.targets import Targets
 from upsnet.operators.boxes import bin_centres, centres, clip, iou, sides
 from upsnet.operators.roi_pooling import roi_align
@@ -47,6 +47,8 @@ TAUGHT_WEIGHT = 2  # of the loss of a mask whose e comes from the true one
 _GAIN = 3  # on the output layers, whose weights could not grow large enough in a few hundred steps
 _COLOR_GAIN = 0.5  # at the start
 _MEAN_SHIFTS = 2
+
+_Known = dict[int, tuple[Tensor, Tensor]]  # each image's boxes [R, 4], and their masks
 
 
 class FineMaps(NamedTuple):
@@ -167,7 +169,7 @@ class DynamicMaskHead(nn.Module):
     def detector(
         self, pyramid: Pyramid, images: Callable[[], Tensor], sizes: Tensor
     ) -> Callable[[BoxSlots, bool], Detections]:
-        return partial(self._detect, self.fine_maps(pyramid, images()), sizes)
+        return partial(self._detect, self.fine_maps(pyramid, images()), sizes, {})
 
     def losses(
         self, pyramid: Pyramid, images: Callable[[], Tensor], rois: Rois, targets: Targets
@@ -219,14 +221,28 @@ class DynamicMaskHead(nn.Module):
         logits = logits.squeeze(1)[:, : labels.shape[1], : labels.shape[2]]
         return _mask_losses(logits, wanted, pixels, counted=(labels != VOID).float()).sum()
 
-    def _detect(self, maps: FineMaps, sizes: Tensor, found: BoxSlots, per_class: bool) -> Detections:
+    def _draw(self, maps: FineMaps, image: int, boxes: Tensor, frames: Tensor, known: _Known) -> Tensor:
+        """Return two masks [R, 2, G x G] for each box. A CPU takes those that an earlier call drew from `known`."""
+
+        def draw(boxes: Tensor, frames: Tensor) -> Tensor:
+            return _settled(*self.formula(maps, image, frames, self(maps, image, boxes, frames)))
+
+        if not (image in known and reads_for_free(boxes)):
+            known[image] = boxes, draw(boxes, frames)
+            return known[image][1]
+        is_known, rows = (boxes[:, None] == known[image][0]).all(2).max(1)
+        masks = known[image][1][rows]
+        if not is_known.all():
+            masks[~is_known] = draw(boxes[~is_known], frames[~is_known])
+        return masks
+
+    def _detect(self, maps: FineMaps, sizes: Tensor, known: _Known, found: BoxSlots, per_class: bool) -> Detections:
         """Draw two masks for each box, lower the scores of doubtful ones, and fill the slots with the distinct ones."""
         slots, images = int(found.boxes.shape[1]), []
         for image, count in enumerate(slots_to_compute(found.counts.clamp(min=1), slots)):
             boxes, scores, things = (column[image, :count] for column in found[:3])
             frames = clip(frames_of(boxes), sizes[image])
-            masks = _settled(*self.formula(maps, image, frames, self(maps, image, boxes, frames)))
-            masks = masks.reshape(-1, self.grid, self.grid)
+            masks = self._draw(maps, image, boxes, frames, known).reshape(-1, self.grid, self.grid)
             frames, scores, things = (torch.stack([each, each], 1).flatten(0, 1) for each in (frames, scores, things))
             drawn = Detections(frames, scores * expected_iou(masks), things + self.categories.num_stuff, masks)
             is_kept = (drawn.scores > 0) & ~is_duplicate(drawn, per_class)

@@ -87,8 +87,9 @@ class UPSNet(PanopticModel):
             found = best_candidates(candidates, min_score, test.nms_threshold, boxes, per_class)
             return detect(found, per_class)[:, : test.max_instances]
 
+        to_fuse = instances(test.lowest_threshold, per_class=False)  # first, so that `for_ap` cannot change them
         longer = instances(test.ap_score_threshold, per_class=True) if for_ap else None
-        return ModelOutput(semantic, sizes, instances(test.lowest_threshold, per_class=False), longer)
+        return ModelOutput(semantic, sizes, to_fuse, longer)
 
     def fuse(
         self, output: ModelOutput, test: TestConfig, sizes: Sequence[Size], with_semantic: bool = True

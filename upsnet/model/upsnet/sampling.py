@@ -139,5 +139,8 @@ def slots_to_compute(counts: Tensor, slots: int) -> list[int]:
     """
     if torch.jit.is_tracing():  # it records tensors that stand for integers; not every runtime takes empty batches
         return list(counts.clamp(min=1).unbind())  # type: ignore[arg-type]
-    is_free = counts.device.type == "cpu" and not torch.compiler.is_compiling()
-    return counts.tolist() if is_free else [slots] * len(counts)
+    return counts.tolist() if reads_for_free(counts) else [slots] * len(counts)
+
+
+def reads_for_free(values: Tensor) -> bool:
+    return values.device.type == "cpu" and not torch.compiler.is_compiling()
