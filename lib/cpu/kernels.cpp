@@ -36,6 +36,7 @@ namespace {
 #include "cross_entropy.h"
 #include "deform_conv.h"
 #include "fusion.h"
+#include "int8.h"
 #include "nms.h"
 #include "pointwise.h"
 #include "proposals.h"
@@ -46,7 +47,7 @@ namespace {
 
 extern const Kernels UPSNET_ISA{
     nms, proposals, deform_forward, deform_backward, roi_align_forward, roi_align_backward, cross_entropy, fuse,
-    conv3x3, conv3x3_weight_gradient, conv1x1,
+    conv3x3, conv3x3_weight_gradient, conv1x1, quantise, dequantise,
 };
 
 }  // namespace upsnet::cpu

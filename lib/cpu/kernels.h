@@ -31,6 +31,14 @@ struct CrossEntropyTask {
   float* gradient;  // like the logits
 };
 
+struct DequantiseTask {
+  int rows, width;
+  float* sums;  // [rows, width]: the bits of int32 sums, which the results replace
+  const float *row_steps, *column_steps, *bias;
+  const float* onto;  // [rows, width] to add, or null
+  bool gelu;
+};
+
 // The last argument of each is the number of threads.
 struct Kernels {
   void (*nms)(const NmsTask&, int);
@@ -46,6 +54,8 @@ struct Kernels {
   void (*conv3x3_weight_gradient)(const ConvShape&, const float* input, const float* grad_output, float* grad_weight, int);
   // The weight is [out_channels, channels].
   void (*conv1x1)(const ConvShape&, const float* input, const float* weight, const float* bias, float* output, int);
+  void (*quantise)(int rows, int width, const float* values, int8_t* integers, float* steps, int);
+  void (*dequantise)(const DequantiseTask&, int);
 };
 
 struct InstructionSet {

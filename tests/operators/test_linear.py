@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -56,14 +58,49 @@ def test_gradients_pass_through_a_frozen_block():
     torch.testing.assert_close(found, wanted)
 
 
-@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN cannot emulate bfloat16 here")
-@pytest.mark.parametrize("has_bfloat16", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
 @torch.no_grad()
-def test_mixed_precision_rounds_a_blocks_products_only_where_the_processor_has_bfloat16(has_bfloat16, monkeypatch):
-    monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: has_bfloat16)
-    block, tokens = Block(128), 1000 + torch.randn(2, 30, 128)  # which bfloat16 would round to multiples of 4
+def test_mixed_precision_rounds_only_a_blocks_products_to_the_processors_type(dtype, monkeypatch):
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN cannot emulate bfloat16 here")
+    monkeypatch.setattr(precision, "quickest_cpu_dtype", lambda: dtype)
+    block, tokens = Block(128), 1000 + torch.randn(2, 30, 128)  # which either type would round to multiples of 4 or 8
     wanted = block(tokens)
     with precision.in_precision("mixed", torch.device("cpu")):
         found = block(tokens)
-    assert found.dtype == torch.float32 and torch.equal(found, wanted) != has_bfloat16
+    assert found.dtype == torch.float32 and torch.equal(found, wanted) == (dtype == torch.float32)
     assert (found - wanted).abs().max() < 0.05 and torch.equal(block(tokens), wanted)
+
+
+def rows_and_their_rounding(*shape):
+    """Rows of very different sizes, with no value half way between two steps."""
+    whole, steps = torch.randint(-126, 127, shape).double(), torch.randn(*shape[:-1], 1).exp() / 127
+    exact = whole + 0.8 * torch.rand(shape) - 0.4
+    whole[..., 21] = exact[..., 21] = -127
+    return (exact * steps).float(), whole * steps
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("then", ["nothing", "gelu", "add"])
+def test_an_int8_layer_is_the_layer_of_its_rounded_rows(instruction_set, set_threads, threads, then):
+    set_threads(threads)
+    (weight, weight8), (input, input8) = rows_and_their_rounding(48, 64), rows_and_their_rounding(3, 37, 64)
+    bias, onto = torch.randn(48), torch.randn(48, 37, 3).permute(2, 1, 0) if then == "add" else None
+    layer = cpu_layers.packed_linear(weight, bias, torch.int8)
+    found = layer(input, then == "gelu", onto)
+    wanted = input8 @ weight8.T + bias
+    wanted = nn.functional.gelu(wanted) if then == "gelu" else wanted if onto is None else wanted + onto
+    torch.testing.assert_close(found, wanted.float(), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize("value", [0, 1e30, torch.inf, -torch.inf, torch.nan])
+def test_one_token_changes_no_other_in_int8_and_stays_non_finite_if_it_was(instruction_set, value, gelu):
+    bias, input = torch.randn(16), torch.randn(5, 32)
+    layer = cpu_layers.packed_linear(torch.randn(16, 32), bias, torch.int8)
+    before = layer(input, gelu, None)
+    input[0], input[0, 21] = 0, value
+    found = layer(input, gelu, None)
+    assert torch.equal(found[1:], before[1:])
+    assert (found[0].isfinite() == math.isfinite(value)).all()
+    assert value or gelu or torch.equal(found[0], bias)

@@ -71,8 +71,8 @@ class TestConfig(Section):
     """Test-time augmentation: average the semantic logits over mirrored images too."""
     precision: Literal["float32", "mixed", "bfloat16", "float16"] = "float32"
     """Precision of convolutions and linear layers in prediction. 16 bits are faster where the hardware has them, and
-    change a few pixels. `mixed` is float32, but with DINOv2's matrix products in bfloat16 on a CPU that has
-    AVX-512 BF16."""
+    change a few pixels. `mixed` is float32, but a CPU takes DINOv2's matrix products in bfloat16 if it has
+    AVX-512 BF16, and otherwise in int8 if it has AVX-512 VNNI."""
     tf32: bool = True
     """Use TF32 for float32 convolutions and matrix products in prediction. Only GPUs from Ampere on have it."""
 

@@ -166,7 +166,7 @@ class FusedLinear(nn.Linear):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
-        self._packed: Derived[tuple[Tensor, Tensor]] = Derived()
+        self._packed: Derived[cpu_layers.PackedLinear] = Derived()
 
     def forward(
         self, input: Tensor, gelu: bool = False, scale: Tensor | None = None, onto: Tensor | None = None
@@ -175,8 +175,8 @@ class FusedLinear(nn.Linear):
         sources = [self.weight, self.bias, *([] if scale is None else [scale])]
         if cpu_layers.prefers_packed_linear(self.weight) and not needs_gradient(input, onto, *sources):
             dtype = transformer_dtype()
-            packed = self._packed.of(sources, lambda: cpu_layers.pack_linear(*self._scaled(scale), dtype), dtype)
-            return cpu_layers.packed_linear(input.to(dtype), *packed, gelu, onto)
+            packed = self._packed.of(sources, lambda: cpu_layers.packed_linear(*self._scaled(scale), dtype), dtype)
+            return packed(input, gelu, onto)
         self._packed.forget()
         if scale is None or onto is None:
             return F.gelu(super().forward(input)) if gelu else super().forward(input)

@@ -21,13 +21,15 @@ _TRANSFORMER_DTYPE = ContextVar("transformer_dtype", default=torch.float32)
 def in_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
     """Return the context for a forward pass: autocast, or under `mixed` the one that sets `transformer_dtype`."""
     if precision == "mixed":
-        return _transformer_in(torch.bfloat16) if device.type == "cpu" and cpu_has_bfloat16() else nullcontext()
+        return _transformer_in(quickest_cpu_dtype()) if device.type == "cpu" else nullcontext()
     return torch.autocast(device.type, getattr(torch, precision)) if precision != "float32" else nullcontext()
 
 
-def cpu_has_bfloat16() -> bool:
-    """Check for the instructions themselves. Without them oneDNN emulates bfloat16, which is slower than float32."""
-    return torch.cpu._is_avx512_bf16_supported()
+def quickest_cpu_dtype() -> torch.dtype:
+    """Return a narrow type that the processor has instructions for, or float32. An emulated one would be slower."""
+    if torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.int8 if torch.cpu._is_vnni_supported() else torch.float32
 
 
 def transformer_dtype() -> torch.dtype:

@@ -1,5 +1,6 @@
 """The binding of lib/cpu/. Each function fills the output tensors that it is given, on torch's number of threads."""
 
+from libc.stdint cimport int8_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -29,6 +30,15 @@ cdef extern from "cpu/kernels.h" namespace "upsnet::cpu" nogil:
         int height, width, classes, label_height, label_width
         float* gradient
 
+    cdef struct DequantiseTask:
+        int rows, width
+        float* sums
+        const float* row_steps
+        const float* column_steps
+        const float* bias
+        const float* onto
+        bint gelu
+
     cdef cppclass Kernels:
         void nms(const NmsTask&, int) except +
         void proposals(const ProposalTask&, int) except +
@@ -41,6 +51,8 @@ cdef extern from "cpu/kernels.h" namespace "upsnet::cpu" nogil:
         void conv3x3(const ConvShape&, const float*, const float*, const float*, float*, int) except +
         void conv3x3_weight_gradient(const ConvShape&, const float*, const float*, float*, int) except +
         void conv1x1(const ConvShape&, const float*, const float*, const float*, float*, int) except +
+        void quantise(int, int, const float*, int8_t*, float*, int) except +
+        void dequantise(const DequantiseTask&, int) except +
 
     cdef cppclass InstructionSet:
         string name
@@ -183,6 +195,34 @@ def conv3x3_weight_gradient(input, grad_output, grad_weight):
     cdef int threads = thread_count()
     with nogil:
         kernels.conv3x3_weight_gradient(shape, source, grad, result, threads)
+
+
+cdef int row_width(matrix) except -1:
+    if matrix.shape[1] % 16:
+        raise ValueError(f"an int8 kernel takes rows of a multiple of 16 values, and got {matrix.shape[1]}")
+    return length(matrix.shape[1])
+
+
+def quantise(values, integers, steps):
+    cdef int rows = length(values.shape[0]), width = row_width(values), threads = thread_count()
+    cdef const float* source = floats(values, (rows, width))
+    cdef int8_t* rounded = <int8_t*>address(integers, "int8", (rows, width))
+    cdef float* row_steps = floats(steps, (rows,))
+    with nogil:
+        kernels.quantise(rows, width, source, rounded, row_steps, threads)
+
+
+def dequantise(sums, row_steps, column_steps, bias, gelu, onto):
+    """Overwrites the int32 `sums` with float32 values."""
+    cdef DequantiseTask task
+    task.rows, task.width, task.gelu = length(sums.shape[0]), row_width(sums), gelu
+    task.sums = <float*>address(sums, "int32", (task.rows, task.width))
+    task.row_steps = floats(row_steps, (task.rows,))
+    task.column_steps, task.bias = floats(column_steps, (task.width,)), floats(bias, (task.width,))
+    task.onto = <float*>NULL if onto is None else floats(onto, (task.rows, task.width))
+    cdef int threads = thread_count()
+    with nogil:
+        kernels.dequantise(task, threads)
 
 
 cdef int thread_count() except -1:

@@ -4,12 +4,15 @@
 - A large 1x1 convolution at inference writes to huge pages, as taking fresh memory from the system page by page costs
   more than computing it.
 - Large linear layers at inference go through oneDNN. Torch gives them to MKL, which leaves half of an AMD processor's
-  AVX-512 units idle. `quick_linear` redirects any layer; `packed_linear` also saves laying the weights out each time.
+  AVX-512 units idle. `quick_linear` redirects any layer; `packed_linear` also saves laying the weights out each time,
+  and can take its products in bfloat16 or int8.
 
 Shapes: B images of H x W pixels, C and O input and output channels.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,6 +110,7 @@ def quick_linear(like: Tensor) -> AbstractContextManager[object]:
 
 LEAST_PACKED_WEIGHTS = 1 << 17
 _USUAL_ROWS = 512  # oneDNN chooses a layout for a number of rows, and takes others too
+PackedLinear = Callable[[Tensor, bool, Tensor | None], Tensor]
 
 
 def prefers_packed_linear(weight: Tensor) -> bool:
@@ -116,13 +120,37 @@ def prefers_packed_linear(weight: Tensor) -> bool:
     return weight.numel() >= LEAST_PACKED_WEIGHTS and has_one_dnn()
 
 
-def pack_linear(weight: Tensor, bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Prepare [O, C] weights and their bias for `packed_linear` on inputs of `dtype`."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), _USUAL_ROWS), bias.detach().to(dtype)
+def packed_linear(weight: Tensor, bias: Tensor, dtype: torch.dtype) -> PackedLinear:
+    """Prepare a layer of [O, C] weights whose products are taken in `dtype`.
+
+    The layer takes [..., C], whether GELU follows, and otherwise perhaps float32 [..., O] to add its output to.
+    """
+    weight, bias = weight.detach(), bias.detach()
+    if dtype == torch.int8:
+        integers, steps = _int8_rows(weight)
+        return partial(_int8_linear, integers.T.contiguous(), steps, bias)
+    return partial(
+        _float_linear, torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _USUAL_ROWS), bias.to(dtype)
+    )
 
 
-def packed_linear(input: Tensor, weight: Tensor, bias: Tensor, gelu: bool, onto: Tensor | None) -> Tensor:
-    """Apply a linear layer to [..., C], and then perhaps GELU, or an addition to `onto` [..., O] in its type."""
+def _int8_linear(weight: Tensor, steps: Tensor, bias: Tensor, input: Tensor, gelu: bool, onto: Tensor | None) -> Tensor:
+    """Each token has a scale of its own, so neither an outlier nor another image of the batch coarsens it."""
+    integers, input_steps = _int8_rows(input.flatten(0, -2))
+    sums, onto = torch._int_mm(integers, weight), None if onto is None else onto.flatten(0, -2).contiguous()
+    backends.cpu.dequantise(sums, input_steps, steps, bias, gelu, onto)
+    return sums.view(torch.float32).unflatten(0, input.shape[:-1])
+
+
+def _int8_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Round [N, C] values to int8, and return those with each row's step [N], which is NaN unless it is finite."""
+    integers, steps = torch.empty(values.shape, dtype=torch.int8), torch.empty(len(values))
+    backends.cpu.quantise(values.contiguous(), integers, steps)
+    return integers, steps
+
+
+def _float_linear(weight: Tensor, bias: Tensor, input: Tensor, gelu: bool, onto: Tensor | None) -> Tensor:
+    input = input.to(bias.dtype)
     if onto is not None and onto.dtype == input.dtype:
         return torch.ops.mkldnn._linear_pointwise.binary(input, onto, weight, bias, "add")
     output = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "gelu" if gelu else "none", [], "none")

@@ -118,10 +118,10 @@ class Stepper:
         return torch.stack([named[name].detach() for name in state.metric_names])
 
     def _taught(self, batch: Batch, numbers: range, frozen: list[Tensor] | None) -> Batch:
-        """Let the teacher complete the labels. A stored one never changes, so it sees a reused sample only once."""
+        """Let the teacher complete the labels. A fixed one sees a reused sample only once."""
         if not ((teacher := self._state.teacher) and self._state.is_taught):
             return batch
-        if self._state.config.train.teacher and (
+        if teacher.is_fixed and (
             kept := self._taught_targets.of(batch, numbers, lambda new: teacher.complete(new, frozen).targets)
         ):
             targets = [replace(old, seed=new.seed) for old, new in zip(kept, batch.targets, strict=True)]

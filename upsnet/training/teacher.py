@@ -19,6 +19,7 @@ from upsnet.config import Config, TestConfig
 from upsnet.distributed.cluster import Cluster
 from upsnet.errors import InputError
 from upsnet.model import PanopticModel
+from upsnet.model.precision import in_precision
 from upsnet.structures.arrays import to_numpy
 from upsnet.structures.batch import Batch
 from upsnet.structures.outputs import ModelOutput
@@ -42,6 +43,8 @@ def teacher_of(model: PanopticModel, config: Config) -> "Teacher | None":
 
 class Teacher:
     """All that a teacher learns is in its `tensors`, which checkpoints hold."""
+
+    is_fixed = False  # so that it would label a sample the same again
 
     def __init__(self, model: PanopticModel, student: PanopticModel, test: TestConfig, lowest_score: float) -> None:
         self._model, self._student, self._device = model, student, next(student.parameters()).device
@@ -118,6 +121,8 @@ class MovingTeacher(Teacher):
 class StoredTeacher(Teacher):
     """It is sure of the objects that it would predict, and sees each sample at the scale that it was trained at."""
 
+    is_fixed = True
+
     def __init__(self, student: PanopticModel, config: Config) -> None:
         assert config.train.teacher
         stored = read_model(config.train.teacher)
@@ -138,7 +143,11 @@ class StoredTeacher(Teacher):
         self._model.to(self._device)
 
     def _look(self, batch: Batch, frozen: list[Tensor] | None) -> ModelOutput:
-        pixels, sizes = batch.images
+        is_mixed = self._test.precision == "mixed"  # any other gives way to the training's
+        with in_precision("mixed" if is_mixed else "float32", self._device):
+            return self._look_at_own_scale(*batch.images)
+
+    def _look_at_own_scale(self, pixels: Tensor, sizes: Tensor) -> ModelOutput:
         if math.isclose(self._factor, 1, rel_tol=_LIKE_SCALES):
             return self._model(pixels, sizes, self._test)
         planes = pixels.permute(0, 3, 1, 2).float()
