@@ -12,8 +12,15 @@ void for_each_row(int rows, int threads, const Step& step) {
   });
 }
 
+UPSNET_INLINE void store_low_bytes(int8_t* to, Ints values) {
+#if UPSNET_LANES == 16
+  _mm512_mask_cvtepi32_storeu_epi8(to, 0xFFFF, __m512i(values));
+#else
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = int8_t(values[lane]);
+#endif
+}
+
 void quantise(int rows, int width, const float* values, int8_t* integers, float* steps, int threads) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
   for_each_row(rows, threads, [&](int64_t row) {
     const float* from = values + row * width;
     Vec peaks = splat(1e-30f), zeros{};
@@ -27,8 +34,7 @@ void quantise(int rows, int width, const float* values, int8_t* integers, float*
     steps[row] = peak / 127 + sum(zeros);
     for (int i = 0; i < width; i += kLanes) {
       // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-      const Bytes bytes = __builtin_convertvector(Ints(fma(load(from + i), splat(127 / peak), splat(12582912.0f))), Bytes);
-      memcpy(integers + row * width + i, &bytes, sizeof bytes);
+      store_low_bytes(integers + row * width + i, Ints(fma(load(from + i), splat(127 / peak), splat(12582912.0f))));
     }
   });
 }
