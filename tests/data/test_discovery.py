@@ -353,7 +353,7 @@ def test_a_voc_folder_of_grey_levels(tmp_path, values):
 
 
 def test_object_255_is_an_object_in_an_image_that_has_so_many(tmp_path, monkeypatch):
-    monkeypatch.setattr("upsnet.data.discovery.values.JUDGED_IMAGES", (1, 1))
+    monkeypatch.setattr("upsnet.data.discovery.label_samples.JUDGED_IMAGES", (1, 1))
     write_label_images(tmp_path, "a")
     write_label_images(tmp_path, "b", np.arange(768, dtype=np.uint16).reshape(24, 32) // 2)
     assert len(picture(open_train(tmp_path), 1)) == 384

@@ -130,7 +130,7 @@ def test_work_grows_linearly_with_images(tmp_path, name):
 @pytest.mark.usefixtures("no_threads")
 @pytest.mark.parametrize("images", ["images", "{}/images", "{}"])
 def test_work_grows_linearly_with_folders(tmp_path, monkeypatch, images):
-    monkeypatch.setattr("upsnet.data.discovery.values.JUDGED_IMAGES", (1, 1))
+    monkeypatch.setattr("upsnet.data.discovery.label_samples.JUDGED_IMAGES", (1, 1))
 
     def write(root, count):
         for folder in (f"clip{n}" for n in range(count)):

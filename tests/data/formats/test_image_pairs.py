@@ -241,7 +241,7 @@ def test_colours_in_tiffs(tmp_path):
 @pytest.fixture
 def judges_a_and_c(monkeypatch):
     """Of the label images a to d."""
-    monkeypatch.setattr("upsnet.data.discovery.values.JUDGED_IMAGES", (2, 2))
+    monkeypatch.setattr("upsnet.data.discovery.label_samples.JUDGED_IMAGES", (2, 2))
 
 
 def blurred_mask():

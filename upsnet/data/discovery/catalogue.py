@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from upsnet.config import DataConfig
-from upsnet.data.description import DatasetDescription, description_text, summary, value_summary
+from upsnet.data.description import DatasetDescription
+from upsnet.data.description_text import description_text, summary, value_summary
 from upsnet.data.discovery.discover import discover
 from upsnet.data.discovery.named_paths import PURPOSES, Purpose
 from upsnet.data.filenames import ROLES, role_of

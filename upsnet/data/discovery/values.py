@@ -1,17 +1,14 @@
 """Judging what the values in a data set's label images stand for, from a spread of them across all the splits."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-import cv2
-import numpy as np
-
 from upsnet.data.discovery.class_names import ClassNames, find_class_names
 from upsnet.data.discovery.label_kinds import are_versions
+from upsnet.data.discovery.label_samples import LabelSample, sample_labels
 from upsnet.data.discovery.pairing import own_words
 from upsnet.data.discovery.tree import CLASS_WORDS, OBJECT_WORDS, Tree
 from upsnet.data.filenames import suffix_of
@@ -20,60 +17,21 @@ from upsnet.data.formats.image_pairs import WHITE, auto_named
 from upsnet.data.formats.voc import VOC_CLASSES, VOID_VALUE
 from upsnet.data.label_images import (
     JPEG_SUFFIXES,
-    is_flat,
-    is_soft_mask,
-    no_data_value,
-    number_components,
-    pixel_kind,
-    read_values,
 )
-from upsnet.data.records import AUTO, BACKGROUND, IGNORE, UNDECIDED, Encoding, NamedValue, Source, read_each, spread
-from upsnet.io.images import UnreadableImage, open_image, read_header, read_ids
-from upsnet.structures.regions import Regions
+from upsnet.data.records import AUTO, BACKGROUND, IGNORE, UNDECIDED, Encoding, NamedValue, Source
 
 OBJECT = "object"  # the class of objects that nothing names
-JUDGED_IMAGES, _JUDGED_PIXELS = (12, 120), 10_000_000  # as many images as have this many pixels, within these numbers
 
 _VOID_VALUES = (255, 65535)
 _MANY_CLASSES = 40  # more values than this in one image are objects
 _SCATTERED = 0.25  # if over this fraction of the values lie in several places, they are classes
-_SPECK = 0.1  # a part smaller than this fraction of its value's pixels is no second place
-_RIM = np.ones((9, 9), np.uint8)  # a pixel of a rim has both of its sides in this window
 _RESAVE = "Save label images as PNG or TIFF, and resize them only by nearest neighbour."
-
-
-@dataclass
-class _Sample:
-    """What one label image holds. The counters are by value."""
-
-    file: str
-    kind: str  # see `pixel_kind`
-    is_soft: bool = False  # black and white, with blurred edges
-    is_flat: bool = True
-    brightest: int = 0
-    no_data: int | None = None
-    colors: dict[int, int] = field(default_factory=dict)  # empty for a grey image
-    areas: Counter[int] = field(default_factory=Counter)
-    border: Counter[int] = field(default_factory=Counter)  # pixels on the image's edge
-    parts: Counter[int] = field(default_factory=Counter)  # connected ones
-    places: Counter[int] = field(default_factory=Counter)  # parts that are no specks
-    rims: Counter[int] = field(default_factory=Counter)  # pixels that lie between the value 0 and another
-    ramps: int = 0  # edges that pass through the values between their two sides
-    steps: int = 0  # edges that skip such values
-
-    def by_color(self) -> "_Sample":
-        """Return the sample with its counters by colour. A grey value is its own colour, as `read_ids` gives it."""
-        counters = {name: Counter[int]() for name in ("areas", "border", "parts", "places", "rims")}
-        for name, counter in counters.items():
-            for value, count in getattr(self, name).items():
-                counter[self.colors.get(value, value)] += count
-        return replace(self, **counters)  # type: ignore[arg-type]
 
 
 def judge_label_images(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
     """Return the fields of `Source` that say how these splits' label images are read."""
     labelled = [labels for source in sources for labels in tree.labelled(source)]
-    samples = _samples([labels[0] for labels in labelled])
+    samples = sample_labels([labels[0] for labels in labelled])
     used = {value for sample in samples for value in sample.areas} - {0, *_VOID_VALUES}
     judge = _Judge(tree, samples, find_class_names(tree, sources, used))
     files = [each for source in sources for each in source.files]
@@ -100,14 +58,14 @@ def judge_label_images(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
 
 def with_shares(tree: Tree, source: Source) -> Source:
     """Add the pixel shares to a split whose values a description gives."""
-    samples = _samples([labels[0] for labels in tree.labelled(source)], most=JUDGED_IMAGES[0])
+    samples = sample_labels([labels[0] for labels in tree.labelled(source)], few=True)
     areas = sum(((s.by_color() if source.pixels == "colors" else s).areas for s in samples), Counter[int]())
     return replace(source, shares=tuple((value, area / areas.total()) for value, area in sorted(areas.items())))
 
 
 def judge_voc(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
     """Return the fields of `Source` that name the classes of Pascal VOC's layout."""
-    samples = _samples([labels[0] for source in sources for labels in tree.labelled(source)], most=JUDGED_IMAGES[0])
+    samples = sample_labels([labels[0] for source in sources for labels in tree.labelled(source)], few=True)
     values = {value for sample in samples for value in sample.areas} - {0}
     names = find_class_names(tree, sources, values - {VOID_VALUE})
     named, notes = list(names.classes), list(names.notes)
@@ -146,7 +104,7 @@ def judge_voc(tree: Tree, sources: Sequence[Source]) -> dict[str, Any]:
 
 
 class _Judge:
-    def __init__(self, tree: Tree, samples: list[_Sample], names: ClassNames) -> None:
+    def __init__(self, tree: Tree, samples: list[LabelSample], names: ClassNames) -> None:
         self.names, self.named, self.settings = names, list(names.classes), tree.settings
         self.notes, self.question = list(names.notes), names.question
         self.pixels = _encoding(samples, self.named)
@@ -454,7 +412,7 @@ class _Judge:
         return False, "the same few recur from image to image"
 
 
-def _about_interpolation(samples: list[_Sample]) -> str:
+def _about_interpolation(samples: list[LabelSample]) -> str:
     """Return a question if class maps seem to have been resized smoothly, and else nothing."""
     is_rough = 2 * sum(not sample.is_flat for sample in samples) > len(samples)
     if not is_rough and sum(s.ramps for s in samples) <= max(2 * sum(s.steps for s in samples), 20):
@@ -465,7 +423,7 @@ def _about_interpolation(samples: list[_Sample]) -> str:
     )
 
 
-def _encoding(samples: list[_Sample], named: list[NamedValue]) -> Encoding:
+def _encoding(samples: list[LabelSample], named: list[NamedValue]) -> Encoding:
     """Colours count where images have true colours, or their palettes disagree, are listed, or are black and white."""
     pairs = {pair for sample in samples for pair in sample.colors.items()}
     colors = {color for _, color in pairs}
@@ -475,56 +433,3 @@ def _encoding(samples: list[_Sample], named: list[NamedValue]) -> Encoding:
     is_explained |= colors == {0, 0xFFFFFF} and len(named) < 2
     palettes_disagree = len({value for value, _ in pairs}) < len(pairs)
     return "colors" if all(s.colors for s in samples) and (is_explained or palettes_disagree) else "values"
-
-
-def _samples(files: Sequence[str], most: int | None = None) -> list[_Sample]:
-    """Look at an even spread of the files. Blank ones show nothing, so while all are blank the next spread is taken."""
-    headers = [h for h in read_each(read_header, spread(files, 3)) if not isinstance(h, UnreadableImage)]
-    pixels = max((header.height * header.width for header in headers), default=1)
-    step = -(-len(files) // (most or int(np.clip(_JUDGED_PIXELS // pixels, *JUDGED_IMAGES))))
-    samples: list[_Sample] = []
-    for start in range(step):
-        samples = [s for s in read_each(_sample, files[start::step]) if not isinstance(s, UnreadableImage)]
-        if any(sample.areas.keys() != {0} or sample.brightest for sample in samples):
-            break
-    return samples
-
-
-def _sample(file: str) -> _Sample:
-    sample = _Sample(os.path.normpath(file), pixel_kind(file), is_soft_mask(file), no_data=no_data_value(file))
-    if sample.is_soft:
-        with open_image(file) as image:
-            grey = np.asarray(image.convert("L"))
-        values, sample.brightest = np.where(grey >= 128, 255, 0).astype(np.int32), int(grey.max())
-    elif suffix_of(file) in JPEG_SUFFIXES or not is_flat(values := read_values(file)):
-        return replace(sample, is_flat=False)
-    regions, parts = Regions(values), Regions(number_components(np.where(values == 0, -2, values)))
-    found = regions.values.tolist()
-    if sample.kind != "grey" and not sample.is_soft:
-        sample.colors = dict(zip(found, regions.sample(read_ids(file)).tolist(), strict=True))
-    owners = np.searchsorted(regions.values, parts.sample(values))
-    sample.areas.update(dict(zip(found, regions.areas.tolist(), strict=True)))
-    for value in set(found) - {0} if len(found) == 3 and 255 in found else {255}.intersection(found):
-        is_inner = cv2.erode((values == value).view(np.uint8), _RIM[:5, :5]) != 0
-        near_ground, near_other = (
-            cv2.dilate(m.view(np.uint8), _RIM) for m in (values == 0, (values != 0) & (values != value))
-        )
-        sample.rims[value] = int(
-            np.count_nonzero((values == value) & ~is_inner & (near_ground != 0) & (near_other != 0))
-        )
-    sample.border.update(np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]]).tolist())
-    sample.parts.update(regions.values[owners].tolist())
-    sample.places.update(regions.values[owners[parts.areas > _SPECK * regions.areas[owners]]].tolist())
-    sample.ramps, sample.steps = _edges(values)
-    return sample
-
-
-def _edges(values: np.ndarray) -> tuple[int, int]:
-    """Count the edges along rows [H, W] that pass through the values between their sides, and those that skip."""
-    flat = values.ravel()
-    starts = np.flatnonzero(np.diff(flat, prepend=flat[0] - 1))
-    runs, is_short = flat[starts].astype(np.int64), np.diff(starts, append=flat.size) <= 2
-    rises = np.diff(runs)
-    ramps = is_short[1:-1] & (rises[:-1] * rises[1:] > 0)
-    steps = ~is_short[:-1] & ~is_short[1:] & (np.abs(rises) > 1) & (starts[1:] % values.shape[1] != 0)
-    return int(ramps.sum()), int(steps.sum())
