@@ -3,7 +3,7 @@
     python tools/bench_predict.py [ranks] [count] [--weights MODEL] [--photos FOLDER] [--images N] [--tiny N]
 
 ranks  two ranks of a thread each against one, on `--images` copies of the photos; their files must be the same
-count  time and peak memory on `--tiny` images of 16x16 pixels, against a tenth of them
+count  time and peak memory on `--tiny` images of 16x16 pixels, against the mean of a tenth of them before and after
 
 Without `--weights` and `--photos`, it takes a tiny model of the tests and its scenes, which `count` always does.
 """
@@ -70,18 +70,23 @@ def ranks(args: argparse.Namespace, work: Path) -> None:
 
 
 def count(args: argparse.Namespace, work: Path) -> None:
-    (images := work / "tiny").mkdir()
     export = [sys.executable, "-m", "upsnet", "export", "--weights", str(RELEASES / "0.2.0/finished/model.safetensors")]
     subprocess.run([*export, "--output", str(model := work / "model.onnx"), *LEAST_WORK], check=True)
-    random, runs, counts = np.random.default_rng(0), [], (args.tiny // 10, args.tiny)
-    for start, stop in itertools.pairwise((0, *counts)):
-        for number in range(start, stop):
+    random, counts = np.random.default_rng(0), (args.tiny // 10, args.tiny)
+    for total in counts:
+        (images := work / str(total)).mkdir()
+        for number in range(total):
             cv2.imwrite(str(images / f"{number:07d}.jpg"), random.integers(0, 256, (16, 16, 3), np.uint8))
-        runs.append(predict(model, images, work / f"out{stop}", "--format", args.format))
+    before, many, after = (
+        predict(model, work / str(total), work / f"out{turn}", "--format", args.format)
+        for turn, total in enumerate((*counts, counts[0]))
+    )
+    runs = Run(*np.mean([before, after], 0)), many
     print("\n| Images | Whole command, s | First result to last, s | Peak memory, MB |\n|---|---|---|---|")
     for number, run in zip(counts, runs, strict=True):
         print(f"| {number:,} | {run.seconds:.1f} | {run.working:.1f} | {run.megabytes:.0f} |")
     print("| Ratio (targets: 10 and 1.3) |", " | ".join(f"{b / a:.2f}" for a, b in zip(*runs, strict=True)), "|")
+    print(f"\nThe short job took {before.seconds:.1f} s before the long one, and {after.seconds:.1f} s after it.")
 
 
 def main() -> None:
