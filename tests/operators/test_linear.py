@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from tools.count_operations import operations
+from upsnet.config.model import BackboneConfig
 from upsnet.model import precision
-from upsnet.model.backbones.vit import Block
+from upsnet.model.backbones.vit import Block, ViT
 from upsnet.operators import cpu_layers
 from upsnet.operators.cpu_layers import quick_linear
 
@@ -70,6 +71,22 @@ def test_mixed_precision_rounds_only_a_blocks_products_to_the_processors_type(dt
         found = block(tokens)
     assert found.dtype == torch.float32 and torch.equal(found, wanted) == (dtype == torch.float32)
     assert (found - wanted).abs().max() < 0.05 and torch.equal(block(tokens), wanted)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@torch.no_grad()
+def test_in_mixed_precision_the_transformer_sees_the_same_pixels_on_any_threads(channels, set_threads, monkeypatch):
+    vit, seen = ViT(BackboneConfig(options={"width": 64, "blocks": [1]}), channels), []
+    vit.patch_embed.register_forward_pre_hook(lambda _, pixels: seen.append(pixels[0]))
+    images = torch.randn(2, 96, 160, channels).permute(0, 3, 1, 2)
+    vit(images)
+    monkeypatch.setattr(precision, "quickest_cpu_dtype", lambda: torch.int8)
+    for threads in (1, 3):
+        set_threads(threads)
+        with precision.in_precision("mixed", torch.device("cpu")):
+            vit(images)
+    assert torch.equal(seen[1], seen[2])
+    torch.testing.assert_close(seen[0], seen[1])
 
 
 def rows_and_their_rounding(*shape):

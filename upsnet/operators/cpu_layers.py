@@ -144,7 +144,7 @@ def _int8_linear(weight: Tensor, steps: Tensor, bias: Tensor, input: Tensor, gel
 
 def _int8_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     """Round [N, C] values to int8, and return those with each row's step [N], which is NaN unless it is finite."""
-    integers, steps = torch.empty(values.shape, dtype=torch.int8), torch.empty(len(values))
+    integers, steps = values.new_empty(values.shape, dtype=torch.int8), values.new_empty(len(values))
     backends.cpu.quantise(values.contiguous(), integers, steps)
     return integers, steps
 

@@ -14,6 +14,7 @@ from upsnet.config.model import BackboneConfig
 from upsnet.config.section import Count, OneOrMany, Section
 from upsnet.model.backbones.base import Backbone, ParameterGroup, frozen_layers, parse_options
 from upsnet.model.layers import Derived, FusedLinear
+from upsnet.model.precision import transformer_dtype
 from upsnet.operators.layout import autocast_dtype, needs_gradient
 
 PATCH = 14  # pixels
@@ -96,7 +97,7 @@ class ViT(Backbone):
     def forward(self, images: Tensor) -> list[Tensor]:
         height, width = images.shape[2:]
         rows, columns = ((side + self.token_stride - 1) // self.token_stride for side in (height, width))
-        patches = self.patch_embed(F.interpolate(images, (PATCH * rows, PATCH * columns), mode="bilinear"))
+        patches = self.patch_embed(_resized(images, (PATCH * rows, PATCH * columns)))
         patches = (patches.permute(0, 2, 3, 1) + self._positions(rows, columns)).flatten(1, 2)
         extra = self.cls_token if self.register_tokens is None else torch.cat([self.cls_token, self.register_tokens])
         tokens, read = torch.cat([extra.expand(images.shape[0], -1, -1), patches], 1), []
@@ -134,6 +135,18 @@ class ViT(Backbone):
         if needs_gradient(learnt):
             return resized()
         return self._resized.of([learnt], resized, (rows, columns, autocast_dtype(learnt)))
+
+
+def _resized(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize [B, C, H, W] bilinearly.
+
+    On one thread, torch rounds three channels otherwise than on several. Narrow products would blow that up until
+    whole objects come and go, so for those each channel is an image of its own.
+    """
+    if transformer_dtype() == torch.float32:
+        return F.interpolate(images, size, mode="bilinear")
+    planes = images.contiguous().flatten(0, 1)[:, None]
+    return F.interpolate(planes, size, mode="bilinear").view(*images.shape[:2], *size)
 
 
 def bicubic_weights(old: int, size: int, antialias: bool, device: torch.device) -> Tensor:
