@@ -84,7 +84,7 @@ def _convolutions(
         following = readers[node.output[0]]
         return (following[0] if [each.op_type for each in following] == ["Relu"] else node).output[0]
 
-    chosen, rounded, partners = set(), dict[str, None](), {}
+    chosen, rounded, partners = set(), dict[str, None](), dict[str, str]()
     for node in nodes:
         if node.op_type == "Conv" and all(name in weights for name in node.input[1:]):
             following = {each.op_type for each in readers[node.output[0]]}
