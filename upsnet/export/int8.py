@@ -148,9 +148,8 @@ def _integers(weight: np.ndarray, least_steps: np.ndarray | float = 0) -> tuple[
     filters = weight.reshape(*weight.shape[:2], -1).astype(np.float64)
     steps = np.maximum(np.abs(filters).max((1, 2)) / LARGEST_WEIGHT, least_steps).clip(min=1e-12)
     integers = np.diff((filters / steps[:, None, None]).cumsum(2).round(), prepend=0)
-    return integers.clip(-LARGEST_WEIGHT, LARGEST_WEIGHT).astype(np.int8).reshape(weight.shape), steps.astype(
-        np.float32
-    )
+    integers = integers.clip(-LARGEST_WEIGHT, LARGEST_WEIGHT).astype(np.int8)
+    return integers.reshape(weight.shape), steps.astype(np.float32)
 
 
 def _copy(node: NodeProto) -> NodeProto:
